@@ -1,0 +1,251 @@
+//! The messages on a guest's channel.
+//!
+//! A frame is a little-endian `u32` length, then that many bytes of `postcard`. Frames are never
+//! stored, and the guest ships inside the host's binary, so the two ends always match.
+//!
+//! ```text
+//! host                         guest
+//!  Boot      ──────────────▶   runs the program until it asks for work
+//!            ◀──────────────   Output* Ready                 the template is taken here
+//!  Invoke    ──────────────▶
+//!            ◀──────────────   Output* Reply Output* Ready
+//! ```
+//!
+//! From `Ready` until the next `Invoke` the guest runs no thread. `Exit` may come at any time,
+//! and is the last frame.
+
+use alloc::vec::Vec;
+use core::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The largest event or result, in bytes. It is Lambda's limit.
+pub const MAX_PAYLOAD: usize = 6_291_556;
+
+/// The largest frame after its length prefix: a payload, and room for what describes it.
+pub const MAX_FRAME: usize = MAX_PAYLOAD + 64 * 1024;
+
+/// Where the guest serves Lambda's Runtime API, as `AWS_LAMBDA_RUNTIME_API` must give it.
+pub const RUNTIME_API: &str = "127.0.0.1:9001";
+
+const PREFIX: usize = size_of::<u32>();
+
+/// What a clone must not inherit from its template. The guest applies it before any thread runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refresh {
+    /// The new key of the guest's random generator.
+    pub entropy: [u8; 32],
+    /// The time, in nanoseconds since the Unix epoch.
+    pub unix_ns: u64,
+    /// The rate of the host's time-stamp counter.
+    pub tsc_khz: u32,
+}
+
+/// The program that a new guest is to run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Boot<'a> {
+    /// Entropy and time.
+    pub refresh: Refresh,
+    /// Where each EROFS image is mounted, in the order of the pmem devices. The first is `/`;
+    /// the others, and `/tmp`, `/dev` and `/proc`, need no directory in it.
+    #[serde(borrow)]
+    pub mounts: Vec<&'a str>,
+    /// The program's absolute path, then its arguments.
+    pub argv: Vec<&'a str>,
+    /// `NAME=value` pairs.
+    pub env: Vec<&'a str>,
+    /// The working directory.
+    pub cwd: &'a str,
+    /// What the program may use, `/tmp` included. The VM has [`crate::ram_mib`] of it.
+    pub memory_mib: u32,
+    /// Whether to print each system call as [`Stream::Kernel`] output.
+    pub trace: bool,
+}
+
+/// One invocation. Text fields become HTTP headers: the guest omits those that are empty, and
+/// turns control characters into spaces.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Invoke<'a> {
+    /// Entropy and time.
+    pub refresh: Refresh,
+    /// The request's id.
+    pub request_id: &'a str,
+    /// When the host will end the invocation, in milliseconds since the Unix epoch.
+    pub deadline_ms: u64,
+    /// The ARN by which the function was called.
+    pub function_arn: &'a str,
+    /// The X-Ray trace header.
+    pub trace_id: &'a str,
+    /// The caller's context, as JSON.
+    pub client_context: &'a str,
+    /// The instance will be rewound, so the guest stops at `Reply` and sends no `Ready`.
+    pub last: bool,
+    /// The event.
+    #[serde(with = "serde_bytes")]
+    pub payload: &'a [u8],
+}
+
+/// A frame from the host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToGuest<'a> {
+    /// The first frame, sent once.
+    #[serde(borrow)]
+    Boot(Boot<'a>),
+    /// Sent only after `Ready`, or to a VM that was restored to that point.
+    Invoke(Invoke<'a>),
+}
+
+/// A frame from the guest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToHost<'a> {
+    /// Bytes for the log, at most 64 KiB at a time. They need not be whole lines, or UTF-8.
+    Output(Stream, #[serde(with = "serde_bytes")] &'a [u8]),
+    /// The runtime has asked for work.
+    Ready,
+    /// What the runtime posted.
+    Reply {
+        /// Which route it posted to.
+        outcome: Outcome,
+        /// The most memory that the program has held.
+        peak_mib: u32,
+        /// The body of the post.
+        #[serde(with = "serde_bytes")]
+        body: &'a [u8],
+    },
+    /// The program has ended.
+    Exit {
+        /// Why.
+        cause: ExitCause,
+        /// The most memory that the program held.
+        peak_mib: u32,
+    },
+}
+
+/// Who wrote some output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    /// The program, to standard output.
+    Stdout,
+    /// The program, to standard error.
+    Stderr,
+    /// The kernel, in whole lines.
+    Kernel,
+}
+
+/// The kind of a [`ToHost::Reply`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// The handler's result.
+    Result,
+    /// The handler failed.
+    Error,
+    /// The result was over [`MAX_PAYLOAD`], and the body is empty.
+    TooLarge,
+    /// Initialisation or an after-restore hook failed. The instance cannot serve.
+    InitError,
+}
+
+/// Why a program ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ExitCause {
+    /// It exited with this status.
+    Status(u8),
+    /// It was killed by this signal.
+    Signal(u8),
+    /// It needed more than its memory size.
+    OutOfMemory,
+    /// It could not be started, for this errno.
+    NotStarted(u16),
+}
+
+/// Why bytes are not a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameError {
+    /// The length is over [`MAX_FRAME`].
+    TooLong(usize),
+    /// The bytes do not spell exactly one message.
+    Malformed,
+}
+
+impl fmt::Display for FrameError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TooLong(len) => write!(f, "a frame of {len} bytes is over {MAX_FRAME}"),
+            Self::Malformed => f.write_str("a frame is malformed"),
+        }
+    }
+}
+
+impl core::error::Error for FrameError {}
+
+/// Appends `message` to `out` as one frame. On an error `out` is unchanged.
+pub fn encode(message: &impl Serialize, out: &mut Vec<u8>) -> Result<(), FrameError> {
+    let len = postcard::experimental::serialized_size(message).or(Err(FrameError::Malformed))?;
+    if len > MAX_FRAME {
+        return Err(FrameError::TooLong(len));
+    }
+    let start = out.len();
+    out.resize(start + PREFIX + len, 0);
+    let (prefix, body) = out[start..].split_at_mut(PREFIX);
+    prefix.copy_from_slice(&(len as u32).to_le_bytes());
+    if postcard::to_slice(message, body).is_err() {
+        out.truncate(start);
+        return Err(FrameError::Malformed);
+    }
+    Ok(())
+}
+
+/// The size of the frame that starts `bytes`, prefix included, once the prefix has arrived.
+pub fn size(bytes: &[u8]) -> Result<Option<usize>, FrameError> {
+    match bytes.first_chunk().map(|prefix| u32::from_le_bytes(*prefix) as usize) {
+        Some(len) if len > MAX_FRAME => Err(FrameError::TooLong(len)),
+        len => Ok(len.map(|len| PREFIX + len)),
+    }
+}
+
+/// The first message in `bytes` and the size of its frame, or `None` while it is incomplete.
+pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<Option<(T, usize)>, FrameError> {
+    let Some(frame) = size(bytes)?.and_then(|size| bytes.get(..size)) else { return Ok(None) };
+    match postcard::take_from_bytes(&frame[PREFIX..]) {
+        Ok((message, [])) => Ok(Some((message, frame.len()))),
+        _ => Err(FrameError::Malformed),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn an_oversized_frame_is_refused_from_its_prefix_alone() {
+        let prefix = (MAX_FRAME as u32 + 1).to_le_bytes();
+        assert_eq!(decode::<ToHost>(&prefix), Err(FrameError::TooLong(MAX_FRAME + 1)));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_frame_decodes_only_once_it_is_whole(body: Vec<u8>, peak_mib: u32) {
+            let message = ToHost::Reply { outcome: Outcome::Result, peak_mib, body: &body };
+            let mut bytes = Vec::new();
+            encode(&message, &mut bytes).unwrap();
+            for cut in 0..bytes.len() {
+                prop_assert_eq!(decode::<ToHost>(&bytes[..cut]), Ok(None));
+            }
+            prop_assert_eq!(decode(&bytes), Ok(Some((message, bytes.len()))));
+        }
+
+        #[test]
+        fn noise_is_one_whole_frame_or_an_error(noise in prop::collection::vec(0..5u8, 0..8)) {
+            let bytes = [&(noise.len() as u32).to_le_bytes()[..], &noise].concat();
+            match decode::<ToHost>(&bytes) {
+                Ok(frame) => prop_assert_eq!(frame.map(|(_, size)| size), Some(bytes.len())),
+                Err(error) => prop_assert_eq!(error, FrameError::Malformed),
+            }
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! The Lambda API and the life cycle of instances.

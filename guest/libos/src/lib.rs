@@ -1,0 +1,1 @@
+//! The guest's Linux-compatible library OS.

@@ -1,0 +1,1 @@
+//! Read-only file-system images of runtimes and function code.

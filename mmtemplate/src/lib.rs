@@ -1,0 +1,1 @@
+//! Page pools and memory templates.

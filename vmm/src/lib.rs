@@ -1,0 +1,1 @@
+//! One KVM microVM in one process.

@@ -1,1 +1,15 @@
-//! Messages between host processes.
+//! The messages between host processes, and the socket that carries them.
+//!
+//! This crate owns the [`Request`]s that the server sends to a VMM, the [`Report`]s that come back,
+//! and the passing of their descriptors. It trusts no peer: sizes and counts are bounded, and a
+//! bad message is an error. It knows nothing of KVM, and layouts, working sets and saved state are
+//! opaque to it: they travel as sealed [`blob`]s, made once and sent many times.
+
+#![forbid(unsafe_code)]
+
+pub mod blob;
+mod message;
+mod socket;
+
+pub use message::{Attach, Boot, Carrier, Difference, Memory, Report, Request, Stats, WorkingSet};
+pub use socket::{MAX_DESCRIPTORS, MAX_MESSAGE, Socket};

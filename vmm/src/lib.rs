@@ -1,1 +1,6 @@
-//! One KVM microVM in one process.
+//! The VMM: one microVM in one process.
+
+/// Runs `quickmatch-vmm --control-fd N`.
+pub fn main() -> std::process::ExitCode {
+    std::process::ExitCode::FAILURE
+}

@@ -1,0 +1,248 @@
+//! What the server and a VMM say to each other.
+//!
+//! ```text
+//! server                VMM
+//!           ◀────────   Ready
+//!  Boot     ────────▶
+//!  Snapshot ────────▶   Snapshot        and the VMM has done its job
+//!
+//!           ◀────────   Ready
+//!  Attach   ────────▶
+//!  Freeze   ────────▶   Frozen
+//!  Rewind   ────────▶
+//! ```
+//!
+//! Requests are served in order, and no report comes unasked but `Ready`, `Exited` and `Failed`.
+//!
+//! Messages are generic over the descriptor type `F`: a sender lends `BorrowedFd`s, and a receiver
+//! gets `OwnedFd`s.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+/// A message from the server to a VMM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request<F> {
+    /// Starts a kernel. A VMM takes one `Boot` or one `Attach` in its life. Not answered.
+    Boot(Boot<F>),
+    /// Becomes a clone of a template. Not answered.
+    Attach(Attach<F>),
+    /// Puts memory, CPU and devices back to the template, and replaces the carrier. It needs
+    /// [`Attach::rewindable`]. Not answered.
+    Rewind(Carrier<F>),
+    /// Stops a booted guest for good, once it has parked or has had 50 ms to do so. Answered by
+    /// [`Report::Snapshot`].
+    Snapshot,
+    /// Keeps the vCPU and its timer stopped until new input reaches the ring channel. Answered by
+    /// [`Report::Frozen`], for which the server need not wait before it writes again.
+    Freeze {
+        /// How many bytes the server has written to this channel so far. They are not new input,
+        /// and any that the guest has left in the socket are dropped.
+        written: u64,
+    },
+    /// Stops the guest, sends what is left in its ring, and closes the channel. The server reads
+    /// to the end of the stream. Not answered.
+    Drain,
+    /// Asks for the pages used since [`WorkingSet::Learn`]. Answered by [`Report::Learnt`].
+    Learnt,
+    /// Answered by [`Report::Stats`].
+    Stats,
+    /// Compares all guest memory with the template. Answered by [`Report::Verified`]. To check a
+    /// rewind, send it after `Rewind` and before writing to the new channel.
+    Verify,
+}
+
+/// A new VM with one vCPU.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Boot<F> {
+    /// The kernel's ELF, in a file or a [`blob`](crate::blob). Its file position is not used.
+    pub kernel: F,
+    /// The size of RAM, at most 11 GiB.
+    pub ram_mib: u32,
+    /// One read-only pmem device for each region, in order.
+    pub images: Memory<F>,
+    /// How the guest reaches the server.
+    pub carrier: Carrier<F>,
+}
+
+/// A clone of a template.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attach<F> {
+    /// RAM as the first region, then the images that the template was booted with.
+    pub memory: Memory<F>,
+    /// The blob from [`Report::Snapshot`].
+    pub state: F,
+    /// What to do about the pages that an invocation uses.
+    pub working_set: WorkingSet<F>,
+    /// Whether to track written pages, so that [`Request::Rewind`] works.
+    pub rewindable: bool,
+    /// The same kind of carrier as the template was booted with.
+    pub carrier: Carrier<F>,
+}
+
+/// Guest memory that lies in a pool.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory<F> {
+    /// A blob that holds the encoded layout.
+    pub layout: F,
+    /// The segment files, in the order by which the layout numbers them.
+    pub segments: Vec<F>,
+}
+
+/// What a clone does about its working set.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WorkingSet<F> {
+    /// Nothing: pages arrive as the guest touches them.
+    Ignore,
+    /// Records it, for [`Request::Learnt`].
+    Learn,
+    /// Maps the pages in this blob before the guest runs.
+    Prepopulate(F),
+}
+
+/// The host's end of a guest's channel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Carrier<F> {
+    /// A connected Unix stream socket, which the VMM joins to the ring device. After `Attach` or
+    /// `Rewind` the guest runs only once it has input, and it stops if the server closes it.
+    Rings(F),
+    /// A listening Unix stream socket, for a vsock device with Firecracker's handshakes. A guest
+    /// that dials port `P` is connected to the listener's path followed by `_P`.
+    Vsock(F),
+}
+
+/// A message from a VMM to the server.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Report<F> {
+    /// The first message: all that does not depend on the function has been done.
+    Ready,
+    /// The guest as it was stopped.
+    Snapshot {
+        /// A blob of versioned CPU and device state.
+        state: F,
+        /// A file of `ram_mib` that holds RAM, with holes for the pages never touched.
+        ram: F,
+    },
+    /// The vCPU has stopped.
+    Frozen,
+    /// A blob that holds the encoded working set.
+    Learnt(F),
+    /// Counts since the VMM became ready.
+    Stats(Stats),
+    /// How guest memory differs from the template.
+    Verified(Difference),
+    /// The guest asked to end, and the VMM exits with status 0.
+    Exited,
+    /// Why the VMM exits with status 1.
+    Failed(String),
+}
+
+/// What running a guest has cost. KVM's own counts are zero where the host does not keep them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stats {
+    /// Exits from the guest to KVM.
+    pub exits: u64,
+    /// Those that came all the way to the VMM.
+    pub vmm_exits: u64,
+    /// Page faults that KVM took on its shadow or second-level tables, less `guest_faults`.
+    pub host_faults: u64,
+    /// Page faults that KVM passed to the guest. It sees none with nested paging.
+    pub guest_faults: u64,
+    /// Pages that rewinds have put back.
+    pub rewound_pages: u64,
+    /// Rewinds that had to drop KVM's translations.
+    pub translation_drops: u64,
+}
+
+/// The pages of a guest that are not its template's.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Difference {
+    /// How many there are.
+    pub count: u64,
+    /// The guest-physical page numbers of the first [`Self::MAX_LISTED`].
+    pub pages: Vec<u64>,
+}
+
+impl Difference {
+    /// The most pages that one report names.
+    pub const MAX_LISTED: usize = 256;
+}
+
+/// What stands for a descriptor on the wire. It takes a byte, so that a list of them can be no
+/// longer than its message.
+pub(crate) type Mark = u8;
+
+impl<F> Request<F> {
+    /// Converts each descriptor, in a fixed order.
+    pub(crate) fn map<G>(
+        self,
+        convert: &mut impl FnMut(F) -> io::Result<G>,
+    ) -> io::Result<Request<G>> {
+        Ok(match self {
+            Self::Boot(boot) => Request::Boot(Boot {
+                kernel: convert(boot.kernel)?,
+                ram_mib: boot.ram_mib,
+                images: boot.images.map(convert)?,
+                carrier: boot.carrier.map(convert)?,
+            }),
+            Self::Attach(attach) => Request::Attach(Attach {
+                memory: attach.memory.map(convert)?,
+                state: convert(attach.state)?,
+                working_set: match attach.working_set {
+                    WorkingSet::Ignore => WorkingSet::Ignore,
+                    WorkingSet::Learn => WorkingSet::Learn,
+                    WorkingSet::Prepopulate(pages) => WorkingSet::Prepopulate(convert(pages)?),
+                },
+                rewindable: attach.rewindable,
+                carrier: attach.carrier.map(convert)?,
+            }),
+            Self::Rewind(carrier) => Request::Rewind(carrier.map(convert)?),
+            Self::Snapshot => Request::Snapshot,
+            Self::Freeze { written } => Request::Freeze { written },
+            Self::Drain => Request::Drain,
+            Self::Learnt => Request::Learnt,
+            Self::Stats => Request::Stats,
+            Self::Verify => Request::Verify,
+        })
+    }
+}
+
+impl<F> Report<F> {
+    /// Converts each descriptor, in a fixed order.
+    pub(crate) fn map<G>(
+        self,
+        convert: &mut impl FnMut(F) -> io::Result<G>,
+    ) -> io::Result<Report<G>> {
+        Ok(match self {
+            Self::Ready => Report::Ready,
+            Self::Snapshot { state, ram } => {
+                Report::Snapshot { state: convert(state)?, ram: convert(ram)? }
+            }
+            Self::Frozen => Report::Frozen,
+            Self::Learnt(pages) => Report::Learnt(convert(pages)?),
+            Self::Stats(stats) => Report::Stats(stats),
+            Self::Verified(difference) => Report::Verified(difference),
+            Self::Exited => Report::Exited,
+            Self::Failed(why) => Report::Failed(why),
+        })
+    }
+}
+
+impl<F> Memory<F> {
+    fn map<G>(self, convert: &mut impl FnMut(F) -> io::Result<G>) -> io::Result<Memory<G>> {
+        Ok(Memory {
+            layout: convert(self.layout)?,
+            segments: self.segments.into_iter().map(convert).collect::<io::Result<_>>()?,
+        })
+    }
+}
+
+impl<F> Carrier<F> {
+    fn map<G>(self, convert: &mut impl FnMut(F) -> io::Result<G>) -> io::Result<Carrier<G>> {
+        Ok(match self {
+            Self::Rings(channel) => Carrier::Rings(convert(channel)?),
+            Self::Vsock(listener) => Carrier::Vsock(convert(listener)?),
+        })
+    }
+}

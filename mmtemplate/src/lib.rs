@@ -1,1 +1,40 @@
-//! Page pools and memory templates.
+//! Page pools, and the copy-on-write memory that is made from them.
+//!
+//! The crate has two halves, which meet in a [`Layout`] and a few read-only descriptors.
+//!
+//! - The server interns guest RAM and images into a [`Pool`], where pages are found by content.
+//!   The result is a [`Stored`] region.
+//! - A VMM attaches that layout to a [`Region`] of its address space. There it can learn a
+//!   [`WorkingSet`], prepopulate one, and rewind to the template.
+//!
+//! Neither half trusts the other: layouts, page sets and the files to intern are all checked.
+//! Nothing here knows of KVM, of the network, or of what the pages mean.
+
+mod contents;
+mod layout;
+mod page_set;
+mod plan;
+mod pool;
+mod region;
+mod segment;
+mod stored;
+
+pub use contents::Contents;
+pub use layout::{Extent, Layout, LayoutError, MAX_EXTENTS};
+pub use page_set::{PageSet, WorkingSet};
+pub use pool::{Pool, PoolError, Pools};
+pub use region::{AttachError, Observer, Pagemap, Prepopulate, Region};
+pub use segment::Segment;
+pub use stored::{Sharing, Stored};
+
+/// The size of a page, in bytes. Page numbers count from the start of their region.
+pub const PAGE_SIZE: usize = 4096;
+
+/// The size of the largest region, in pages: 64 GiB.
+pub const MAX_PAGES: u32 = 1 << 24;
+
+static ZERO_PAGE: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
+
+const fn bytes(pages: u32) -> usize {
+    pages as usize * PAGE_SIZE
+}

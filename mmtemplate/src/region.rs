@@ -1,0 +1,181 @@
+//! A VMM's half: a template attached copy-on-write to a range of addresses.
+
+#![allow(unsafe_code)]
+
+mod mapping;
+mod observer;
+mod pagemap;
+mod populate;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+
+use rustix::mm::Advice;
+
+use self::mapping::Mapping;
+pub use self::observer::Observer;
+pub use self::pagemap::Pagemap;
+pub use self::populate::Prepopulate;
+use crate::{Layout, LayoutError, MAX_PAGES, PAGE_SIZE, PageSet, WorkingSet, ZERO_PAGE, bytes};
+
+/// One region of guest memory: RAM, or an image.
+///
+/// All of it is private and writable, and stays at one address until it is dropped. It is
+/// `Sync`, so a second thread can prepopulate while the vCPU starts.
+///
+/// No method makes a reference to its bytes. Those that compare or copy want the guest stopped:
+/// otherwise they are safe, and their results are stale.
+#[derive(Debug)]
+pub struct Region {
+    memory: Mapping,
+    layout: Layout,
+    segments: Arc<[OwnedFd]>,
+    /// A read-only view of each segment, made at the first rewind to keep it off a cold start.
+    pristine: OnceLock<Vec<Mapping>>,
+}
+
+/// Why a template could not be attached.
+#[derive(Debug, thiserror::Error)]
+pub enum AttachError {
+    /// The layout is wrong.
+    #[error(transparent)]
+    Layout(#[from] LayoutError),
+    /// The region already holds a template.
+    #[error("a template is already attached")]
+    Attached,
+    /// The host refused.
+    #[error("cannot map a segment: {0}")]
+    Map(#[from] io::Error),
+}
+
+impl Region {
+    /// Reserves addresses for up to `pages` pages. They read as zero, and cost nothing until they
+    /// are written, so a sandbox can do this before it knows its function.
+    pub fn reserve(pages: u32) -> io::Result<Self> {
+        if pages > MAX_PAGES {
+            return Err(io::Error::other(LayoutError::TooLarge(pages, MAX_PAGES)));
+        }
+        Ok(Self {
+            memory: Mapping::zeros(pages)?,
+            layout: Layout { pages, extents: Vec::new() },
+            segments: Arc::default(),
+            pristine: OnceLock::new(),
+        })
+    }
+
+    /// Maps `layout` over the start of the reservation, which then is [`Layout::pages`] long.
+    /// Several regions may share one list of `segments`. After an error, drop the region.
+    pub fn attach(&mut self, layout: Layout, segments: Arc<[OwnedFd]>) -> Result<(), AttachError> {
+        if !self.layout.extents.is_empty() {
+            return Err(AttachError::Attached);
+        }
+        let sizes = segments.iter().map(mapping::file_pages).collect::<io::Result<Vec<_>>>()?;
+        layout.check(self.memory.pages(), &sizes)?;
+        for extent in &layout.extents {
+            self.memory.overlay(extent, &segments[extent.segment as usize])?;
+        }
+        (self.layout, self.segments, self.pristine) = (layout, segments, OnceLock::new());
+        Ok(())
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.memory.page(0)
+    }
+
+    /// The size, in pages.
+    pub fn pages(&self) -> u32 {
+        self.layout.pages
+    }
+
+    /// Faults in `hot` ahead of the guest. It changes no byte, so the guest may be running.
+    pub fn prepopulate(&self, hot: &WorkingSet, policy: Prepopulate) -> io::Result<()> {
+        self.check(&hot.read)?;
+        self.check(&hot.written)?;
+        populate::run(&self.memory, hot, policy)
+    }
+
+    /// Makes [`Self::working_set`] exact for as long as the result lives, by stopping the host
+    /// from mapping the neighbours of each page that is read. Call it after attaching, in place
+    /// of prepopulating. If the host refuses, the pages read are learnt in clusters of 16.
+    pub fn observe(&self) -> io::Result<Observer> {
+        Observer::new(&self.memory)
+    }
+
+    /// The pages that have been touched since attaching, by the guest or by this process.
+    pub fn working_set(&self, pagemap: &Pagemap) -> io::Result<WorkingSet> {
+        let written = self.private_pages(pagemap)?;
+        let read = pagemap.mapped(self.as_ptr().addr(), self.pages())?.difference(&written);
+        Ok(WorkingSet { read, written })
+    }
+
+    /// The pages of which this process has its own copy. Whoever wrote, guest or host, no other
+    /// page can differ from the template, so a rewind needs no dirty log.
+    pub fn private_pages(&self, pagemap: &Pagemap) -> io::Result<PageSet> {
+        pagemap.private(self.as_ptr().addr(), self.pages())
+    }
+
+    /// Copies the template back over `pages`, which stay mapped. Returns those that differed.
+    pub fn rewind(&self, pages: &PageSet) -> io::Result<PageSet> {
+        self.compare(pages, |page, pristine| {
+            // SAFETY: `compare` passes two whole pages, in different mappings. The first is
+            // writable, and nothing holds a reference into it.
+            unsafe { page.copy_from_nonoverlapping(pristine, PAGE_SIZE) }
+        })
+    }
+
+    /// Frees this process's copies of `pages`. They read as the template again, after a fault.
+    pub fn discard(&self, pages: &PageSet) -> io::Result<()> {
+        self.check(pages)?;
+        self.memory.advise(pages, Advice::LinuxDontNeed)
+    }
+
+    /// Compares every byte with the template, relying on no record of what was written, and
+    /// returns the pages that differ. It touches all pages, so learn the working set first.
+    pub fn verify(&self) -> io::Result<PageSet> {
+        self.compare(&std::iter::once(0..self.pages()).collect(), |_, _| {})
+    }
+
+    fn compare(&self, pages: &PageSet, fix: impl Fn(*mut u8, *const u8)) -> io::Result<PageSet> {
+        self.check(pages)?;
+        let views = self.pristine()?;
+        let mut changed = PageSet::default();
+        for number in pages.pages() {
+            let page = self.memory.page(number);
+            let pristine = match self.layout.locate(number) {
+                Some((segment, offset)) => views[segment].page(offset).cast_const(),
+                None => ZERO_PAGE.as_ptr(),
+            };
+            // SAFETY: `Mapping::page` gives whole pages, which stay mapped while `self` lives.
+            if unsafe { libc::memcmp(page.cast(), pristine.cast(), PAGE_SIZE) } != 0 {
+                fix(page, pristine);
+                changed.push(number..number + 1);
+            }
+        }
+        Ok(changed)
+    }
+
+    fn pristine(&self) -> io::Result<&[Mapping]> {
+        if let Some(views) = self.pristine.get() {
+            return Ok(views);
+        }
+        let mut used = vec![0; self.segments.len()];
+        for extent in &self.layout.extents {
+            let end = &mut used[extent.segment as usize];
+            *end = (extent.offset + extent.pages).max(*end);
+        }
+        let views = self.segments.iter().zip(used).map(|(file, pages)| Mapping::view(file, pages));
+        let views = views.collect::<io::Result<_>>()?;
+        Ok(self.pristine.get_or_init(|| views))
+    }
+
+    fn check(&self, pages: &PageSet) -> io::Result<()> {
+        if pages.end() <= self.pages() {
+            return Ok(());
+        }
+        let (last, size) = (pages.end() - 1, bytes(self.pages()));
+        let why = format!("page {last} is outside a region of {size} bytes");
+        Err(io::Error::new(io::ErrorKind::InvalidInput, why))
+    }
+}

@@ -1,0 +1,108 @@
+//! An owned range of addresses, and the system calls on it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::ptr::null_mut;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::{Extent, PAGE_SIZE, PageSet, bytes};
+
+/// Names the calling thread to `process_madvise`, from Linux 6.15.
+const PIDFD_SELF: libc::c_int = -10000;
+
+const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Private pages that are unmapped on drop. They are reached only through raw pointers.
+#[derive(Debug)]
+pub(super) struct Mapping {
+    start: *mut u8,
+    pages: u32,
+}
+
+// SAFETY: the addresses belong to the process, not to a thread.
+unsafe impl Send for Mapping {}
+// SAFETY: the methods make system calls and compute pointers. None touches the bytes.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Writable zero pages.
+    pub fn zeros(pages: u32) -> io::Result<Self> {
+        // SAFETY: the kernel picks unused addresses.
+        let start = unsafe { mm::mmap_anonymous(null_mut(), bytes(pages), WRITABLE, PRIVATE)? };
+        // One write must not make 512 pages private. This fails only where there are no huge pages.
+        // SAFETY: the advice changes no byte.
+        let _ = unsafe { mm::madvise(start, bytes(pages), Advice::LinuxNoHugepage) };
+        Ok(Self { start: start.cast(), pages })
+    }
+
+    /// The first `pages` of a file, read-only.
+    pub fn view(file: &OwnedFd, pages: u32) -> io::Result<Self> {
+        if pages == 0 {
+            return Ok(Self { start: null_mut(), pages });
+        }
+        // SAFETY: the kernel picks unused addresses.
+        let start =
+            unsafe { mm::mmap(null_mut(), bytes(pages), ProtFlags::READ, PRIVATE, file, 0)? };
+        Ok(Self { start: start.cast(), pages })
+    }
+
+    /// Replaces some pages with those of `file`, copy-on-write.
+    pub fn overlay(&mut self, extent: &Extent, file: &OwnedFd) -> io::Result<()> {
+        let span = self.span(extent.page, extent.pages);
+        let (flags, offset) = (PRIVATE | MapFlags::FIXED, bytes(extent.offset) as u64);
+        // SAFETY: `span` lies in this mapping, into which there are no references.
+        unsafe { mm::mmap(span.iov_base, span.iov_len, WRITABLE, flags, file, offset)? };
+        Ok(())
+    }
+
+    pub fn pages(&self) -> u32 {
+        self.pages
+    }
+
+    /// The address of a page. Panics unless the mapping has it.
+    pub fn page(&self, number: u32) -> *mut u8 {
+        self.span(number, 1).iov_base.cast()
+    }
+
+    /// Applies `advice` to each run: many in one call where the kernel can, else one by one.
+    pub fn advise(&self, pages: &PageSet, advice: Advice) -> io::Result<()> {
+        let spans = pages.runs().iter().map(|run| self.span(run.start, run.end - run.start));
+        for batch in Vec::from_iter(spans).chunks(libc::UIO_MAXIOV as usize) {
+            let (list, count, code) = (batch.as_ptr(), batch.len(), advice as libc::c_int);
+            // SAFETY: the spans lie in this mapping, into which there are no references.
+            let done = unsafe {
+                libc::syscall(libc::SYS_process_madvise, PIDFD_SELF, list, count, code, 0)
+            };
+            if usize::try_from(done) == Ok(batch.iter().map(|span| span.iov_len).sum()) {
+                continue;
+            }
+            for span in batch {
+                // SAFETY: as for the whole batch.
+                unsafe { mm::madvise(span.iov_base, span.iov_len, advice)? };
+            }
+        }
+        Ok(())
+    }
+
+    fn span(&self, page: u32, pages: u32) -> libc::iovec {
+        assert!(page <= self.pages && pages <= self.pages - page, "pages outside their mapping");
+        libc::iovec { iov_base: self.start.wrapping_add(bytes(page)).cast(), iov_len: bytes(pages) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.pages > 0 {
+            // SAFETY: this value owns the addresses, and pointers into them end with it.
+            let _ = unsafe { mm::munmap(self.start.cast(), bytes(self.pages)) };
+        }
+    }
+}
+
+/// How many pages of `file` can be mapped and touched. The last may be partial.
+pub(super) fn file_pages(file: &OwnedFd) -> io::Result<u64> {
+    let size = u64::try_from(rustix::fs::fstat(file)?.st_size).unwrap_or(0);
+    Ok(size.div_ceil(PAGE_SIZE as u64))
+}

@@ -1,0 +1,131 @@
+//! Asking the kernel which pages are mapped, and which are this process's own.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+use crate::{PAGE_SIZE, PageSet, bytes};
+
+const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<ScanRequest>(b'f' as u32, 16);
+const IS_FILE: u64 = 1 << 2;
+const IS_PRESENT: u64 = 1 << 3;
+const IS_SWAPPED: u64 = 1 << 4;
+const IS_ZERO_PAGE: u64 = 1 << 5;
+
+const ENTRY_FILE: u64 = 1 << 61;
+const ENTRY_SWAPPED: u64 = 1 << 62;
+const ENTRY_PRESENT: u64 = 1 << 63;
+
+/// `struct pm_scan_arg`.
+#[repr(C)]
+#[derive(Default)]
+struct ScanRequest {
+    size: u64,
+    flags: u64,
+    start: u64,
+    end: u64,
+    walk_end: u64,
+    vec: u64,
+    vec_len: u64,
+    max_pages: u64,
+    category_inverted: u64,
+    category_mask: u64,
+    category_anyof_mask: u64,
+    return_mask: u64,
+}
+
+const _: () = assert!(size_of::<ScanRequest>() == 96);
+
+/// This process's page tables. Open it before entering a jail, which has no `/proc`.
+#[derive(Debug)]
+pub struct Pagemap {
+    file: File,
+    /// Linux 6.7 can skip empty tables and answer in runs. Before it, we read an entry a page.
+    can_scan: bool,
+}
+
+impl Pagemap {
+    /// Opens `/proc/self/pagemap`.
+    pub fn open() -> io::Result<Self> {
+        let mut pagemap = Self { file: File::open("/proc/self/pagemap")?, can_scan: false };
+        pagemap.can_scan = pagemap.scan(0, 1, 0).is_ok();
+        Ok(pagemap)
+    }
+
+    pub(super) fn mapped(&self, start: usize, pages: u32) -> io::Result<PageSet> {
+        if self.can_scan { self.scan(start, pages, 0) } else { self.read(start, pages, 0) }
+    }
+
+    /// Without scanning, this also counts zero pages that were only read.
+    pub(super) fn private(&self, start: usize, pages: u32) -> io::Result<PageSet> {
+        if self.can_scan {
+            self.scan(start, pages, IS_FILE | IS_ZERO_PAGE)
+        } else {
+            self.read(start, pages, ENTRY_FILE)
+        }
+    }
+
+    fn scan(&self, start: usize, pages: u32, except: u64) -> io::Result<PageSet> {
+        let number = |address: u64| ((address - start as u64) / PAGE_SIZE as u64) as u32;
+        // Each is a `struct page_region`: start, end, categories.
+        let mut runs = [[0u64; 3]; 512];
+        let mut request = ScanRequest {
+            size: size_of::<ScanRequest>() as u64,
+            start: start as u64,
+            end: (start + bytes(pages)) as u64,
+            vec_len: runs.len() as u64,
+            category_inverted: except,
+            category_mask: except,
+            category_anyof_mask: IS_PRESENT | IS_SWAPPED,
+            ..ScanRequest::default()
+        };
+        let mut found = PageSet::default();
+        while request.start < request.end {
+            request.vec = runs.as_mut_ptr().expose_provenance() as u64;
+            // SAFETY: the kernel writes only the request, and at most `vec_len` runs at `vec`.
+            let count = unsafe { libc::ioctl(self.file.as_raw_fd(), PAGEMAP_SCAN, &mut request) };
+            let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+            runs[..count].iter().for_each(|run| found.push(number(run[0])..number(run[1])));
+            request.start = request.walk_end;
+        }
+        Ok(found)
+    }
+
+    fn read(&self, start: usize, pages: u32, except: u64) -> io::Result<PageSet> {
+        const BATCH: u32 = 4096;
+        let mut buffer = [[0; size_of::<u64>()]; BATCH as usize];
+        let mut found = PageSet::default();
+        for first in (0..pages).step_by(BATCH as usize) {
+            let entries = &mut buffer[..BATCH.min(pages - first) as usize];
+            let offset = (start / PAGE_SIZE + first as usize) * size_of::<u64>();
+            self.file.read_exact_at(entries.as_flattened_mut(), offset as u64)?;
+            for (page, entry) in (first..).zip(entries.iter().copied().map(u64::from_ne_bytes)) {
+                if entry & (ENTRY_PRESENT | ENTRY_SWAPPED) != 0 && entry & except == 0 {
+                    found.push(page..page + 1);
+                }
+            }
+        }
+        Ok(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Region;
+
+    #[test]
+    fn scanning_and_reading_find_the_same_scattered_pages() {
+        let region = Region::reserve(10_000).unwrap();
+        let written: PageSet = (0..10_000).step_by(7).collect();
+        for page in written.pages() {
+            // SAFETY: the page is in the region, which only this thread uses.
+            unsafe { region.as_ptr().add(bytes(page)).write_volatile(1) };
+        }
+        let best = Pagemap::open().unwrap();
+        let oldest = Pagemap { can_scan: false, ..Pagemap::open().unwrap() };
+        assert_eq!(region.private_pages(&best).unwrap(), written);
+        assert_eq!(region.private_pages(&oldest).unwrap(), written);
+    }
+}

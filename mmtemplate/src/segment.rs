@@ -1,0 +1,57 @@
+//! The files in which a pool holds its pages.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+
+use crate::contents::{Hash, ZERO, read_pages};
+use crate::{PAGE_SIZE, bytes};
+
+/// Pages in a memory file that nobody can change. Its descriptor is read-only.
+///
+/// The memory is freed once no [`crate::Stored`] region uses the segment and no VMM maps it.
+#[derive(Debug)]
+pub struct Segment {
+    file: File,
+    /// The hash of each page. Zero pages are holes.
+    pub(crate) hashes: Vec<Hash>,
+}
+
+impl Segment {
+    pub(crate) fn read(&self, offset: u32, page: &mut [u8; PAGE_SIZE]) -> io::Result<()> {
+        read_pages(&self.file, offset, page)
+    }
+}
+
+impl AsFd for Segment {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// A segment that is still being written.
+pub(crate) struct Draft(Segment);
+
+impl Draft {
+    pub fn new(pages: u32) -> io::Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(memfd_create("quickmatch-segment", flags)?);
+        file.set_len(bytes(pages) as u64)?;
+        Ok(Self(Segment { file, hashes: vec![ZERO; pages as usize] }))
+    }
+
+    pub fn write(&mut self, offset: u32, hash: Hash, page: &[u8; PAGE_SIZE]) -> io::Result<()> {
+        self.0.hashes[offset as usize] = hash;
+        self.0.file.write_all_at(page, bytes(offset) as u64)
+    }
+
+    pub fn seal(self) -> io::Result<Segment> {
+        let Segment { file, hashes } = self.0;
+        let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
+        fcntl_add_seals(&file, seals)?;
+        Ok(Segment { file: File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?, hashes })
+    }
+}

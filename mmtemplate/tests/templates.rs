@@ -1,0 +1,267 @@
+//! Pools and regions together, on real memory files.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use quickmatch_mmtemplate::*;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+const PAGE: u64 = PAGE_SIZE as u64;
+
+/// A sparse file in which each page is filled with one of these bytes.
+fn file(fills: &[u8]) -> File {
+    let file = File::from(memfd_create("test", MemfdFlags::CLOEXEC).unwrap());
+    file.set_len(fills.len() as u64 * PAGE).unwrap();
+    for (page, &fill) in (0..).zip(fills).filter(|(_, fill)| **fill != 0) {
+        file.write_all_at(&[fill; PAGE_SIZE], page * PAGE).unwrap();
+    }
+    file
+}
+
+fn descriptors(stored: &Stored) -> Arc<[OwnedFd]> {
+    stored.segments().iter().map(|segment| segment.as_fd().try_clone_to_owned().unwrap()).collect()
+}
+
+fn attach(stored: &Stored) -> Region {
+    let mut region = Region::reserve(stored.layout().pages + 3).unwrap();
+    region.attach(stored.layout().clone(), descriptors(stored)).unwrap();
+    region
+}
+
+fn last_byte(region: &Region, page: u32) -> *mut u8 {
+    assert!(page < region.pages());
+    region.as_ptr().wrapping_add((page as usize + 1) * PAGE_SIZE - 1)
+}
+
+fn peek(region: &Region, page: u32) -> u8 {
+    // SAFETY: the byte is in the region, which only this thread uses.
+    unsafe { last_byte(region, page).read_volatile() }
+}
+
+fn poke(region: &Region, page: u32, value: u8) {
+    // SAFETY: the byte is in the region, which only this thread uses.
+    unsafe { last_byte(region, page).write_volatile(value) }
+}
+
+fn fills(region: &Region) -> Vec<u8> {
+    (0..region.pages()).map(|page| peek(region, page)).collect()
+}
+
+fn set<const N: usize>(pages: [u32; N]) -> PageSet {
+    pages.into_iter().collect()
+}
+
+/// Pages 0 to 99 are data, and 100 to 199 are zero.
+fn half_zero() -> Arc<Stored> {
+    let fills = Vec::from_iter((1..=100).chain([0; 100]));
+    Pools::default().public().intern(&file(&fills), 8).unwrap()
+}
+
+#[test]
+fn a_tight_budget_shares_the_longest_run_and_copies_the_scraps() {
+    let pool = Pools::default().domain("a");
+    let first = pool.intern(&file(&[1, 2, 3, 4, 5, 6, 7, 8]), 3).unwrap();
+    let second = pool.intern(&file(&[1, 20, 3, 4, 5, 21, 0, 8, 0, 0]), 3).unwrap();
+    let expected = Sharing { shared: 3 * PAGE, unique: 2 * PAGE, zero: 2 * PAGE, cache: 3 * PAGE };
+    assert_eq!(second.sharing(), expected);
+    assert_eq!(second.bytes_in_common(&first), 3 * PAGE);
+    assert_eq!(pool.held_bytes(), 13 * PAGE);
+}
+
+#[test]
+fn an_image_with_duplicates_and_zeros_is_one_mapping_of_one_segment_for_everyone() {
+    let pools = Pools::default();
+    let image = [1, 2, 0, 1, 1, 3, 0, 0, 2, 4];
+    let public = pools.public().intern(&file(&image), 1).unwrap();
+    for pool in [pools.public(), pools.domain("a")] {
+        let again = pool.intern(&file(&image), 100).unwrap();
+        assert_eq!(again.layout(), &Layout::flat(10));
+        assert!(Arc::ptr_eq(&again.segments()[0], &public.segments()[0]));
+    }
+}
+
+#[test]
+fn domains_share_the_public_pool_and_nothing_else() {
+    let pools = Pools::default();
+    let public = pools.public().intern(&file(&[1, 2]), 8).unwrap();
+    let [a, b] = ["a", "b"].map(|name| pools.domain(name).intern(&file(&[1, 2, 3]), 8).unwrap());
+    assert_eq!((a.bytes_in_common(&b), a.bytes_in_common(&public)), (2 * PAGE, 2 * PAGE));
+    for outsider in [pools.domain("c"), pools.public()] {
+        assert!(matches!(outsider.resolve(a.contents(), 8), Err(PoolError::Unknown(2))));
+    }
+}
+
+#[test]
+fn a_segment_is_freed_with_its_last_user_and_copies_of_its_pages_are_still_found() {
+    let pool = Pools::default().domain("a");
+    let first = pool.intern(&file(&[1, 2, 3]), 8).unwrap();
+    let sharer = pool.intern(&file(&[1, 2]), 8).unwrap();
+    let copier = pool.intern(&file(&[9, 2, 8]), 1).unwrap();
+    drop(first);
+    assert_eq!(pool.held_bytes(), 6 * PAGE);
+    drop(sharer);
+    assert_eq!(pool.held_bytes(), 3 * PAGE);
+    assert_eq!(pool.intern(&file(&[2]), 8).unwrap().bytes_in_common(&copier), PAGE);
+}
+
+#[test]
+fn a_region_draws_on_a_bounded_number_of_segments() {
+    let pool = Pools::default().public();
+    let all = Vec::from_iter(1..=40);
+    let _singles = Vec::from_iter(all.iter().map(|&fill| pool.intern(&file(&[fill]), 1).unwrap()));
+    let stored = pool.intern(&file(&all), 100).unwrap();
+    assert_eq!(stored.segments().len(), 16);
+    assert_eq!(fills(&attach(&stored)), all);
+}
+
+#[test]
+fn a_segment_cannot_be_changed_through_its_descriptor() {
+    let segment = File::from(descriptors(&half_zero())[0].try_clone().unwrap());
+    assert!(segment.write_at(&[0], 0).is_err());
+    let seals = rustix::fs::fcntl_get_seals(&segment).unwrap();
+    assert!(seals.contains(rustix::fs::SealFlags::WRITE | rustix::fs::SealFlags::SHRINK));
+}
+
+#[test]
+fn a_partial_last_page_is_padded_and_an_oversized_file_is_refused() {
+    let (pool, file) = (Pools::default().public(), file(&[1, 2]));
+    file.set_len(PAGE + 1).unwrap();
+    let stored = pool.intern(&file, 8).unwrap();
+    assert_eq!((fills(&attach(&stored)), stored.nonzero_bytes()), (vec![1, 0], 2 * PAGE));
+    file.set_len(u64::from(MAX_PAGES) * PAGE + 1).unwrap();
+    assert!(matches!(pool.intern(&file, 8), Err(PoolError::TooLarge(_))));
+}
+
+#[test]
+fn an_observed_working_set_is_exact_and_an_unobserved_one_covers_it() {
+    let (stored, pagemap) = (half_zero(), Pagemap::open().unwrap());
+    let touch = |region: &Region| {
+        assert_eq!([5, 40, 70].map(|page| peek(region, page)), [6, 41, 71]);
+        [41, 150].into_iter().for_each(|page| poke(region, page, 255));
+        region.working_set(&pagemap).unwrap()
+    };
+    let region = attach(&stored);
+    let _observer = region.observe().unwrap();
+    let exact = touch(&region);
+    assert_eq!(exact, WorkingSet { read: set([5, 40, 70]), written: set([41, 150]) });
+    let coarse = touch(&attach(&stored));
+    assert_eq!(coarse.written, exact.written);
+    assert!(exact.read.difference(&coarse.read).is_empty());
+}
+
+#[test]
+fn each_policy_copies_the_pages_that_it_says_and_changes_no_byte() {
+    let (stored, pagemap) = (half_zero(), Pagemap::open().unwrap());
+    let hot = WorkingSet { read: set([5, 70]), written: set([41, 150]) };
+    for (policy, read, written) in [
+        (Prepopulate::Written, set([]), set([41, 150])),
+        (Prepopulate::Shared, set([5, 70]), set([41, 150])),
+        (Prepopulate::Private, set([]), set([5, 41, 70, 150])),
+    ] {
+        let region = attach(&stored);
+        let _observer = region.observe().unwrap();
+        std::thread::scope(|scope| drop(scope.spawn(|| region.prepopulate(&hot, policy).unwrap())));
+        assert_eq!(region.working_set(&pagemap).unwrap(), WorkingSet { read, written });
+        assert_eq!(region.verify().unwrap(), set([]));
+    }
+}
+
+#[test]
+fn pages_outside_a_region_are_refused() {
+    let (region, outside) = (attach(&half_zero()), set([200]));
+    assert!(region.rewind(&outside).is_err() && region.discard(&outside).is_err());
+    let hot = WorkingSet { read: outside, ..WorkingSet::default() };
+    assert!(region.prepopulate(&hot, Prepopulate::Shared).is_err());
+}
+
+/// Runs of consecutive fills and of zeros, so that regions overlap in part.
+fn region_fills() -> impl Strategy<Value = Vec<u8>> {
+    let run = (0..12u8, 1..6u8).prop_map(|(first, len)| {
+        Vec::from_iter((0..len).map(|step| if first < 3 { 0 } else { first + step }))
+    });
+    prop::collection::vec(run, 1..10).prop_map(|runs| runs.concat())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
+
+    #[test]
+    fn regions_read_back_within_budget_and_every_byte_is_accounted_for(
+        regions in prop::collection::vec((region_fills(), 1..12usize), 1..4),
+    ) {
+        let pool = Pools::default().domain("a");
+        let mut held: Vec<Arc<Stored>> = Vec::new();
+        for (expected, budget) in regions {
+            let interned = pool.intern(&file(&expected), budget).unwrap();
+            let resolved = pool.resolve(interned.contents(), budget + 1).unwrap();
+            for (stored, budget) in [(interned, budget), (resolved, budget + 1)] {
+                prop_assert!(stored.layout().extents.len() <= budget);
+                prop_assert_eq!(&fills(&attach(&stored)), &expected);
+                let Sharing { shared, unique, zero, cache } = stored.sharing();
+                prop_assert_eq!(shared + unique + zero + cache, expected.len() as u64 * PAGE);
+                if !held.iter().any(|known| Arc::ptr_eq(known, &stored)) {
+                    held.push(stored);
+                }
+            }
+        }
+        let added = held.iter().map(|stored| stored.sharing().unique + stored.sharing().cache);
+        prop_assert_eq!(pool.held_bytes(), added.sum::<u64>());
+    }
+
+    #[test]
+    fn rewinding_or_discarding_private_pages_undoes_any_writes(
+        expected in region_fills(),
+        writes in prop::collection::vec(0..64u32, 1..12),
+        discard: bool,
+    ) {
+        let stored = Pools::default().public().intern(&file(&expected), 4).unwrap();
+        let (region, sibling) = (attach(&stored), attach(&stored));
+        let written: PageSet = writes.iter().map(|page| page % region.pages()).collect();
+        written.pages().for_each(|page| poke(&region, page, 255));
+        prop_assert_eq!(&region.verify().unwrap(), &written);
+        prop_assert_eq!(&fills(&sibling), &expected);
+
+        let private = region.private_pages(&Pagemap::open().unwrap()).unwrap();
+        if discard {
+            region.discard(&private).unwrap();
+        } else {
+            prop_assert_eq!(region.rewind(&private).unwrap(), written);
+        }
+        prop_assert_eq!(region.verify().unwrap(), set([]));
+        prop_assert_eq!(fills(&region), expected);
+    }
+
+    #[test]
+    fn a_layout_attaches_only_if_every_page_of_it_can_be_read(
+        pages in 1..14u32,
+        extents in prop::collection::vec(
+            prop::array::uniform4(prop_oneof![8 => 0..2u32, 6 => 2..9u32, 1 => Just(u32::MAX)]),
+            0..3,
+        ),
+    ) {
+        let extents = Vec::from_iter(extents.into_iter().map(|[page, pages, segment, offset]| {
+            Extent { page, pages, segment, offset }
+        }));
+        let end = |start: u32, extent: &Extent| u64::from(start) + u64::from(extent.pages);
+        let sound = pages <= 12
+            && extents.windows(2).all(|pair| end(pair[0].page, &pair[0]) <= pair[1].page.into())
+            && extents.iter().all(|extent| {
+                extent.pages > 0 && extent.segment == 0
+                    && end(extent.page, extent) <= pages.into() && end(extent.offset, extent) <= 6
+            });
+        let mut region = Region::reserve(12).unwrap();
+        let attached = region.attach(Layout { pages, extents }, [file(&[1; 6]).into()].into());
+        prop_assert_eq!(attached.is_ok(), sound);
+        prop_assert_eq!(region.verify().unwrap(), set([]));
+    }
+}

@@ -1,12 +1,14 @@
 //! Where each page of a region comes from.
 
+use serde::{Deserialize, Serialize};
+
 use crate::MAX_PAGES;
 
 /// The most extents that a layout may have.
 pub const MAX_EXTENTS: usize = 4096;
 
 /// Consecutive pages of a region that lie consecutively in one segment. It costs one mapping.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extent {
     /// Its first page in the region.
     pub page: u32,
@@ -19,7 +21,7 @@ pub struct Extent {
 }
 
 /// A region's pages, as extents. A page in no extent is zero.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
     /// The size of the region, in pages.
     pub pages: u32,

@@ -18,14 +18,16 @@ mod pool;
 mod region;
 mod segment;
 mod stored;
+mod wire;
 
 pub use contents::Contents;
 pub use layout::{Extent, Layout, LayoutError, MAX_EXTENTS};
 pub use page_set::{PageSet, WorkingSet};
 pub use pool::{Pool, PoolError, Pools};
-pub use region::{AttachError, Observer, Pagemap, Prepopulate, Region};
+pub use region::{AttachError, Observer, Pagemap, Prefault, Prepopulate, Region};
 pub use segment::Segment;
 pub use stored::{Sharing, Stored};
+pub use wire::{MAX_WIRE_BYTES, Wire};
 
 /// The size of a page, in bytes. Page numbers count from the start of their region.
 pub const PAGE_SIZE: usize = 4096;

@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 /// A set of page numbers, held as ordered runs. Collect one from pages or from ranges of them,
 /// in any order.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<Range<u32>>")]
 pub struct PageSet(Vec<Range<u32>>);
 
 /// The pages of one region that an invocation touched. It holds page numbers, never their data.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkingSet {
     /// Pages that were only read.
     pub read: PageSet,
@@ -78,13 +81,18 @@ impl PageSet {
     }
 }
 
-impl FromIterator<Range<u32>> for PageSet {
-    fn from_iter<I: IntoIterator<Item = Range<u32>>>(runs: I) -> Self {
-        let mut runs = Vec::from_iter(runs);
+impl From<Vec<Range<u32>>> for PageSet {
+    fn from(mut runs: Vec<Range<u32>>) -> Self {
         runs.sort_by_key(|run| run.start);
         let mut set = Self(Vec::with_capacity(runs.len()));
         runs.into_iter().for_each(|run| set.push(run));
         set
+    }
+}
+
+impl FromIterator<Range<u32>> for PageSet {
+    fn from_iter<I: IntoIterator<Item = Range<u32>>>(runs: I) -> Self {
+        Vec::from_iter(runs).into()
     }
 }
 

@@ -16,7 +16,7 @@ use rustix::mm::Advice;
 use self::mapping::Mapping;
 pub use self::observer::Observer;
 pub use self::pagemap::Pagemap;
-pub use self::populate::Prepopulate;
+pub use self::populate::{Prefault, Prepopulate};
 use crate::{Layout, LayoutError, MAX_PAGES, PAGE_SIZE, PageSet, WorkingSet, ZERO_PAGE, bytes};
 
 /// One region of guest memory: RAM, or an image.

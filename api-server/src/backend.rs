@@ -1,0 +1,147 @@
+//! What the front end needs from whatever runs functions.
+//!
+//! A [`Backend`] prepares a [`Template`], a template starts [`Instance`]s, and an instance serves
+//! one invocation at a time. The front end owns every timeout: it enforces one by dropping the
+//! future, and then the instance. All methods are called inside a Tokio runtime, and none may
+//! block its thread.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use async_trait::async_trait;
+pub use bytes::Bytes;
+pub use quickmatch_abi::frame::{ExitCause, Outcome};
+
+pub use crate::log::Log;
+
+/// Everything that decides what a template holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Spec {
+    /// The tenant. Pages may be shared only within it, and with the operator's runtimes.
+    pub domain: String,
+    /// The function's name.
+    pub name: String,
+    /// The function's version. `$LATEST` is prepared again whenever it changes, while the
+    /// template before it may still be serving.
+    pub version: String,
+    /// The EROFS image to mount at `/`. It is the operator's, and never changes.
+    pub runtime_image: PathBuf,
+    /// The EROFS image to mount at `/var/task`. It never changes, but may be unlinked once
+    /// [`Backend::prepare`] has returned.
+    pub code_image: PathBuf,
+    /// The program's absolute path in the guest, then its arguments.
+    pub argv: Vec<String>,
+    /// `NAME=value` pairs: the whole environment.
+    pub env: Vec<String>,
+    /// The working directory.
+    pub cwd: String,
+    /// The function's memory size.
+    pub memory_mib: u32,
+    /// Whether instances are rewound after every invocation.
+    pub fresh: bool,
+}
+
+/// One request to an instance.
+#[derive(Clone, Copy, Debug)]
+pub struct Invocation<'a> {
+    /// The request's id.
+    pub request_id: &'a str,
+    /// When the front end will give up, in milliseconds since the Unix epoch.
+    pub deadline_ms: u64,
+    /// The ARN by which the function was called.
+    pub function_arn: &'a str,
+    /// The X-Ray trace header.
+    pub trace_id: &'a str,
+    /// The caller's context as JSON, or nothing.
+    pub client_context: &'a str,
+    /// [`Instance::rewind`] will follow the reply, in place of [`Instance::ready`].
+    pub last: bool,
+    /// The event.
+    pub payload: &'a [u8],
+}
+
+/// What the runtime posted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply {
+    /// Which route it posted to.
+    pub outcome: Outcome,
+    /// The body of the post.
+    pub body: Bytes,
+    /// The most memory that the program has held.
+    pub peak_mib: u32,
+}
+
+/// Why an instance can serve no more.
+#[derive(Debug, thiserror::Error)]
+pub enum Ended {
+    /// The function's program ended.
+    #[error("the program ended: {cause:?}")]
+    Exit {
+        /// Why.
+        cause: ExitCause,
+        /// The most memory that it held.
+        peak_mib: u32,
+    },
+    /// The instance was gone before it had the whole request, which is safe to send elsewhere.
+    #[error("the instance was gone before it took the request: {0}")]
+    Undelivered(io::Error),
+    /// The instance died, or broke the protocol.
+    #[error("the instance was lost: {0}")]
+    Lost(io::Error),
+}
+
+/// Why there is no template.
+#[derive(Debug, thiserror::Error)]
+pub enum PrepareError {
+    /// The function's fault: its runtime posted this body to `init/error`.
+    #[error("initialisation failed")]
+    Init(Bytes),
+    /// The function's fault: its guest ended during initialisation.
+    #[error(transparent)]
+    Ended(#[from] Ended),
+    /// The host's fault. The text is shown to the user.
+    #[error(transparent)]
+    Host(#[from] io::Error),
+}
+
+/// A way to run functions.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Runs a function's initialisation, adding what it prints to `log`.
+    async fn prepare(&self, spec: &Spec, log: &mut Log) -> Result<Arc<dyn Template>, PrepareError>;
+}
+
+/// An initialised function. Dropping it frees what its instances no longer need.
+#[async_trait]
+pub trait Template: Send + Sync {
+    /// Starts an instance, which may be invoked at once.
+    async fn start(self: Arc<Self>) -> io::Result<Box<dyn Instance>>;
+
+    /// Named counts for `GET /v1/functions/{name}/template`, such as `("shared_pages", 812)`.
+    fn figures(&self) -> Vec<(&'static str, u64)>;
+}
+
+/// One running copy of a template. Dropping it ends it, without blocking.
+#[async_trait]
+pub trait Instance: Send {
+    /// Thaws the instance if need be, and runs `invocation`, adding what it prints to `log`.
+    async fn invoke(&mut self, invocation: &Invocation<'_>, log: &mut Log) -> Result<Reply, Ended>;
+
+    /// Waits, after a reply, until the runtime asks for more work. If it has already asked, the
+    /// first poll says so. The future may be dropped and made again with nothing lost.
+    async fn ready(&mut self, log: &mut Log) -> Result<(), Ended>;
+
+    /// Begins to put the instance back to its template. It may be invoked at once. After an
+    /// error, [`io::ErrorKind::Unsupported`] included, it is dropped and the next start is cold.
+    fn rewind(&mut self) -> io::Result<()>;
+
+    /// Begins to stop an idle instance from using the CPU. After an error it is dropped.
+    fn freeze(&mut self) -> io::Result<()>;
+
+    /// Whether the instance is still there, as far as can be told without waiting.
+    fn is_alive(&mut self) -> bool;
+
+    /// The host process that runs the instance.
+    fn pid(&self) -> u32;
+}

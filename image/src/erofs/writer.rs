@@ -1,0 +1,184 @@
+//! Lays a [`Tree`] out and streams it, in one pass and with no seeking.
+
+use std::io::{self, BufWriter, Read, Write};
+
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::format::{
+    BLOCK_SIZE, Dirent, EXTENDED_FLAT_PLAIN, FileType, Inode, MAGIC, NID_UNIT, SUPERBLOCK_OFFSET,
+    Superblock,
+};
+use super::tree::{Content, NodeId, ROOT, Tree};
+
+/// A pmem device is a whole number of huge pages.
+const IMAGE_ALIGNMENT: u64 = 2 << 20;
+const BLOCK: u64 = BLOCK_SIZE as u64;
+const INODES_OFFSET: usize = SUPERBLOCK_OFFSET + size_of::<Superblock>();
+
+impl<F> Tree<F> {
+    /// Writes the image to `out`. `fill` must write each file's bytes, exactly as many as its size.
+    pub fn write<E: From<io::Error>>(
+        &self,
+        out: impl Write,
+        mut fill: impl FnMut(&F, &mut dyn Write) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let layout = Layout::of(self);
+        let (superblock, inodes) = layout.metadata()?;
+
+        let mut out = Counted { out: BufWriter::with_capacity(256 << 10, out), written: 0 };
+        out.write_all(&[0; SUPERBLOCK_OFFSET])?;
+        out.write_all(superblock.as_bytes())?;
+        out.write_all(inodes.as_bytes())?;
+        for (&id, inode) in layout.order.iter().zip(&inodes) {
+            out.pad_to(BLOCK)?;
+            let start = out.written;
+            match &self.nodes[id].content {
+                Content::Directory(_) => out.write_all(&layout.directory(id))?,
+                Content::Symlink(target) => out.write_all(target)?,
+                Content::File { source, .. } => fill(source, &mut out)?,
+            }
+            if out.written - start != inode.size.get() {
+                return Err(io::Error::other("a file changed size while it was read").into());
+            }
+        }
+        out.pad_to(IMAGE_ALIGNMENT)?;
+        Ok(out.flush()?)
+    }
+}
+
+/// The order of a tree's inodes, which is also the order of their data.
+struct Layout<'a, F> {
+    tree: &'a Tree<F>,
+    order: Vec<NodeId>,
+    /// Indexed by [`NodeId`].
+    nids: Vec<u64>,
+}
+
+impl<'a, F> Layout<'a, F> {
+    fn of(tree: &'a Tree<F>) -> Self {
+        let mut order = vec![ROOT];
+        let mut visited = 0;
+        while let Some(&id) = order.get(visited) {
+            if let Content::Directory(children) = &tree.nodes[id].content {
+                order.extend(children.values());
+            }
+            visited += 1;
+        }
+        // Directories go first, so that path look-ups touch few and neighbouring pages.
+        order.sort_by_key(|&id| tree.nodes[id].content.file_type() != FileType::Directory);
+
+        let mut nids = vec![0; order.len()];
+        for (index, &id) in order.iter().enumerate() {
+            nids[id] = ((INODES_OFFSET + index * size_of::<Inode>()) / NID_UNIT) as u64;
+        }
+        Self { tree, order, nids }
+    }
+
+    fn metadata(&self) -> io::Result<(Superblock, Vec<Inode>)> {
+        let count = self.order.len();
+        let mut next_block =
+            (INODES_OFFSET + count * size_of::<Inode>()).div_ceil(BLOCK_SIZE) as u32;
+        let mut inodes = Vec::with_capacity(count);
+        for (&id, number) in self.order.iter().zip(1..) {
+            let node = &self.tree.nodes[id];
+            let (size, links) = match &node.content {
+                Content::Directory(_) => {
+                    let entries = self.entries(id);
+                    let links = entries.iter().filter(|e| self.type_of(e.1) == FileType::Directory);
+                    (self.directory(id).len() as u64, links.count() as u32)
+                }
+                Content::Symlink(target) => (target.len() as u64, 1),
+                Content::File { size, .. } => (*size, 1),
+            };
+            inodes.push(Inode {
+                format: EXTENDED_FLAT_PLAIN.into(),
+                mode: (self.type_of(id).mode_bits() | node.attributes.permissions).into(),
+                size: size.into(),
+                first_block: if size == 0 { 0 } else { next_block }.into(),
+                number: number.into(),
+                mtime: node.attributes.mtime.into(),
+                links: links.into(),
+                ..Inode::new_zeroed()
+            });
+            next_block = u32::try_from(u64::from(next_block) + size.div_ceil(BLOCK))
+                .or(Err(io::ErrorKind::FileTooLarge))?;
+        }
+        let superblock = Superblock {
+            magic: MAGIC.into(),
+            block_size_bits: BLOCK_SIZE.ilog2() as u8,
+            root_nid: (self.nids[ROOT] as u16).into(),
+            inodes: (count as u64).into(),
+            blocks: next_block.into(),
+            ..Superblock::new_zeroed()
+        };
+        Ok((superblock, inodes))
+    }
+
+    fn type_of(&self, id: NodeId) -> FileType {
+        self.tree.nodes[id].content.file_type()
+    }
+
+    /// A directory's entries. Readers search them by bisection, so `.` and `..` are sorted too.
+    fn entries(&self, id: NodeId) -> Vec<(&'a str, NodeId)> {
+        let node = &self.tree.nodes[id];
+        let mut entries = vec![(".", id), ("..", node.parent)];
+        if let Content::Directory(children) = &node.content {
+            entries.extend(children.iter().map(|(name, &child)| (name.as_str(), child)));
+        }
+        entries.sort();
+        entries
+    }
+
+    /// A directory's data: whole blocks, but for the last.
+    fn directory(&self, id: NodeId) -> Vec<u8> {
+        let entries = self.entries(id);
+        let mut rest = entries.as_slice();
+        let mut data = Vec::new();
+        while !rest.is_empty() {
+            let mut used = 0;
+            let fitting = rest.iter().take_while(|(name, _)| {
+                used += size_of::<Dirent>() + name.len();
+                used <= BLOCK_SIZE
+            });
+            let block;
+            (block, rest) = rest.split_at(fitting.count());
+
+            data.resize(data.len().next_multiple_of(BLOCK_SIZE), 0);
+            let mut name_offset = block.len() * size_of::<Dirent>();
+            for &(name, child) in block {
+                let dirent = Dirent {
+                    nid: self.nids[child].into(),
+                    name_offset: (name_offset as u16).into(),
+                    file_type: self.type_of(child),
+                    reserved: 0,
+                };
+                data.extend(dirent.as_bytes());
+                name_offset += name.len();
+            }
+            data.extend(block.iter().flat_map(|(name, _)| name.bytes()));
+        }
+        data
+    }
+}
+
+struct Counted<W> {
+    out: W,
+    written: u64,
+}
+
+impl<W: Write> Counted<W> {
+    fn pad_to(&mut self, alignment: u64) -> io::Result<()> {
+        let padding = self.written.next_multiple_of(alignment) - self.written;
+        io::copy(&mut io::repeat(0).take(padding), self).map(drop)
+    }
+}
+
+impl<W: Write> Write for Counted<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.out.write(bytes).inspect(|&count| self.written += count as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+}

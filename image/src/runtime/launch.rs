@@ -1,0 +1,203 @@
+//! The command line and environment that start a function.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::Command;
+
+use quickmatch_abi::frame::RUNTIME_API;
+
+use super::python::WRAPPER_PYC;
+use super::{Runtime, RuntimeImage};
+use crate::TASK_ROOT;
+
+const RUNTIME_DIR: &str = "/var/runtime";
+const PATH: &str = "/var/lang/bin:/usr/local/bin:/usr/bin/:/bin:/opt/bin";
+const LIBRARY_PATH: &str = "/var/lang/lib:/lib64:/usr/lib64:/var/runtime:/var/runtime/lib:/var/task:/var/task/lib:/opt/lib";
+
+/// No user site directory, and no attempts to write `.pyc` files to a read-only image.
+const PYTHON_FLAGS: &str = "-sB";
+
+/// The variable in which the Python wrapper receives the function's environment.
+const PACKED: &str = "_QUICKMATCH_ENVIRONMENT";
+/// Room for Lambda's 4 KB of variables and for its own.
+const PACKED_SIZE: usize = 6 << 10;
+
+/// How the names start that the loader, libc, Python or awslambdaric read before the wrapper runs.
+const READ_AT_START: &[&str] = &[
+    "AWS_EXECUTION_ENV",
+    "AWS_LAMBDA_LOG_FORMAT",
+    "AWS_LAMBDA_LOG_LEVEL",
+    "AWS_LAMBDA_RUNTIME_API",
+    "GCONV_PATH",
+    "GLIBC_",
+    "LANG",
+    "LC_",
+    "LD_",
+    "LOCPATH",
+    "MALLOC_",
+    "MIMALLOC_",
+    "PYTHON",
+    "TZ",
+];
+
+const RESERVED: &[&str] = &[
+    "AWS_ACCESS_KEY",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_DEFAULT_REGION",
+    "AWS_EXECUTION_ENV",
+    "AWS_LAMBDA_FUNCTION_MEMORY_SIZE",
+    "AWS_LAMBDA_FUNCTION_NAME",
+    "AWS_LAMBDA_FUNCTION_VERSION",
+    "AWS_LAMBDA_INITIALIZATION_TYPE",
+    "AWS_LAMBDA_LOG_GROUP_NAME",
+    "AWS_LAMBDA_LOG_STREAM_NAME",
+    "AWS_LAMBDA_MAX_CONCURRENCY",
+    "AWS_LAMBDA_RUNTIME_API",
+    "AWS_REGION",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "LAMBDA_RUNTIME_DIR",
+    "LAMBDA_TASK_ROOT",
+    "_HANDLER",
+    "_X_AMZN_TRACE_ID",
+];
+
+/// Whether Lambda keeps this environment variable for itself, so that a function may not set it.
+pub fn is_reserved_variable(name: &str) -> bool {
+    RESERVED.contains(&name)
+}
+
+/// What a runtime must know of a function to start it.
+#[derive(Clone, Copy, Debug)]
+pub struct FunctionSpec<'a> {
+    /// Its name, not its ARN.
+    pub name: &'a str,
+    /// `$LATEST`, or a number.
+    pub version: &'a str,
+    /// For Python, `module.function`.
+    pub handler: &'a str,
+    /// The region that it is told it runs in.
+    pub region: &'a str,
+    /// Its memory size.
+    pub memory_mib: u32,
+    /// The user's environment variables. Lambda's own are added to them.
+    pub variables: &'a BTreeMap<String, String>,
+}
+
+/// The program for a guest to run, in [`TASK_ROOT`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    /// The program's absolute path, then its arguments.
+    pub argv: Vec<String>,
+    /// `NAME=value` pairs.
+    pub env: Vec<String>,
+}
+
+type Environment = BTreeMap<String, String>;
+
+/// What differs between running in a guest and running on the host.
+struct Place<'a> {
+    task_root: &'a str,
+    runtime_dir: &'a str,
+    runtime_api: &'a str,
+    library_path: &'a str,
+}
+
+impl RuntimeImage {
+    /// How a guest starts `function`, with this image and its code mounted at [`crate::MOUNTS`].
+    pub fn launch(&self, function: &FunctionSpec) -> Launch {
+        let place = Place {
+            task_root: TASK_ROOT,
+            runtime_dir: RUNTIME_DIR,
+            runtime_api: RUNTIME_API,
+            library_path: LIBRARY_PATH,
+        };
+        let argv = match self.runtime {
+            Runtime::Python(_) => vec![
+                format!("/var/lang/bin/{}", self.runtime),
+                PYTHON_FLAGS.to_owned(),
+                format!("{RUNTIME_DIR}/{WRAPPER_PYC}"),
+            ],
+            Runtime::ProvidedAl2 | Runtime::ProvidedAl2023 => {
+                vec![format!("{TASK_ROOT}/bootstrap")]
+            }
+        };
+        let env = self.environment(function, &place);
+        Launch { argv, env: env.iter().map(|(name, value)| format!("{name}={value}")).collect() }
+    }
+
+    /// The same interpreter, wrapper and client as a host process, with no isolation: a baseline
+    /// for benchmarks. The absolute path `task_root` holds the function's unpacked code, and
+    /// `runtime_api` is the `host:port` of a Runtime API.
+    pub fn native(&self, function: &FunctionSpec, task_root: &Path, runtime_api: &str) -> Command {
+        let place = Place {
+            task_root: &task_root.to_string_lossy(),
+            runtime_dir: &self.client.to_string_lossy(),
+            runtime_api,
+            library_path: "",
+        };
+        let mut command = match &self.interpreter {
+            Some(interpreter) => {
+                let mut python = Command::new(interpreter);
+                python.arg(PYTHON_FLAGS).arg(self.client.join(WRAPPER_PYC));
+                python
+            }
+            None => Command::new(task_root.join("bootstrap")),
+        };
+        command.current_dir(task_root).env_clear().envs(self.environment(function, &place));
+        command
+    }
+
+    fn environment(&self, function: &FunctionSpec, place: &Place) -> Environment {
+        let mut env = owned([
+            ("AWS_DEFAULT_REGION", function.region),
+            ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", &function.memory_mib.to_string()),
+            ("AWS_LAMBDA_FUNCTION_NAME", function.name),
+            ("AWS_LAMBDA_FUNCTION_VERSION", function.version),
+            ("AWS_LAMBDA_INITIALIZATION_TYPE", "snap-start"),
+            ("AWS_LAMBDA_LOG_GROUP_NAME", &format!("/aws/lambda/{}", function.name)),
+            ("AWS_LAMBDA_LOG_STREAM_NAME", &format!("[{}]template", function.version)),
+            ("AWS_LAMBDA_RUNTIME_API", place.runtime_api),
+            ("AWS_REGION", function.region),
+            ("LAMBDA_RUNTIME_DIR", place.runtime_dir),
+            ("LAMBDA_TASK_ROOT", place.task_root),
+            ("LANG", "en_US.UTF-8"),
+            ("LD_LIBRARY_PATH", place.library_path),
+            ("PATH", PATH),
+            ("TZ", ":UTC"),
+            ("_HANDLER", function.handler),
+        ]);
+        let is_python = matches!(self.runtime, Runtime::Python(_));
+        if is_python {
+            env.extend(owned([
+                ("AWS_EXECUTION_ENV", &format!("AWS_Lambda_{}", self.runtime)),
+                ("PYTHONPATH", place.runtime_dir),
+            ]));
+        }
+        let variables = function.variables.clone();
+        env.extend(variables.into_iter().filter(|(name, _)| !is_reserved_variable(name)));
+        if is_python { self.packed(env) } else { env }
+    }
+
+    /// The environment in which Python starts, which the wrapper replaces with `env`.
+    ///
+    /// It has the same shape for most functions, so their heaps are laid out alike until the
+    /// handler is imported, and their templates share those pages.
+    fn packed(&self, mut env: Environment) -> Environment {
+        let mut json = serde_json::Value::from_iter(env.clone()).to_string();
+        json += &" ".repeat(PACKED_SIZE.saturating_sub(json.len()));
+        let mut start = owned([
+            // A symbol bound lazily would be bound again, page by page, in every clone.
+            ("LD_BIND_NOW", "1"),
+            ("PYTHONHASHSEED", &self.hash_seed.to_string()),
+            (PACKED, &json),
+        ]);
+        env.retain(|name, _| READ_AT_START.iter().any(|prefix| name.starts_with(prefix)));
+        start.extend(env);
+        start
+    }
+}
+
+fn owned<const N: usize>(pairs: [(&str, &str); N]) -> Environment {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}

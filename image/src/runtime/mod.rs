@@ -1,0 +1,123 @@
+//! Lambda's runtimes, as images built from what the host has installed.
+
+mod launch;
+mod python;
+mod root;
+mod store;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::str::FromStr;
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+pub use launch::{FunctionSpec, Launch, is_reserved_variable};
+pub use store::{RuntimeImage, RuntimeStore};
+
+/// A runtime, by Lambda's name for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Runtime {
+    /// `python3.N`, with this minor version.
+    Python(u8),
+    /// `provided.al2`: the function's own `bootstrap`.
+    ProvidedAl2,
+    /// `provided.al2023`: the function's own `bootstrap`.
+    ProvidedAl2023,
+}
+
+impl Runtime {
+    /// The runtimes that this host can build. Pythons come first: the distribution's, then the
+    /// others from the newest. It runs each interpreter, so it takes a moment.
+    pub fn available() -> Vec<Self> {
+        let pythons = python::installed().into_iter().map(Self::Python);
+        pythons.chain([Self::ProvidedAl2023, Self::ProvidedAl2]).collect()
+    }
+}
+
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Python(minor) => write!(f, "python3.{minor}"),
+            Self::ProvidedAl2 => f.write_str("provided.al2"),
+            Self::ProvidedAl2023 => f.write_str("provided.al2023"),
+        }
+    }
+}
+
+impl FromStr for Runtime {
+    type Err = UnknownRuntime;
+
+    fn from_str(name: &str) -> Result<Self, UnknownRuntime> {
+        let mut known =
+            python::MINORS.map(Self::Python).chain([Self::ProvidedAl2, Self::ProvidedAl2023]);
+        known
+            .find(|runtime| runtime.to_string() == name)
+            .ok_or_else(|| UnknownRuntime(name.chars().take(64).collect()))
+    }
+}
+
+impl TryFrom<String> for Runtime {
+    type Error = UnknownRuntime;
+
+    fn try_from(name: String) -> Result<Self, UnknownRuntime> {
+        name.parse()
+    }
+}
+
+impl From<Runtime> for String {
+    fn from(runtime: Runtime) -> Self {
+        runtime.to_string()
+    }
+}
+
+/// A name that is not a [`Runtime`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "The runtime {name:?} is not supported: use python3.{oldest} to python3.{newest}, \
+     provided.al2023 or provided.al2",
+    name = .0,
+    oldest = python::MINORS.start(),
+    newest = python::MINORS.end()
+)]
+pub struct UnknownRuntime(String);
+
+/// Why there is no image of a runtime. Only [`RuntimeError::Missing`] is the caller's to fix.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum RuntimeError {
+    #[error(
+        "The runtime {runtime} is not installed on this host. Install it, or use one of: {}",
+        available.iter().map(Runtime::to_string).collect::<Vec<_>>().join(", ")
+    )]
+    Missing { runtime: Runtime, available: Vec<Runtime> },
+    #[error("A Python runtime needs pip, and this host has none. Install python3-pip")]
+    NoPip,
+    #[error("Could not {task}: {cause}")]
+    Tool { task: &'static str, cause: String },
+    #[error("Could not build a runtime image: {}: {cause}", path.display())]
+    File { path: PathBuf, cause: io::Error },
+    #[error("Could not write a runtime image: {0}")]
+    Output(#[from] io::Error),
+}
+
+/// Blames `path` for an I/O error.
+fn at(path: impl AsRef<Path>) -> impl FnOnce(io::Error) -> RuntimeError {
+    move |cause| RuntimeError::File { path: path.as_ref().to_owned(), cause }
+}
+
+/// Runs one of the host's programs and returns what it printed. `task` continues "Could not ...".
+fn run(task: &'static str, command: &mut Command) -> Result<String, RuntimeError> {
+    let cause = match command.stdin(Stdio::null()).output() {
+        Ok(output) if output.status.success() => {
+            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+        }
+        Ok(output) => match String::from_utf8_lossy(&output.stderr).trim().lines().next_back() {
+            Some(last_line) => last_line.to_owned(),
+            None => output.status.to_string(),
+        },
+        Err(error) => format!("{}: {error}", command.get_program().display()),
+    };
+    Err(RuntimeError::Tool { task, cause })
+}

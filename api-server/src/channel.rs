@@ -9,7 +9,8 @@ use std::io;
 
 use bytes::{Buf, Bytes, BytesMut};
 use quickmatch_abi::frame::{self, Boot, Invoke, Outcome, ToGuest, ToHost};
-use rustix::net::RecvFlags;
+use quickmatch_image::MOUNTS;
+use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
@@ -19,15 +20,13 @@ use crate::backend::{Ended, Invocation, Log, PrepareError, Reply, Spec};
 /// The least room offered to a read, and the most that an idle channel keeps.
 const READ_SIZE: usize = 4096;
 
-/// Where the guest mounts its images, in the order of its pmem devices.
-const MOUNTS: [&str; 2] = ["/", "/var/task"];
-
 /// A conversation with one guest.
 #[derive(Debug)]
 pub struct Channel {
     stream: UnixStream,
     /// Bytes that have been read and not yet decoded.
     inbox: BytesMut,
+    written: u64,
 }
 
 /// A frame that moves the conversation on.
@@ -39,7 +38,7 @@ enum Turn {
 impl Channel {
     /// Talks over `stream`, whose next byte in each direction starts a frame.
     pub fn new(stream: UnixStream) -> Self {
-        Self { stream, inbox: BytesMut::new() }
+        Self { stream, inbox: BytesMut::new(), written: 0 }
     }
 
     /// A channel, and the blocking socket to hand to its VMM.
@@ -114,16 +113,23 @@ impl Channel {
         matches!(peeked, Err(rustix::io::Errno::AGAIN))
     }
 
+    /// How many bytes have been sent to the guest.
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
     async fn send(&mut self, message: &ToGuest<'_>) -> io::Result<()> {
         let mut bytes = Vec::new();
         frame::encode(message, &mut bytes).map_err(io::Error::other)?;
         // Tokio would wait a turn of its reactor to learn that a new socket has room.
-        let flags = rustix::net::SendFlags::DONTWAIT | rustix::net::SendFlags::NOSIGNAL;
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         let sent = match rustix::net::send(&self.stream, &bytes, flags) {
             Err(rustix::io::Errno::AGAIN) => 0,
             sent => sent?,
         };
-        self.stream.write_all(&bytes[sent..]).await
+        self.stream.write_all(&bytes[sent..]).await?;
+        self.written += bytes.len() as u64;
+        Ok(())
     }
 
     /// Reads up to the next frame that is not output.

@@ -43,9 +43,9 @@ struct Sample {
 impl Sample {
     /// The tightest of several tries, since any one may be interrupted.
     fn best() -> Self {
-        (0..16).map(|_| Self::take()).fold(Self::take(), |best, next| {
-            if next.doubt < best.doubt { next } else { best }
-        })
+        (0..16)
+            .map(|_| Self::take())
+            .fold(Self::take(), |best, next| if next.doubt < best.doubt { next } else { best })
     }
 
     fn take() -> Self {

@@ -1,0 +1,194 @@
+//! A server's folder, and how clients on the same host find the server from it.
+//!
+//! | Name | Holds |
+//! |---|---|
+//! | `lock` | Nothing. The server has it locked |
+//! | `credentials.json` | The [`Account`] |
+//! | `endpoint` | The last server's URL. It is locked while that server runs |
+//! | `metadata.redb` | The store |
+//! | `code/` | Functions' code |
+//! | `runtimes/` | Runtime images |
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+use crate::account::{Account, REGION};
+use crate::versioned::Versioned;
+
+const CREDENTIALS: &str = "credentials.json";
+const ENDPOINT: &str = "endpoint";
+
+/// What a client needs to call a server.
+#[derive(Clone)]
+pub struct Access {
+    /// The server's URL.
+    pub endpoint: String,
+    /// The key id for SigV4.
+    pub access_key_id: String,
+    /// The secret for SigV4.
+    pub secret_access_key: String,
+    /// The region in the server's ARNs.
+    pub region: String,
+    /// The token for `Authorization: Bearer`.
+    pub token: String,
+}
+
+/// Whether a data folder has a server.
+pub enum Presence {
+    /// One is answering.
+    Running(Access),
+    /// One was, and this is where.
+    Stopped(Access),
+    /// None has ever finished starting.
+    Never,
+}
+
+impl Access {
+    pub(crate) fn new(endpoint: String, account: &Account) -> Self {
+        Self {
+            endpoint,
+            access_key_id: account.access_key_id.clone(),
+            secret_access_key: account.secret_access_key.clone(),
+            region: REGION.into(),
+            token: account.token.clone(),
+        }
+    }
+}
+
+impl Presence {
+    /// Looks in `data_dir`, without disturbing a server that is starting.
+    pub fn of(data_dir: &Path) -> io::Result<Self> {
+        let mut file = match File::open(data_dir.join(ENDPOINT)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::Never),
+            file => file?,
+        };
+        let mut endpoint = String::new();
+        file.read_to_string(&mut endpoint)?;
+        let access = Access::new(endpoint.trim().into(), &read_account(data_dir)?);
+        match file.try_lock_shared() {
+            Ok(()) => Ok(Self::Stopped(access)),
+            Err(TryLockError::WouldBlock) => Ok(Self::Running(access)),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}
+
+/// A data folder that this process alone is serving.
+pub struct DataDir {
+    path: PathBuf,
+    /// Closing them unlocks them, as the death of the process does.
+    locks: Vec<File>,
+}
+
+impl DataDir {
+    /// Makes the folder if need be, and takes it.
+    pub fn lock(path: &Path) -> io::Result<Self> {
+        create_private_dir(path)?;
+        let lock = File::options().create(true).append(true).open(path.join("lock"))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.canonicalize()?, locks: vec![lock] }),
+            Err(TryLockError::WouldBlock) => {
+                Err(io::Error::new(io::ErrorKind::ResourceBusy, "another server is using it"))
+            }
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    /// The absolute path of `name` in the folder.
+    pub fn join(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    /// The folder's account, generated on the first call.
+    pub fn account(&self) -> io::Result<Account> {
+        match read_account(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let account = Account::generate()?;
+                write_durably(&self.join(CREDENTIALS), &account.encode()?)?;
+                Ok(account)
+            }
+            account => account,
+        }
+    }
+
+    /// Tells clients that the server answers at `endpoint`, until this is dropped.
+    pub fn announce(&mut self, endpoint: &str) -> io::Result<()> {
+        let mut file = NamedTempFile::new_in(&self.path)?;
+        writeln!(file, "{endpoint}")?;
+        file.as_file().lock()?;
+        self.locks.push(file.persist(self.join(ENDPOINT))?);
+        Ok(())
+    }
+}
+
+fn read_account(data_dir: &Path) -> io::Result<Account> {
+    let path = data_dir.join(CREDENTIALS);
+    Account::decode(&fs::read(&path)?, &path.display().to_string())
+}
+
+/// Makes a folder that only its owner may enter, and that a power cut will not lose.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    File::open(path.join(".."))?.sync_all()
+}
+
+/// Writes a file of mode 0600 that, even after a power cut, is whole or absent.
+pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let dir = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut file = NamedTempFile::new_in(dir)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(dir)?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_second_server_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let _first = DataDir::lock(dir.path()).unwrap();
+        assert_eq!(DataDir::lock(dir.path()).err().unwrap().kind(), io::ErrorKind::ResourceBusy);
+    }
+
+    #[test]
+    fn credentials_are_private_lasting_and_unlike_another_folders() {
+        let dir = tempfile::tempdir().unwrap();
+        let [one, other] = ["a", "b"].map(|name| DataDir::lock(&dir.path().join(name)).unwrap());
+        let token = one.account().unwrap().token;
+        assert_eq!(one.account().unwrap().token, token);
+        assert_ne!(other.account().unwrap().token, token);
+        assert_eq!(one.join(CREDENTIALS).metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    }
+
+    #[test]
+    fn damaged_credentials_are_reported_and_not_replaced() {
+        let dir = tempfile::tempdir().unwrap();
+        let data = DataDir::lock(dir.path()).unwrap();
+        fs::write(data.join(CREDENTIALS), "{").unwrap();
+        assert!(data.account().err().unwrap().to_string().contains("credentials.json is damaged"));
+        assert_eq!(fs::read(data.join(CREDENTIALS)).unwrap(), b"{");
+    }
+
+    #[test]
+    fn clients_see_where_a_server_is_only_once_it_says() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut data = DataDir::lock(dir.path()).unwrap();
+        data.account().unwrap();
+        assert!(matches!(Presence::of(dir.path()), Ok(Presence::Never)));
+        data.announce("http://127.0.0.1:1").unwrap();
+        let Ok(Presence::Running(access)) = Presence::of(dir.path()) else { panic!("not running") };
+        assert_eq!(access.endpoint, "http://127.0.0.1:1");
+    }
+}

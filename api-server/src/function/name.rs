@@ -1,0 +1,153 @@
+//! The ways in which a caller may name a function.
+
+use super::LATEST;
+use crate::account::REGION;
+use crate::error::{ApiError, Kind, excerpt};
+
+const MAX_NAME: usize = 64;
+const MAX_QUALIFIER: usize = 128;
+
+/// A well-formed name in the caller's own domain. The function need not exist.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target<'a> {
+    pub domain: &'a str,
+    pub name: &'a str,
+    pub qualifier: Option<&'a str>,
+}
+
+impl<'a> Target<'a> {
+    /// Reads a name, a partial ARN or an ARN, any of which may end in a qualifier. `qualifier` is
+    /// the one that the request gives apart from it.
+    pub fn parse(
+        domain: &'a str,
+        text: &'a str,
+        qualifier: Option<&'a str>,
+    ) -> Result<Self, ApiError> {
+        let malformed = || {
+            let must = "be a name of 1 to 64 letters, digits, hyphens and underscores, or its ARN";
+            ApiError::constraint(text, "functionName", must)
+        };
+        let parts: Vec<&str> = text.splitn(9, ':').collect();
+        let (region, account, rest) = match parts[..] {
+            ["arn", "aws", "lambda", region, account, "function", ref rest @ ..] => {
+                (region, account, rest)
+            }
+            [account, "function", ref rest @ ..] if !rest.is_empty() => (REGION, account, rest),
+            ref rest => (REGION, domain, rest),
+        };
+        let (name, suffix) = match *rest {
+            [name] => (name, None),
+            [name, suffix] => (name, Some(suffix)),
+            _ => return Err(malformed()),
+        };
+        if !is_word(name, MAX_NAME) {
+            return Err(malformed());
+        }
+        if suffix.zip(qualifier).is_some_and(|(suffix, qualifier)| suffix != qualifier) {
+            return Err(Kind::InvalidParameterValue.because(
+                "The derived qualifier from the function name does not match the specified qualifier.",
+            ));
+        }
+        let qualifier = qualifier.or(suffix);
+        if let Some(bad) = qualifier.filter(|&it| it != LATEST && !is_word(it, MAX_QUALIFIER)) {
+            return Err(ApiError::constraint(
+                bad,
+                "qualifier",
+                "be $LATEST, a version or an alias",
+            ));
+        }
+        if account != domain {
+            return Err(Kind::AccessDenied.because(format!(
+                "Account {domain} is not authorized to access the functions of account {}",
+                excerpt(account)
+            )));
+        }
+        if region != REGION {
+            return Err(Kind::ResourceNotFound.because(format!(
+                "Functions from '{}' are not reachable in this region ('{REGION}')",
+                excerpt(region)
+            )));
+        }
+        Ok(Self { domain, name, qualifier })
+    }
+
+    /// As [`Self::parse`], where only a whole function will do.
+    pub fn unqualified(domain: &'a str, text: &'a str) -> Result<Self, ApiError> {
+        match Self::parse(domain, text, None)? {
+            target @ Self { qualifier: None, .. } => Ok(target),
+            _ => Err(ApiError::constraint(text, "functionName", "not have a qualifier")),
+        }
+    }
+
+    /// The key of the version that is meant.
+    pub fn key(&self) -> String {
+        super::key(self.domain, self.name, self.qualifier.unwrap_or(LATEST))
+    }
+
+    /// The ARN, qualified if the caller's name was.
+    pub fn arn(&self) -> String {
+        super::arn(self.domain, self.name, self.qualifier)
+    }
+
+    /// The error for when there is no such function.
+    pub fn not_found(&self) -> ApiError {
+        Kind::ResourceNotFound.because(format!("Function not found: {}", self.arn()))
+    }
+}
+
+fn is_word(text: &str, max: usize) -> bool {
+    (1..=max).contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const DOMAIN: &str = "000000000000";
+
+    #[test]
+    fn each_bad_name_gets_lambdas_error() {
+        let long = "f".repeat(MAX_NAME + 1);
+        for (text, qualifier, kind) in [
+            ("", None, Kind::Validation),
+            ("../f", None, Kind::Validation),
+            (&long, None, Kind::Validation),
+            ("f:1:2", None, Kind::Validation),
+            ("f", Some("a/b"), Kind::Validation),
+            ("f:1", Some("2"), Kind::InvalidParameterValue),
+            ("111111111111:function:f", None, Kind::AccessDenied),
+            ("arn:aws:lambda:eu-west-1:000000000000:function:f", None, Kind::ResourceNotFound),
+        ] {
+            assert_eq!(Target::parse(DOMAIN, text, qualifier).unwrap_err().kind, kind, "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn every_spelling_names_the_same_function(
+            name in "[a-zA-Z0-9_-]{1,64}|function|arn",
+            qualifier in prop::option::of("\\$LATEST|[a-z0-9]{1,9}"),
+        ) {
+            let target = Target { domain: DOMAIN, name: &name, qualifier: qualifier.as_deref() };
+            let arn = target.arn();
+            for skipped_parts in [0, 4, 6] {
+                let text = arn.splitn(skipped_parts + 1, ':').last().unwrap();
+                prop_assert_eq!(Target::parse(DOMAIN, text, None).unwrap(), target);
+            }
+        }
+
+        #[test]
+        fn no_name_reaches_outside_its_domain(text in "(f|function|0{12}|1{12}|[:/.]){0,6}") {
+            if let Ok(target) = Target::parse(DOMAIN, &text, None) {
+                let key = target.key();
+                prop_assert!(key.starts_with("functions/000000000000/"));
+                prop_assert_eq!(key.split('/').count(), 4);
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! From a function's code to its template.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quickmatch_image::{FunctionSpec, Runtime, RuntimeError, RuntimeStore, TASK_ROOT};
+use tempfile::TempPath;
+use tokio::sync::Semaphore;
+use tokio::task::block_in_place;
+use tokio::time::{Instant, timeout};
+
+use crate::account::REGION;
+use crate::backend::{Backend, Log, PrepareError, Spec, Template};
+use crate::code::CodeStore;
+use crate::error::{ApiError, Kind};
+use crate::failure::Failure;
+use crate::function::Function;
+
+/// Lambda gives initialisation this long, and then the function's timeout as well.
+const INIT_ALLOWANCE: Duration = Duration::from_secs(10);
+
+/// How many functions may initialise at once. Each takes a VM.
+const AT_ONCE: usize = 8;
+
+/// Why a function has no template.
+#[derive(Clone, Debug)]
+pub enum Unprepared {
+    /// Its initialisation failed.
+    Init(InitFailure),
+    /// The host could not try.
+    Host(ApiError),
+}
+
+/// An initialisation that failed.
+#[derive(Clone, Debug)]
+pub struct InitFailure {
+    pub failure: Failure,
+    pub log: Log,
+    pub duration: Duration,
+}
+
+impl From<ApiError> for Unprepared {
+    fn from(error: ApiError) -> Self {
+        Self::Host(error)
+    }
+}
+
+/// Everything that it takes to make templates.
+pub struct Preparer {
+    pub code: CodeStore,
+    backend: Arc<dyn Backend>,
+    runtimes: RuntimeStore,
+    /// The runtimes that the host had when it was last searched, the preferred one first.
+    installed: Mutex<Vec<Runtime>>,
+    hash_seed: u32,
+    turns: Semaphore,
+}
+
+impl Preparer {
+    pub fn new(
+        backend: Arc<dyn Backend>,
+        code: CodeStore,
+        runtimes: RuntimeStore,
+        hash_seed: u32,
+    ) -> Self {
+        let (installed, turns) = (Mutex::default(), Semaphore::new(AT_ONCE));
+        Self { code, backend, runtimes, installed, hash_seed, turns }
+    }
+
+    /// The first of the host's runtimes that `wanted` accepts, or else all of them. It blocks.
+    pub fn find_runtime(&self, wanted: impl Fn(&Runtime) -> bool) -> Result<Runtime, Vec<Runtime>> {
+        let mut installed = self.installed.lock();
+        if !installed.iter().any(&wanted) {
+            *installed = Runtime::available();
+        }
+        installed.iter().copied().find(wanted).ok_or_else(|| installed.clone())
+    }
+
+    /// Refuses a runtime that the host lacks, without waiting to build one that it has. It blocks.
+    pub fn check_runtime(&self, runtime: Runtime) -> Result<(), ApiError> {
+        self.find_runtime(|&it| it == runtime).map(drop).map_err(|available| {
+            Kind::InvalidParameterValue.because(RuntimeError::Missing { runtime, available })
+        })
+    }
+
+    /// Makes the image of a function's stored code.
+    pub async fn restore_image(&self, function: &Function) -> Result<TempPath, ApiError> {
+        let _turn = self.turns.acquire().await;
+        block_in_place(|| {
+            let doing = format!("read the code of {}", function.name);
+            let zip = self.code.load(function).map_err(|error| ApiError::host(&doing, error))?;
+            self.code.image(&function.domain, &zip)
+        })
+    }
+
+    /// Runs a function's initialisation, within its time limit.
+    pub async fn prepare(
+        &self,
+        function: &Function,
+        code_image: &Path,
+    ) -> Result<Arc<dyn Template>, Unprepared> {
+        let _turn = self.turns.acquire().await;
+        let spec = block_in_place(|| self.spec(function, code_image))?;
+        let limit = INIT_ALLOWANCE + function.timeout();
+        let (mut log, began) = (Log::default(), Instant::now());
+        let failure = match timeout(limit, self.backend.prepare(&spec, &mut log)).await {
+            Ok(Ok(template)) => {
+                tracing::info!("{}: template ready in {:.0?}", function.name, began.elapsed());
+                return Ok(template);
+            }
+            Ok(Err(PrepareError::Host(error))) => {
+                let doing = format!("make a template of {}", function.name);
+                return Err(ApiError::host(&doing, error).into());
+            }
+            Ok(Err(PrepareError::Init(body))) => Failure::Raised(body),
+            Ok(Err(PrepareError::Ended(ended))) => Failure::of(&ended, &function.name),
+            Err(_) => Failure::Timeout(limit),
+        };
+        tracing::warn!("{}: initialisation failed", function.name);
+        Err(Unprepared::Init(InitFailure { failure, log, duration: began.elapsed() }))
+    }
+
+    fn spec(&self, function: &Function, code_image: &Path) -> Result<Spec, ApiError> {
+        let Function { domain, name, version, settings, .. } = function;
+        let runtime = self.runtimes.image(settings.runtime).map_err(|error| {
+            ApiError::host(&format!("prepare the runtime {}", settings.runtime), error)
+        })?;
+        let mut variables = settings.variables.clone();
+        if let Runtime::Python(_) = settings.runtime {
+            variables.entry("PYTHONHASHSEED".into()).or_insert_with(|| self.hash_seed.to_string());
+        }
+        let launch = runtime.launch(&FunctionSpec {
+            name,
+            version,
+            handler: &settings.handler,
+            region: REGION,
+            memory_mib: settings.memory_mib,
+            variables: &variables,
+        });
+        Ok(Spec {
+            domain: domain.clone(),
+            name: name.clone(),
+            version: version.clone(),
+            runtime_image: runtime.path().into(),
+            code_image: code_image.into(),
+            argv: launch.argv,
+            env: launch.env,
+            cwd: TASK_ROOT.into(),
+            memory_mib: settings.memory_mib,
+            fresh: function.is_fresh(),
+        })
+    }
+}

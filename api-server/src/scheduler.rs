@@ -1,0 +1,236 @@
+//! Which instance serves a request, and when instances freeze and end.
+//!
+//! This is bookkeeping alone: time is an argument, and instances are handed back to be dropped.
+//!
+//! ```text
+//!           ┌──────────── acquire ─────────────┐
+//!           ▼                                  │
+//! vacancy ─▶ busy ─▶ (settling) ─ release ─▶ idle ─▶ frozen ─▶ ended
+//! ```
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use uuid::Uuid;
+
+/// How long an instance is idle before it is frozen.
+pub const FREEZE_AFTER: Duration = Duration::from_secs(1);
+
+/// How long after its reply an instance is worth waiting for, rather than starting another.
+pub const SETTLING: Duration = Duration::from_millis(10);
+
+/// One instance's share of the node's limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    /// The revision of the function that it runs.
+    function: Uuid,
+    id: u64,
+}
+
+/// The answer to a request for an instance.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Grant<T> {
+    /// Use this one.
+    Idle(Seat, T),
+    /// Start one. If room had to be made, this is the instance that gave way.
+    Vacancy(Seat, Option<T>),
+    /// One is about to be idle. Ask again when it is, or at this time.
+    Wait(Instant),
+    /// The node is at its limit, and every instance is busy.
+    Full,
+}
+
+/// One line of a function's list of instances.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Listing {
+    pub id: u64,
+    pub pid: u32,
+    pub state: State,
+}
+
+/// What an instance is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Busy,
+    Idle,
+    Frozen,
+}
+
+/// The instances of every function on a node.
+pub struct Scheduler<T> {
+    limit: usize,
+    keep_alive: Duration,
+    groups: BTreeMap<Uuid, Group<T>>,
+    seats: usize,
+    last_id: u64,
+}
+
+/// The instances of one function.
+struct Group<T> {
+    busy: BTreeMap<u64, Busy>,
+    /// The longest idle comes first.
+    idle: VecDeque<Idle<T>>,
+}
+
+#[derive(Default)]
+struct Busy {
+    /// Unknown until it has started.
+    pid: Option<u32>,
+    /// It has replied, and one request may wait for it until then.
+    expected_by: Option<Instant>,
+    /// It is to end with its request.
+    doomed: bool,
+}
+
+struct Idle<T> {
+    id: u64,
+    pid: Option<u32>,
+    since: Instant,
+    frozen: bool,
+    instance: T,
+}
+
+impl<T> Scheduler<T> {
+    /// Allows `limit` instances in all, and keeps each for `keep_alive` after its last request.
+    pub fn new(limit: usize, keep_alive: Duration) -> Self {
+        Self { limit, keep_alive, groups: BTreeMap::new(), seats: 0, last_id: 0 }
+    }
+
+    /// Finds a seat for one request, which must be given back by `release` or `vacate`.
+    pub fn acquire(&mut self, function: Uuid, now: Instant) -> Grant<T> {
+        if let Some(group) = self.groups.get_mut(&function) {
+            // The last used has the warmest caches, and choosing it lets a surplus age out.
+            if let Some(Idle { id, pid, instance, .. }) = group.idle.pop_back() {
+                group.busy.insert(id, Busy { pid, ..Busy::default() });
+                return Grant::Idle(Seat { function, id }, instance);
+            }
+            let mut settling = group.busy.values_mut().filter_map(|busy| busy.expected_by.take());
+            if let Some(time) = settling.find(|&time| time > now) {
+                return Grant::Wait(time);
+            }
+        }
+        let mut evicted = None;
+        if self.seats < self.limit {
+            self.seats += 1;
+        } else {
+            let Some(longest_idle) = self.evict() else { return Grant::Full };
+            evicted = Some(longest_idle);
+        }
+        self.last_id += 1;
+        let new_group = || Group { busy: BTreeMap::new(), idle: VecDeque::new() };
+        let group = self.groups.entry(function).or_insert_with(new_group);
+        group.busy.insert(self.last_id, Busy::default());
+        Grant::Vacancy(Seat { function, id: self.last_id }, evicted)
+    }
+
+    /// Notes the process that has filled a vacancy.
+    pub fn started(&mut self, seat: Seat, pid: u32) {
+        if let Some(busy) = self.busy(seat) {
+            busy.pid = Some(pid);
+        }
+    }
+
+    /// Notes that an instance has replied, and is not yet ready for more.
+    pub fn settling(&mut self, seat: Seat, now: Instant) {
+        if let Some(busy) = self.busy(seat) {
+            busy.expected_by = Some(now + SETTLING);
+        }
+    }
+
+    /// Makes an instance idle, or hands it back if it is to end.
+    pub fn release(&mut self, seat: Seat, instance: T, now: Instant) -> Option<T> {
+        let Some(group) = self.groups.get_mut(&seat.function) else { return Some(instance) };
+        let Some(Busy { pid, doomed, .. }) = group.busy.remove(&seat.id) else {
+            return Some(instance);
+        };
+        if doomed || self.keep_alive.is_zero() {
+            self.seats -= 1;
+            return Some(instance);
+        }
+        group.idle.push_back(Idle { id: seat.id, pid, since: now, frozen: false, instance });
+        None
+    }
+
+    /// Frees the seat of an instance that has ended, or never started.
+    pub fn vacate(&mut self, seat: Seat) {
+        let busy = self.groups.get_mut(&seat.function).and_then(|it| it.busy.remove(&seat.id));
+        self.seats -= usize::from(busy.is_some());
+    }
+
+    /// Hands back a function's idle instances, and has its busy ones end with their requests.
+    pub fn clear(&mut self, function: Uuid) -> Vec<T> {
+        for busy in self.groups.get_mut(&function).into_iter().flat_map(|it| it.busy.values_mut()) {
+            busy.doomed = true;
+        }
+        self.retain(function, |_| false)
+    }
+
+    /// Hands back those of a function's idle instances that `keep` refuses.
+    pub fn retain(&mut self, function: Uuid, mut keep: impl FnMut(&mut T) -> bool) -> Vec<T> {
+        let mut ended = Vec::new();
+        if let Some(group) = self.groups.get_mut(&function) {
+            group.sift(&mut ended, |idle| keep(&mut idle.instance));
+        }
+        self.seats -= ended.len();
+        ended
+    }
+
+    /// Calls `freeze` on each instance that has become due for it. Hands back those for which
+    /// that fails, and those that have outlived the keep-alive.
+    pub fn age(&mut self, now: Instant, mut freeze: impl FnMut(&mut T) -> bool) -> Vec<T> {
+        let mut ended = Vec::new();
+        self.groups.retain(|_, group| {
+            group.sift(&mut ended, |idle| match now.saturating_duration_since(idle.since) {
+                age if age >= self.keep_alive => false,
+                age if age >= FREEZE_AFTER && !idle.frozen => {
+                    idle.frozen = true;
+                    freeze(&mut idle.instance)
+                }
+                _ => true,
+            });
+            !(group.busy.is_empty() && group.idle.is_empty())
+        });
+        self.seats -= ended.len();
+        ended
+    }
+
+    /// A function's instances, oldest first.
+    pub fn list(&self, function: Uuid) -> Vec<Listing> {
+        let Some(group) = self.groups.get(&function) else { return Vec::new() };
+        let busy = group.busy.iter().map(|(&id, busy)| (id, busy.pid, State::Busy));
+        let idle = group
+            .idle
+            .iter()
+            .map(|idle| (idle.id, idle.pid, if idle.frozen { State::Frozen } else { State::Idle }));
+        let started = |(id, pid, state): (_, Option<_>, _)| Some(Listing { id, pid: pid?, state });
+        let mut listings: Vec<_> = busy.chain(idle).filter_map(started).collect();
+        listings.sort_by_key(|listing| listing.id);
+        listings
+    }
+
+    fn busy(&mut self, seat: Seat) -> Option<&mut Busy> {
+        self.groups.get_mut(&seat.function)?.busy.get_mut(&seat.id)
+    }
+
+    fn evict(&mut self) -> Option<T> {
+        let queues = self.groups.values_mut().map(|group| &mut group.idle);
+        let (_, queue) = queues
+            .filter_map(|queue| Some((queue.front()?.since, queue)))
+            .min_by_key(|&(since, _)| since)?;
+        queue.pop_front().map(|idle| idle.instance)
+    }
+}
+
+impl<T> Group<T> {
+    /// Moves the idle instances that `keep` refuses to `ended`. The rest stay in order.
+    fn sift(&mut self, ended: &mut Vec<T>, mut keep: impl FnMut(&mut Idle<T>) -> bool) {
+        for mut idle in std::mem::take(&mut self.idle) {
+            if keep(&mut idle) { self.idle.push_back(idle) } else { ended.push(idle.instance) }
+        }
+    }
+}

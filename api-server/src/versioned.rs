@@ -1,0 +1,71 @@
+//! Stored records: JSON objects that carry the number of their format.
+
+use std::io;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// A type that is stored.
+pub trait Versioned: Serialize + DeserializeOwned {
+    /// Raised whenever an older Quickmatch would misread the record.
+    const FORMAT: u32;
+
+    /// The bytes to store.
+    fn encode(&self) -> io::Result<Vec<u8>> {
+        Ok(serde_json::to_vec(&Envelope { format: Self::FORMAT, record: self })?)
+    }
+
+    /// Reads what [`Self::encode`] wrote. Errors call the record `name`.
+    fn decode(bytes: &[u8], name: &str) -> io::Result<Self> {
+        let damaged = |error| io::Error::other(format!("{name} is damaged: {error}"));
+        let header: Envelope<Unread> = serde_json::from_slice(bytes).map_err(damaged)?;
+        check_format(name, header.format.into(), Self::FORMAT.into())?;
+        serde_json::from_slice(bytes).map_err(damaged)
+    }
+}
+
+/// Refuses data in a format other than the one `known`.
+pub fn check_format(name: &str, found: u64, known: u64) -> io::Result<()> {
+    if found == known {
+        return Ok(());
+    }
+    Err(io::Error::other(format!(
+        "{name} is in format {found}, and this version of Quickmatch reads format {known}"
+    )))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    format: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+#[derive(Deserialize)]
+struct Unread {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Note {
+        text: String,
+    }
+
+    impl Versioned for Note {
+        const FORMAT: u32 = 1;
+    }
+
+    #[test]
+    fn a_record_is_read_back() {
+        let note = Note { text: "hello".into() };
+        assert_eq!(Note::decode(&note.encode().unwrap(), "note").unwrap(), note);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_by_name_whatever_its_shape() {
+        let error = Note::decode(br#"{"format":2,"text":[]}"#, "note").unwrap_err();
+        assert!(error.to_string().starts_with("note is in format 2"), "{error}");
+    }
+}

@@ -153,7 +153,7 @@ def handler(event, context):
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let mut command = PYTHON.native(&function("native", &variables), task.path(), &address);
-    let python = command.stderr(Stdio::piped()).spawn().unwrap();
+    let python = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let waiter = thread::spawn(move || {
         print!("{}", String::from_utf8_lossy(&python.wait_with_output().unwrap().stderr));
         // If Python died early, this connection ends the wait for its own.

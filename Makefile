@@ -1,0 +1,50 @@
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+BIN := $(TARGET)/release
+VENV := $(TARGET)/venv
+
+# Workspaces of their own, which `--workspace` does not reach.
+KERNEL := --manifest-path guest/kernel/Cargo.toml
+RUST_EXAMPLE := --manifest-path examples/hello-rust/Cargo.toml
+
+export PYTHONDONTWRITEBYTECODE := 1
+
+.PHONY: build demo bench test lint unit e2e tools
+.NOTPARALLEL:
+
+build:
+	@.ci/setup build
+	cargo build --release --locked
+
+demo: build
+	@examples/demo.sh "$(BIN)/quickmatch"
+
+bench: build
+	"$(BIN)/quickmatch-bench" start $(ARGS)
+
+test: lint unit e2e
+
+lint: tools
+	cargo fmt --check --all
+	cargo fmt --check $(KERNEL)
+	cargo fmt --check $(RUST_EXAMPLE)
+	"$(VENV)/bin/ruff" format --check
+	"$(VENV)/bin/ruff" check
+	"$(VENV)/bin/mypy"
+	git ls-files -z '*.sh' .ci | xargs -0 shellcheck
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked $(KERNEL) --release --target-dir "$(TARGET)/kernel-lint" -- -D warnings
+	cargo clippy --locked $(RUST_EXAMPLE) --all-targets --target-dir "$(TARGET)/examples" -- -D warnings
+
+unit: tools
+	cargo test --locked --workspace
+
+e2e: tools build
+	cargo build --locked $(RUST_EXAMPLE) --release --target-dir "$(TARGET)/examples"
+	CARGO_TARGET_DIR="$(TARGET)" "$(VENV)/bin/pytest" $(ARGS)
+
+tools:
+	@.ci/setup test
+	@cmp -s tests/requirements.txt "$(VENV)/requirements.txt" || { \
+		python3 -m venv --clear "$(VENV)" && \
+		"$(VENV)/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt && \
+		cp tests/requirements.txt "$(VENV)"; }

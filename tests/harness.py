@@ -1,0 +1,237 @@
+"""A real server, and its functions as boto3 sees them."""
+
+import base64
+import io
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+import zipfile
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import boto3
+import pytest
+from botocore.config import Config
+from botocore.exceptions import ClientError
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target"))
+QUICKMATCH = TARGET / "release/quickmatch"
+RUST_BOOTSTRAP = TARGET / "examples/release/bootstrap"
+HELLO_PYTHON = REPOSITORY / "examples/hello-python"
+
+PYTHON = f"python3.{sys.version_info.minor}"
+ROLE = "arn:aws:iam::000000000000:role/test"
+FRESH = {"quickmatch:isolation": "fresh"}
+
+# Seconds after which a wait counts as a hang. Nothing is asserted about speed.
+PATIENCE = 120
+
+NAMES = (f"function-{number}" for number in count())
+
+
+def make_zip(files):
+    """Zips a mapping from names to contents, with every file executable."""
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w") as archive:
+        for name, content in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100755 << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    return out.getvalue()
+
+
+def source_zip(handler, files=None):
+    """Zips the module in functions/ that `handler` names, with any other `files`."""
+    source = REPOSITORY / "tests/functions" / f"{handler.partition('.')[0]}.py"
+    return make_zip({source.name: source.read_bytes(), **(files or {})})
+
+
+def eventually(condition):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+    return value
+
+
+def refusal(operation, *args, **kwargs):
+    """The status, code and message with which a boto3 call fails."""
+    with pytest.raises(ClientError) as caught:
+        operation(*args, **kwargs)
+    response = caught.value.response
+    error = response["Error"]
+    return response["ResponseMetadata"]["HTTPStatusCode"], error["Code"], error["Message"]
+
+
+def run(*command, env=None, **options):
+    return subprocess.run(
+        command,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+        **options,
+    )
+
+
+class Server:
+    """`quickmatch serve` on a free loopback port. Its log goes to the test's standard error."""
+
+    def __init__(self, data_dir, *flags):
+        self.data_dir, self.flags = data_dir, flags
+        self.start()
+
+    def start(self):
+        command = [QUICKMATCH, "serve", "--listen", "127.0.0.1:0", "--data-dir", self.data_dir]
+        self.process = subprocess.Popen([*command, *self.flags], stdout=subprocess.PIPE)
+        try:
+            assert select.select([self.process.stdout], [], [], PATIENCE)[0], "no ready line"
+            assert self.process.stdout.readline(), "the server exited"
+            printed = run(QUICKMATCH, "env", "--data-dir", self.data_dir, "--json", check=True)
+            self.env = json.loads(printed.stdout)
+            self.client = self.connect()
+        except BaseException:
+            self.kill()
+            raise
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            assert self.process.wait(PATIENCE) == 0
+        finally:
+            self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
+
+    def connect(self, key_id=None, secret=None, **config):
+        """A boto3 client that never retries, so that no failure is hidden."""
+        return boto3.client(
+            "lambda",
+            endpoint_url=self.env["AWS_ENDPOINT_URL"],
+            region_name=self.env["AWS_REGION"],
+            aws_access_key_id=key_id or self.env["AWS_ACCESS_KEY_ID"],
+            aws_secret_access_key=secret or self.env["AWS_SECRET_ACCESS_KEY"],
+            config=Config(
+                retries={"total_max_attempts": 1},
+                read_timeout=PATIENCE,
+                max_pool_connections=32,
+                **config,
+            ),
+        )
+
+    def http(self, method, path, body=None, headers=None):
+        """Returns a status, headers and body. It sends the token, unless given `headers`."""
+        if headers is None:
+            headers = {"Authorization": f"Bearer {self.env['QUICKMATCH_TOKEN']}"}
+        url = self.env["AWS_ENDPOINT_URL"] + path
+        request = urllib.request.Request(url, body, headers, method=method)
+        try:
+            response = urllib.request.urlopen(request, timeout=PATIENCE)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.headers, response.read()
+
+    def create(self, handler, code=None, **settings):
+        """Creates a function from the zip `code`, or else from functions/."""
+        request = {
+            "FunctionName": next(NAMES),
+            "Runtime": PYTHON,
+            "Role": ROLE,
+            "Handler": handler,
+            "Timeout": 60,
+            "Code": {"ZipFile": source_zip(handler) if code is None else code},
+        }
+        name = self.client.create_function(**request | settings)["FunctionName"]
+        waiter = self.client.get_waiter("function_active_v2")
+        waiter.wait(FunctionName=name, WaiterConfig={"Delay": 0.1, "MaxAttempts": PATIENCE * 10})
+        return Function(self, name)
+
+    def names(self):
+        pages = self.client.get_paginator("list_functions").paginate()
+        return [function["FunctionName"] for page in pages for function in page["Functions"]]
+
+    def quickmatch(self, *args, **options):
+        return run(QUICKMATCH, *args, env=self.env, **options)
+
+    def aws(self, *args):
+        return run(Path(sys.executable).with_name("aws"), "lambda", *args, env=self.env)
+
+
+@dataclass
+class Reply:
+    start: str
+    request_id: str
+    failed: bool
+    body: bytes
+    log: str
+
+    @property
+    def value(self):
+        assert not self.failed, f"{self.body.decode()}\n{self.log}"
+        return json.loads(self.body)
+
+    @property
+    def error(self):
+        assert self.failed, self.body
+        return json.loads(self.body)
+
+
+@dataclass
+class Function:
+    server: Server
+    name: str
+
+    def invoke(self, event=None, **options):
+        response = self.server.client.invoke(
+            FunctionName=self.name,
+            Payload=json.dumps({} if event is None else event),
+            LogType="Tail",
+            **options,
+        )
+        metadata = response["ResponseMetadata"]
+        assert response["StatusCode"] == 200
+        assert response.get("FunctionError") in (None, "Unhandled")
+        return Reply(
+            start=metadata["HTTPHeaders"].get("x-quickmatch-start"),
+            request_id=metadata["RequestId"],
+            failed="FunctionError" in response,
+            body=response["Payload"].read(),
+            log=base64.b64decode(response["LogResult"]).decode(errors="replace"),
+        )
+
+    def step(self, event=None):
+        """Invokes once no instance is still finishing, so that the kind of start is certain."""
+        eventually(lambda: not self.pids("busy"))
+        return self.invoke(event)
+
+    def cold(self, event=None):
+        assert self.server.http("DELETE", f"/v1/functions/{self.name}/instances")[0] == 204
+        reply = self.invoke(event)
+        assert reply.start == "cold"
+        return reply
+
+    def pids(self, *states):
+        """The VMM processes of the instances in `states`, or of all."""
+        status, _, body = self.server.http("GET", f"/v1/functions/{self.name}/instances")
+        assert status == 200
+        instances = json.loads(body)["instances"]
+        return [each["pid"] for each in instances if not states or each["state"] in states]
+
+
+def has_ended(pid):
+    try:
+        return "\nState:\tZ" in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True

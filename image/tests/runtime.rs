@@ -66,20 +66,23 @@ fn an_image_is_rebuilt_only_when_its_manifest_no_longer_holds() {
     let open = || RuntimeStore::new(folder.path()).image(Runtime::ProvidedAl2023).unwrap();
     let manifest = folder.path().join("provided.al2023/manifest.json");
     let path = open().path().to_owned();
-
-    for (field, value) in [
-        ("/hash_seed", None),
-        ("/format", Some(json!(0))),
-        ("/recipe", Some(json!("another wrapper"))),
-        ("/inputs/0/mtime", Some(json!(-1))),
-        ("/image", Some(json!("lost.erofs"))),
-    ] {
-        let mut stored: Value = serde_json::from_slice(&fs::read(&manifest).unwrap()).unwrap();
-        *stored.pointer_mut(field).unwrap() = value.clone().unwrap_or(json!(1));
-        fs::write(&manifest, stored.to_string()).unwrap();
+    let is_rebuilt = || {
         let before = File::open(&path).unwrap();
         assert_eq!(open().path(), path, "the same inputs give the same image");
-        assert_eq!(before.metadata().unwrap().nlink() == 0, value.is_some(), "{field}");
+        before.metadata().unwrap().nlink() == 0
+    };
+
+    assert!(!is_rebuilt());
+    for (field, value) in [
+        ("/format", json!(0)),
+        ("/recipe", json!("another wrapper")),
+        ("/inputs/0/mtime", json!(-1)),
+        ("/image", json!("lost.erofs")),
+    ] {
+        let mut stored: Value = serde_json::from_slice(&fs::read(&manifest).unwrap()).unwrap();
+        *stored.pointer_mut(field).unwrap() = value;
+        fs::write(&manifest, stored.to_string()).unwrap();
+        assert!(is_rebuilt(), "{field}");
     }
 }
 
@@ -177,7 +180,7 @@ def handler(event, context):
     assert_eq!((steps, reseeded), (json!(["before", "after"]), true));
     assert_eq!((name.as_str(), first_path.as_path()), ("native", task.path()));
     assert_eq!(env["GREETING"], variables["GREETING"]);
-    for hidden in ["_QUICKMATCH_ENVIRONMENT", "PYTHONHASHSEED", "LD_BIND_NOW"] {
+    for hidden in ["_QUICKMATCH_ENVIRONMENT", "LD_BIND_NOW"] {
         assert_eq!(env.get(hidden), None);
     }
 }

@@ -81,6 +81,9 @@ pub struct FunctionSpec<'a> {
     /// Its memory size.
     pub memory_mib: u32,
     /// The user's environment variables. Lambda's own are added to them.
+    ///
+    /// Python stores a hash in every string, so two templates share their heaps' pages only if
+    /// these give both the same `PYTHONHASHSEED`.
     pub variables: &'a BTreeMap<String, String>,
 }
 
@@ -176,26 +179,22 @@ impl RuntimeImage {
         }
         let variables = function.variables.clone();
         env.extend(variables.into_iter().filter(|(name, _)| !is_reserved_variable(name)));
-        if is_python { self.packed(env) } else { env }
+        if is_python { packed(env) } else { env }
     }
+}
 
-    /// The environment in which Python starts, which the wrapper replaces with `env`.
-    ///
-    /// It has the same shape for most functions, so their heaps are laid out alike until the
-    /// handler is imported, and their templates share those pages.
-    fn packed(&self, mut env: Environment) -> Environment {
-        let mut json = serde_json::Value::from_iter(env.clone()).to_string();
-        json += &" ".repeat(PACKED_SIZE.saturating_sub(json.len()));
-        let mut start = owned([
-            // A symbol bound lazily would be bound again, page by page, in every clone.
-            ("LD_BIND_NOW", "1"),
-            ("PYTHONHASHSEED", &self.hash_seed.to_string()),
-            (PACKED, &json),
-        ]);
-        env.retain(|name, _| READ_AT_START.iter().any(|prefix| name.starts_with(prefix)));
-        start.extend(env);
-        start
-    }
+/// The environment in which Python starts, which the wrapper replaces with `env`.
+///
+/// It has the same shape for most functions, so their heaps are laid out alike until the handler
+/// is imported, and their templates share those pages.
+fn packed(mut env: Environment) -> Environment {
+    let mut json = serde_json::Value::from_iter(env.clone()).to_string();
+    json += &" ".repeat(PACKED_SIZE.saturating_sub(json.len()));
+    env.retain(|name, _| READ_AT_START.iter().any(|prefix| name.starts_with(prefix)));
+    // A symbol bound lazily would be bound again, page by page, in every clone.
+    env.entry("LD_BIND_NOW".into()).or_insert("1".into());
+    env.insert(PACKED.into(), json);
+    env
 }
 
 fn owned<const N: usize>(pairs: [(&str, &str); N]) -> Environment {

@@ -11,7 +11,6 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -74,7 +73,6 @@ impl RuntimeStore {
             path: published.join(manifest.image),
             client: published.join(CLIENT),
             interpreter: manifest.interpreter,
-            hash_seed: manifest.hash_seed,
         };
         Ok(Arc::clone(self.checked().entry(runtime).or_insert(Arc::new(image))))
     }
@@ -93,7 +91,6 @@ pub struct RuntimeImage {
     pub(super) client: PathBuf,
     /// The host's copy of the interpreter, if the runtime has one.
     pub(super) interpreter: Option<PathBuf>,
-    pub(super) hash_seed: u32,
 }
 
 impl RuntimeImage {
@@ -111,9 +108,6 @@ struct Manifest {
     /// The image's file name.
     image: String,
     interpreter: Option<PathBuf>,
-    /// Python stores a hash in every string, so templates share pages only if they share a seed.
-    /// It is drawn here so that callers, at least, cannot know it.
-    hash_seed: u32,
     inputs: Vec<Input>,
 }
 
@@ -185,8 +179,6 @@ fn build(
         recipe: recipe(),
         image,
         interpreter,
-        // Zero would turn Python's hash randomisation off.
-        hash_seed: (RandomState::new().hash_one(()) as u32).max(1),
         inputs: root.inputs.iter().map(|path| Input::of(path)).collect::<Result<_, _>>()?,
     };
     // Not synced: a manifest that a crash has torn does not parse, and is rebuilt.

@@ -30,6 +30,7 @@ mod http;
 mod instances;
 mod invoke;
 mod log;
+pub mod microvm;
 mod node;
 mod preparer;
 mod scheduler;

@@ -1,0 +1,95 @@
+//! One running clone of a template.
+
+use std::io;
+use std::mem::take;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use quickmatch_protocol::{Carrier, Report, Request};
+
+use super::{Sandbox, VmTemplate};
+use crate::backend::{Ended, Instance, Invocation, Log, Outcome, Reply, async_trait};
+use crate::channel::Channel;
+
+/// A VM that serves one function.
+pub struct MicroVm {
+    sandbox: Sandbox,
+    channel: Channel,
+    template: Arc<VmTemplate>,
+    /// It has yet to give its first reply.
+    starting: bool,
+    /// Its VMM is recording the pages that it touches.
+    learning: bool,
+}
+
+impl MicroVm {
+    pub(super) fn new(
+        template: Arc<VmTemplate>,
+        sandbox: Sandbox,
+        channel: Channel,
+        learning: bool,
+    ) -> Self {
+        Self { sandbox, channel, template, starting: true, learning }
+    }
+
+    /// Its VMM, which can be asked for its counts, or to compare memory with the template.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.sandbox
+    }
+
+    async fn teach_template(&self) -> io::Result<()> {
+        let report = self.sandbox.ask(Request::Learnt, |report| match report {
+            Report::Learnt(pages) => Some(pages),
+            _ => None,
+        });
+        self.template.learn(report.await?)
+    }
+}
+
+#[async_trait]
+impl Instance for MicroVm {
+    async fn invoke(&mut self, invocation: &Invocation<'_>, log: &mut Log) -> Result<Reply, Ended> {
+        let reply = self.channel.invoke(invocation, log).await;
+        if take(&mut self.starting) {
+            self.template.stock.started();
+        }
+        let reply = reply.map_err(|ended| self.sandbox.explain(ended))?;
+        // This one reply waits for the lesson, since the VM may not outlive it. A handler that
+        // failed took some other path than the usual one, and teaches nothing.
+        if take(&mut self.learning)
+            && reply.outcome == Outcome::Result
+            && let Err(error) = self.teach_template().await
+        {
+            tracing::warn!("cannot learn a working set: {error}");
+        }
+        Ok(reply)
+    }
+
+    async fn ready(&mut self, log: &mut Log) -> Result<(), Ended> {
+        self.channel.ready(log).await.map_err(|ended| self.sandbox.explain(ended))
+    }
+
+    fn rewind(&mut self) -> io::Result<()> {
+        // Nothing that the last request left in the old channel can reach the next.
+        let (channel, theirs) = Channel::pair()?;
+        self.sandbox.send(Request::Rewind(Carrier::Rings(theirs.as_fd())))?;
+        self.channel = channel;
+        Ok(())
+    }
+
+    fn freeze(&mut self) -> io::Result<()> {
+        // This also discards the answer to the freeze before, for which nobody waited.
+        if let Some(failure) = self.sandbox.last_words() {
+            return Err(failure);
+        }
+        self.sandbox.send(Request::Freeze { written: self.channel.written() })
+    }
+
+    fn is_alive(&mut self) -> bool {
+        self.channel.is_open()
+    }
+
+    fn pid(&self) -> u32 {
+        self.sandbox.pid()
+    }
+}

@@ -1,0 +1,118 @@
+//! An initialised function, from which VMs are cloned.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+
+use quickmatch_mmtemplate::{MAX_WIRE_BYTES, PAGE_SIZE, Prefault, Stored, Wire, WorkingSet};
+use quickmatch_protocol::{self as protocol, Attach, Carrier, Request, blob};
+
+use super::memory::PooledMemory;
+use super::stock::Stock;
+use super::{MicroVm, Tuning};
+use crate::backend::{Instance, Template, async_trait};
+use crate::channel::Channel;
+
+/// The most pages that a start prepopulates: 64 MiB. An invocation that touches more is a poor
+/// guide to the next, and copying that much would slow every small one.
+const MAX_HOT_PAGES: usize = 16_384;
+
+/// A function as it was when it first asked for work.
+pub struct VmTemplate {
+    /// RAM, the runtime image and the code image.
+    memory: PooledMemory<3>,
+    state: OwnedFd,
+    fresh: bool,
+    tuning: Tuning,
+    pub(super) stock: Arc<Stock>,
+    /// Until it is known, every instance starts by learning it.
+    hot: OnceLock<Hot>,
+}
+
+struct Hot {
+    prefault: OwnedFd,
+    read_pages: usize,
+    written_pages: usize,
+}
+
+impl VmTemplate {
+    pub(super) fn new(
+        memory: PooledMemory<3>,
+        state: OwnedFd,
+        fresh: bool,
+        tuning: Tuning,
+        stock: Arc<Stock>,
+    ) -> Self {
+        Self { memory, state, fresh, tuning, stock, hot: OnceLock::new() }
+    }
+
+    /// Its RAM, its runtime image and its code image.
+    pub fn regions(&self) -> &[Arc<Stored>; 3] {
+        &self.memory.regions
+    }
+
+    /// Starts a clone, which may be invoked at once.
+    pub async fn clone_vm(self: Arc<Self>) -> io::Result<MicroVm> {
+        let (channel, theirs) = Channel::pair()?;
+        let hot = self.hot.get().map(|hot| hot.prefault.as_fd());
+        let learning = hot.is_none();
+        let attach = Attach {
+            memory: self.memory.lend(),
+            state: self.state.as_fd(),
+            working_set: hot.map_or(protocol::WorkingSet::Learn, protocol::WorkingSet::Prepopulate),
+            rewindable: self.fresh,
+            carrier: Carrier::Rings(theirs.as_fd()),
+        };
+        let sandbox = self.stock.assign(Request::Attach(attach)).await?;
+        Ok(MicroVm::new(self, sandbox, channel, learning))
+    }
+
+    /// Takes the page numbers that a VMM reported as the working set of later starts.
+    pub(super) fn learn(&self, report: OwnedFd) -> io::Result<()> {
+        let regions = Vec::<WorkingSet>::decode(&blob::read(report, MAX_WIRE_BYTES)?)?;
+        let fits = |(set, region): (&WorkingSet, &Arc<Stored>)| {
+            !set.read.union(&set.written).overlaps(region.layout().pages..u32::MAX)
+        };
+        if regions.len() != self.regions().len() || !regions.iter().zip(self.regions()).all(fits) {
+            return Err(io::Error::other("the pages reported are not the template's"));
+        }
+        let read_pages = regions.iter().map(|set| set.read.len()).sum();
+        let written_pages = regions.iter().map(|set| set.written.len()).sum();
+        if read_pages + written_pages <= MAX_HOT_PAGES {
+            let Tuning { prepopulate, prepopulate_fresh, concurrent, .. } = self.tuning;
+            let policy = if self.fresh { prepopulate_fresh } else { prepopulate };
+            let prefault = Prefault { regions, policy, concurrent }.encode();
+            let prefault = blob::seal("quickmatch-working-set", &prefault)?;
+            self.hot.get_or_init(|| Hot { prefault, read_pages, written_pages });
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Template for VmTemplate {
+    async fn start(self: Arc<Self>) -> io::Result<Box<dyn Instance>> {
+        Ok(Box::new(self.clone_vm().await?))
+    }
+
+    fn figures(&self) -> Vec<(&'static str, u64)> {
+        let [ram, runtime, code] = self.regions();
+        let pages = |bytes: u64| bytes / PAGE_SIZE as u64;
+        let size = |region: &Stored| region.layout().pages.into();
+        let mappings = self.regions().iter().map(|region| region.layout().extents.len() as u64);
+        let hot = self.hot.get();
+        vec![
+            ("ram_pages", size(ram)),
+            ("nonzero_pages", pages(ram.nonzero_bytes())),
+            ("shared_pages", pages(ram.sharing().shared)),
+            ("unique_pages", pages(ram.sharing().unique)),
+            ("cache_pages", pages(ram.sharing().cache)),
+            ("zero_pages", pages(ram.sharing().zero)),
+            ("runtime_pages", size(runtime)),
+            ("code_pages", size(code)),
+            ("mappings", mappings.sum()),
+            ("hot_read_pages", hot.map_or(0, |hot| hot.read_pages as u64)),
+            ("hot_written_pages", hot.map_or(0, |hot| hot.written_pages as u64)),
+        ]
+    }
+}

@@ -1,11 +1,12 @@
 """Unmodified programs in the guest: CPython's standard library, and a Rust bootstrap."""
 
 import decimal
+import re
 import zlib
 
 import pytest
 
-from harness import FRESH, RUST_BOOTSTRAP, make_zip, run, source_zip
+from harness import FRESH, PYTHON, QUICKMATCH, RUST_BOOTSTRAP, make_zip, run, source_zip
 
 
 @pytest.fixture(params=[{}, FRESH], ids=["warm", "fresh"])
@@ -70,6 +71,17 @@ def test_an_unknown_system_call_gives_enosys_and_one_log_line(server):
     assert reply.value == [[-1, -1, -1], "ENOSYS"]
     lines = [line for line in reply.log.splitlines() if "system call" in line]
     assert lines == ["quickmatch: unsupported system call lookup_dcookie (212)"]
+
+
+def test_every_python_that_the_host_has_starts_cold_and_rewinds(server, tmp_path):
+    report = run(QUICKMATCH, "doctor", env={"QUICKMATCH_DATA_DIR": str(tmp_path)}).stdout
+    pythons = set(re.findall(r"python3\.\d+", report))
+    assert PYTHON in pythons
+    for python in sorted(pythons):
+        function = server.create("basics.describe", Runtime=python, Tags=FRESH)
+        replies = [function.step() for _ in range(2)]
+        found = [(reply.start, reply.value["version"]) for reply in replies]
+        assert found == [("cold", python), ("rewind", python)]
 
 
 def create_rust(server, **settings):

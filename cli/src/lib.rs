@@ -1,1 +1,0 @@
-//! A self-hosted serverless platform on microVMs.

@@ -28,10 +28,12 @@ show() {
     "$binary" "$@"
 }
 
+# The first call starts cold from the template, and the second finds that instance warm.
 show deploy "$example" --name hello
-show invoke hello '{"name":"cold"}'
-show invoke hello '{"name":"warm"}'
+show invoke hello '{"name":"Quickmatch"}' --json
+show invoke hello '{"name":"Quickmatch"}' --json
 
+# With this tag, an instance is rewound to its template after every call.
 show deploy "$example" --name fresh --tag quickmatch:isolation=fresh
-show invoke fresh '{"name":"cold"}'
-show invoke fresh '{"name":"rewind"}'
+show invoke fresh '{"name":"Quickmatch"}' --json
+show invoke fresh '{"name":"Quickmatch"}' --json

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 from harness import HELLO_PYTHON, PYTHON, QUICKMATCH, REPOSITORY, ROLE, make_zip, run, source_zip
 
@@ -90,6 +91,6 @@ def test_doctor_finds_what_these_tests_rely_on(tmp_path):
 def test_the_demo_shows_each_start_and_cleans_up(tmp_path):
     demo = run(REPOSITORY / "examples/demo.sh", QUICKMATCH, env={"TMPDIR": str(tmp_path)})
     assert demo.returncode == 0, demo.stderr
-    for start in ("cold", "warm", "rewind"):
-        assert f"Hello, {start}!" in demo.stdout
+    assert demo.stdout.count("Hello, Quickmatch!") == 4
+    assert re.findall(r'"start": ?"(\w+)"', demo.stdout) == ["cold", "warm", "cold", "rewind"]
     assert os.listdir(tmp_path) == []

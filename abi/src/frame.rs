@@ -178,21 +178,38 @@ impl fmt::Display for FrameError {
 
 impl core::error::Error for FrameError {}
 
-/// Appends `message` to `out` as one frame. On an error `out` is unchanged.
-pub fn encode(message: &impl Serialize, out: &mut Vec<u8>) -> Result<(), FrameError> {
+/// Gives `message`, as one frame, to `sink` in pieces. On an error `sink` gets nothing.
+pub fn write(message: &impl Serialize, mut sink: impl FnMut(&[u8])) -> Result<(), FrameError> {
+    struct Pieces<F>(F);
+
+    impl<F: FnMut(&[u8])> postcard::ser_flavors::Flavor for Pieces<F> {
+        type Output = ();
+
+        fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+            self.try_extend(&[byte])
+        }
+
+        fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+            (self.0)(bytes);
+            Ok(())
+        }
+
+        fn finalize(self) -> postcard::Result<()> {
+            Ok(())
+        }
+    }
+
     let len = postcard::experimental::serialized_size(message).or(Err(FrameError::Malformed))?;
     if len > MAX_FRAME {
         return Err(FrameError::TooLong(len));
     }
-    let start = out.len();
-    out.resize(start + PREFIX + len, 0);
-    let (prefix, body) = out[start..].split_at_mut(PREFIX);
-    prefix.copy_from_slice(&(len as u32).to_le_bytes());
-    if postcard::to_slice(message, body).is_err() {
-        out.truncate(start);
-        return Err(FrameError::Malformed);
-    }
-    Ok(())
+    sink(&(len as u32).to_le_bytes());
+    postcard::serialize_with_flavor(message, Pieces(sink)).or(Err(FrameError::Malformed))
+}
+
+/// Appends `message` to `out` as one frame. On an error `out` is unchanged.
+pub fn encode(message: &impl Serialize, out: &mut Vec<u8>) -> Result<(), FrameError> {
+    write(message, |bytes| out.extend_from_slice(bytes))
 }
 
 /// The size of the frame that starts `bytes`, prefix included, once the prefix has arrived.

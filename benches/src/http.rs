@@ -70,10 +70,8 @@ pub fn exchange(mut stream: impl Read + Write, request: &[u8]) -> io::Result<Res
     stream.write_all(request)?;
     let (mut inbox, mut chunk) = (Vec::new(), [0; 4096]);
     let response = loop {
-        match stream.read(&mut chunk)? {
-            0 => return Err(ErrorKind::UnexpectedEof.into()),
-            count => inbox.extend_from_slice(&chunk[..count]),
-        }
+        let count = read(&mut stream, &mut chunk)?;
+        inbox.extend_from_slice(&chunk[..count]);
         if let Some((response, _)) = parse_response(&inbox)? {
             break response;
         }
@@ -83,6 +81,17 @@ pub fn exchange(mut stream: impl Read + Write, request: &[u8]) -> io::Result<Res
         status => {
             let body = String::from_utf8_lossy(&response.body);
             Err(io::Error::other(format!("status {status}: {}", body.escape_debug())))
+        }
+    }
+}
+
+/// Reads at least a byte. A socket with a timeout is interrupted whenever a child process ends.
+pub fn read(mut stream: impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    loop {
+        match stream.read(buffer) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            outcome => return outcome,
         }
     }
 }

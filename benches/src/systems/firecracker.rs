@@ -138,7 +138,7 @@ impl Process {
         stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes())?;
         // The answer is one write, and the guest says nothing until it is spoken to.
         let mut answer = [0; 32];
-        match stream.read(&mut answer)? {
+        match http::read(&stream, &mut answer)? {
             count if answer.starts_with(b"OK ") && answer[..count].ends_with(b"\n") => Ok(stream),
             _ => Err(io::Error::other("the guest is not listening on vsock")),
         }

@@ -1,0 +1,180 @@
+//! Templates, sharing and rewinds, on real VMs and below the HTTP API.
+
+use std::collections::BTreeMap;
+use std::io::{Cursor, Write};
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, UNIX_EPOCH};
+
+use quickmatch_api_server::backend::{Instance, Invocation, Log, Outcome, Spec, Template};
+use quickmatch_api_server::microvm::{MicroVm, MicroVms, Tuning, VmTemplate};
+use quickmatch_guest::KERNEL;
+use quickmatch_image::{FunctionSpec, Runtime, RuntimeImage, RuntimeStore, TASK_ROOT};
+use quickmatch_protocol::{Report, Request};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+const PROBE: &str = include_str!("microvms.py");
+const SUM: &str = "def handler(event, context):\n    return sum(event)\n";
+const MEAN: &str =
+    "import math\ndef handler(event, _):\n    return math.fsum(event) / len(event)\n";
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+static PYTHON: LazyLock<Arc<RuntimeImage>> = LazyLock::new(|| {
+    let python = Runtime::available().into_iter().find(|it| matches!(it, Runtime::Python(_)));
+    let store = RuntimeStore::new(Path::new(env!("CARGO_TARGET_TMPDIR")).join("runtimes"));
+    store.image(python.expect("the host has no Python")).unwrap()
+});
+
+fn backend(tuning: Tuning) -> MicroVms {
+    MicroVms::tuned(env!("CARGO_BIN_EXE_quickmatch-vmm").as_ref(), KERNEL, tuning).unwrap()
+}
+
+/// Functions that run [`PROBE`] are rewound, and the others are not.
+async fn deploy(backend: &MicroVms, domain: &str, name: &str, source: &str) -> Arc<VmTemplate> {
+    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    zip.start_file("app.py", zip::write::SimpleFileOptions::default()).unwrap();
+    zip.write_all(source.as_bytes()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let code_image = folder.path().join("code");
+    quickmatch_image::build_code_image(zip.finish().unwrap().get_ref(), &code_image).unwrap();
+
+    let function = FunctionSpec {
+        name,
+        version: "$LATEST",
+        handler: "app.handler",
+        region: "us-east-1",
+        memory_mib: 128,
+        // As the server does for each account: Python keeps a hash in every string.
+        variables: &BTreeMap::from([("PYTHONHASHSEED".into(), "7".into())]),
+    };
+    let launch = PYTHON.launch(&function);
+    let spec = Spec {
+        domain: domain.into(),
+        name: name.into(),
+        version: function.version.into(),
+        runtime_image: PYTHON.path().into(),
+        code_image,
+        argv: launch.argv,
+        env: launch.env,
+        cwd: TASK_ROOT.into(),
+        memory_mib: function.memory_mib,
+        fresh: source == PROBE,
+    };
+    let mut log = Log::default();
+    match timeout(PATIENCE, backend.build(&spec, &mut log)).await {
+        Ok(Ok(template)) => Arc::new(template),
+        failed => panic!("{:?}\n{}", failed.map(Result::err), String::from_utf8_lossy(log.tail())),
+    }
+}
+
+/// The one invocation that a VM serves before it is rewound or dropped.
+async fn invoke(vm: &mut MicroVm, event: Value) -> Value {
+    let invocation = Invocation {
+        request_id: "request",
+        deadline_ms: (UNIX_EPOCH.elapsed().unwrap() + PATIENCE).as_millis() as u64,
+        function_arn: "arn:aws:lambda:us-east-1:000000000000:function:test",
+        trace_id: "",
+        client_context: "",
+        last: true,
+        payload: &serde_json::to_vec(&event).unwrap(),
+    };
+    let mut log = Log::default();
+    match timeout(PATIENCE, vm.invoke(&invocation, &mut log)).await {
+        Ok(Ok(reply)) if reply.outcome == Outcome::Result => {
+            serde_json::from_slice(&reply.body).unwrap()
+        }
+        failed => panic!("{failed:?}\n{}", String::from_utf8_lossy(log.tail())),
+    }
+}
+
+async fn start_and_invoke(template: &Arc<VmTemplate>, event: Value) -> Value {
+    invoke(&mut template.clone().clone_vm().await.unwrap(), event).await
+}
+
+/// How many pages of all guest memory are not the template's.
+async fn differences(vm: &MicroVm) -> u64 {
+    let verified = vm.sandbox().ask(Request::Verify, |report| match report {
+        Report::Verified(difference) => Some(difference.count),
+        _ => None,
+    });
+    verified.await.unwrap()
+}
+
+fn figure(template: &VmTemplate, name: &str) -> u64 {
+    template.figures().into_iter().find(|figure| figure.0 == name).unwrap().1
+}
+
+#[tokio::test]
+async fn after_a_rewind_all_memory_is_the_templates() {
+    let template = deploy(&backend(Tuning::default()), "a", "probe", PROBE).await;
+    start_and_invoke(&template, json!({ "do": "greet", "name": "learner" })).await;
+    let learnt = figure(&template, "hot_written_pages");
+    assert!(learnt > 0);
+
+    let mut vm = template.clone_vm().await.unwrap();
+    let untouched = json!({ "calls": 0, "cold": [b't'], "files": [], "new_memory": [0] });
+    // The event is many times the size of the ring, all of which the host therefore writes.
+    let padding = "secret".repeat(500_000);
+    for _ in 0..3 {
+        let scribble = json!({ "do": "scribble", "padding": padding });
+        assert_eq!(invoke(&mut vm, scribble).await, padding.len());
+        assert!(differences(&vm).await > learnt + 2048, "8 MiB outside the learnt set differ");
+        vm.rewind().unwrap();
+        assert_eq!(differences(&vm).await, 0);
+
+        // A translation that outlived the rewind would show here, though memory is right.
+        assert_eq!(invoke(&mut vm, json!({ "do": "inspect" })).await, untouched);
+        vm.rewind().unwrap();
+        assert_eq!(differences(&vm).await, 0);
+    }
+}
+
+#[tokio::test]
+async fn the_data_of_the_request_that_taught_a_template_stays_out_of_it() {
+    let template = deploy(&backend(Tuning::default()), "a", "probe", PROBE).await;
+    assert_eq!(figure(&template, "hot_written_pages"), 0);
+    start_and_invoke(&template, json!({ "do": "scribble", "padding": "secret" })).await;
+    assert!(figure(&template, "hot_written_pages") > 2048);
+    let seen = start_and_invoke(&template, json!({ "do": "inspect" })).await;
+    assert_eq!(seen, json!({ "calls": 0, "cold": [b't'], "files": [], "new_memory": [0] }));
+}
+
+#[tokio::test]
+async fn a_second_function_shares_the_runtime_image_and_a_third_of_its_ram() {
+    let backend = backend(Tuning::default());
+    let first = deploy(&backend, "a", "sum", SUM).await;
+    let second = deploy(&backend, "a", "arithmetic-mean", MEAN).await;
+    let ([ram, runtime, _], [first_ram, first_runtime, _]) = (second.regions(), first.regions());
+    assert_eq!(runtime.bytes_in_common(first_runtime), runtime.nonzero_bytes());
+    let (shared, nonzero) = (ram.bytes_in_common(first_ram), ram.nonzero_bytes());
+    assert!(3 * shared >= nonzero, "{shared} of {nonzero} bytes: {:?}", second.figures());
+
+    assert_eq!(start_and_invoke(&first, json!([1, 2, 6])).await, 9);
+    drop(first);
+    assert_eq!(start_and_invoke(&second, json!([1, 2, 6])).await, 3.0);
+}
+
+#[tokio::test]
+async fn two_domains_share_only_the_public_pool() {
+    let backend = backend(Tuning::default());
+    let (a, b) = (deploy(&backend, "a", "sum", SUM).await, deploy(&backend, "b", "sum", SUM).await);
+    let segments = |template: &VmTemplate| {
+        Vec::from_iter(template.regions().iter().flat_map(|it| it.segments()).map(Arc::as_ptr))
+    };
+    let public = Vec::from_iter(a.regions()[1].segments().iter().map(Arc::as_ptr));
+    let (in_both, only_a): (Vec<_>, Vec<_>) =
+        segments(&a).into_iter().partition(|segment| segments(&b).contains(segment));
+    assert!(!in_both.is_empty() && in_both.iter().all(|segment| public.contains(segment)));
+    // Even the code, which is the same to the byte, is held twice.
+    assert_eq!(a.regions()[2].contents(), b.regions()[2].contents());
+    assert!(only_a.len() >= 2);
+}
+
+#[tokio::test]
+async fn a_start_succeeds_with_no_sandbox_ready() {
+    let backend = backend(Tuning { sandboxes: 0, ..Tuning::default() });
+    let template = deploy(&backend, "a", "sum", SUM).await;
+    assert_eq!(start_and_invoke(&template, json!([1, 2])).await, 3);
+}

@@ -1,0 +1,5 @@
+//! The benchmarks.
+
+fn main() -> std::process::ExitCode {
+    quickmatch_benches::main()
+}

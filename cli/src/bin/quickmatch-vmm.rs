@@ -1,0 +1,5 @@
+//! One microVM. The server starts it.
+
+fn main() -> std::process::ExitCode {
+    quickmatch_vmm::main()
+}

@@ -1,0 +1,120 @@
+//! What the host offers besides KVM. No check changes anything.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use indicatif::HumanBytes;
+use quickmatch_api_server::{Config, Presence};
+use quickmatch_image::Runtime;
+use rustix::fs::{Access, access, statvfs};
+use rustix::mm::UserfaultfdFlags;
+use rustix::process::{Resource, getrlimit};
+
+use super::Finding;
+
+/// Linux's default.
+const MAPPINGS: u64 = 65_530;
+
+/// An instance's sockets and process handle, and its caller's connection.
+const FILES_PER_INSTANCE: u64 = 4;
+
+/// Room for a runtime image and a large function, in bytes.
+const DISK: u64 = 1 << 30;
+
+pub fn vmm() -> Finding {
+    match crate::serve::vmm_path() {
+        Ok(path) => Finding::ok(path.to_string_lossy()),
+        Err(error) => Finding::fail(error.to_string(), "`cargo install` installs them together."),
+    }
+}
+
+#[allow(unsafe_code)]
+pub fn userfaultfd() -> Finding {
+    let user_mode_only = UserfaultfdFlags::from_bits_retain(1);
+    // SAFETY: the descriptor is closed unused, so it never has a say over any memory.
+    match unsafe { rustix::mm::userfaultfd(UserfaultfdFlags::CLOEXEC | user_mode_only) } {
+        Ok(_) => Finding::ok("present"),
+        Err(error) => Finding::warn(
+            error.to_string(),
+            "Working sets are less exact. It needs Linux 5.19, and a container must allow the call.",
+        ),
+    }
+}
+
+pub fn huge_pages() -> Finding {
+    let modes = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
+    let modes = modes.unwrap_or_default();
+    let mode = modes.split(['[', ']']).nth(1).unwrap_or("absent");
+    Finding::ok(format!("transparent huge pages: {mode}; none are required"))
+}
+
+pub fn max_map_count() -> Finding {
+    let advice =
+        format!("Large templates may not map. Run `sudo sysctl vm.max_map_count={MAPPINGS}`.");
+    match fs::read_to_string("/proc/sys/vm/max_map_count").map(|it| it.trim().parse::<u64>()) {
+        Ok(Ok(count @ MAPPINGS..)) => Finding::ok(count.to_string()),
+        Ok(Ok(count)) => Finding::warn(count.to_string(), advice),
+        _ => Finding::warn("unreadable", "Mount /proc."),
+    }
+}
+
+pub fn open_files() -> Finding {
+    let wanted = 2 * FILES_PER_INSTANCE * Config::MAX_INSTANCES as u64;
+    match getrlimit(Resource::Nofile).maximum {
+        None => Finding::ok("unlimited"),
+        Some(limit) if limit >= wanted => Finding::ok(format!("up to {limit}")),
+        Some(limit) => Finding::warn(
+            format!("up to {limit}, or about {} instances", limit / FILES_PER_INSTANCE),
+            format!("Raise the hard limit (`ulimit -Hn`) to {wanted}, or lower --max-instances."),
+        ),
+    }
+}
+
+pub fn python() -> Finding {
+    let pythons = Runtime::available().into_iter().filter(|it| matches!(it, Runtime::Python(_)));
+    let names: Vec<String> = pythons.map(String::from).collect();
+    if names.is_empty() {
+        return Finding::warn(
+            "none that Lambda supports",
+            "Install python3 to run Python functions.",
+        );
+    }
+    Finding::ok(names.join(", "))
+}
+
+pub fn pip() -> Finding {
+    let version = |python| {
+        let mut pip = Command::new(python);
+        // `-m` imports from the working directory, which may be anybody's.
+        pip.args(["-m", "pip", "--version"]).current_dir("/").stdin(Stdio::null());
+        let output = pip.output().ok().filter(|output| output.status.success())?;
+        Some(String::from_utf8_lossy(&output.stdout).split(" from ").next()?.to_owned())
+    };
+    match ["python3", "/usr/bin/python3"].into_iter().find_map(version) {
+        Some(version) => Finding::ok(version),
+        None => Finding::warn("absent", "Install python3-pip: it fetches Python's Lambda client."),
+    }
+}
+
+pub fn data_dir(path: &Path) -> Finding {
+    let advice = "Choose another with --data-dir or QUICKMATCH_DATA_DIR.";
+    let inspect = || {
+        let path = std::path::absolute(path)?;
+        let nearest = path.ancestors().find(|it| it.exists()).unwrap_or(&path);
+        // The dot makes it an error for this to be a file.
+        access(nearest.join("."), Access::WRITE_OK | Access::EXEC_OK)?;
+        let disk = statvfs(nearest)?;
+        std::io::Result::Ok((disk.f_bavail.saturating_mul(disk.f_frsize), Presence::of(&path)?))
+    };
+    let (free, presence) = match inspect() {
+        Ok(found) => found,
+        Err(error) => return Finding::fail(format!("{}: {error}", path.display()), advice),
+    };
+    let server = match presence {
+        Presence::Running(access) => format!("served at {}", access.endpoint),
+        Presence::Stopped(_) | Presence::Never => "no server running".into(),
+    };
+    let detail = format!("{}: {} free, {server}", path.display(), HumanBytes(free));
+    if free < DISK { Finding::warn(detail, advice) } else { Finding::ok(detail) }
+}

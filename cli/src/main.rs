@@ -1,0 +1,74 @@
+//! The `quickmatch` command.
+//!
+//! This crate owns flags, progress and exit statuses. It trusts its user, but not what a function
+//! prints or a server says: that is escaped on its way to a terminal. Except to start a server, it
+//! reaches functions only through the HTTP API.
+
+mod client;
+mod data_dir;
+mod deploy;
+mod doctor;
+mod env;
+mod invoke;
+mod serve;
+mod terminal;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::data_dir::DataDir;
+
+/// Runs AWS Lambda functions in microVMs that start in milliseconds
+#[derive(Parser)]
+#[command(name = "quickmatch", version)]
+struct Options {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    data_dir: DataDir,
+    /// Print JSON
+    #[arg(long, global = true, display_order = 101)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the server
+    Serve(serve::Options),
+    /// Print the server's address and credentials, for `eval "$(quickmatch env)"`
+    Env,
+    /// Create a function from a folder or a zip, or replace one
+    Deploy(deploy::Options),
+    /// Call a function
+    Invoke(invoke::Options),
+    /// Check what this host has and lacks
+    Doctor,
+}
+
+fn main() -> ExitCode {
+    let Options { command, data_dir, json } = Options::parse();
+    let outcome = match command {
+        Command::Serve(options) => serve::run(options, &data_dir, json),
+        Command::Env => env::run(&data_dir, json),
+        Command::Deploy(options) => deploy::run(options, &data_dir, json),
+        Command::Invoke(options) => invoke::run(options, &data_dir, json),
+        Command::Doctor => doctor::run(&data_dir, json),
+    };
+    outcome.unwrap_or_else(|error| {
+        let message = format!("{error:#}");
+        if json {
+            _ = terminal::print_json(&serde_json::json!({"error": message}));
+        }
+        _ = writeln!(io::stderr(), "quickmatch: {}", terminal::escape(message.as_bytes()));
+        ExitCode::FAILURE
+    })
+}
+
+/// Property tests are seeded, so that a failure repeats.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

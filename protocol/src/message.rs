@@ -75,7 +75,7 @@ pub struct Attach<F> {
     pub state: F,
     /// What to do about the pages that an invocation uses.
     pub working_set: WorkingSet<F>,
-    /// Whether to track written pages, so that [`Request::Rewind`] works.
+    /// Whether [`Request::Rewind`] may follow.
     pub rewindable: bool,
     /// The same kind of carrier as the template was booted with.
     pub carrier: Carrier<F>,
@@ -128,7 +128,7 @@ pub enum Report<F> {
     Frozen,
     /// A blob that holds the encoded working set.
     Learnt(F),
-    /// Counts since the VMM became ready.
+    /// Counts over the VMM's life.
     Stats(Stats),
     /// How guest memory differs from the template.
     Verified(Difference),
@@ -153,6 +153,12 @@ pub struct Stats {
     pub rewound_pages: u64,
     /// Rewinds that had to drop KVM's translations.
     pub translation_drops: u64,
+    /// Microseconds from `Attach` until the guest could run, less any wait for prepopulation.
+    pub attach_us: u64,
+    /// Microseconds spent prepopulating, on whichever thread.
+    pub prepopulate_us: u64,
+    /// Microseconds spent in all rewinds.
+    pub rewind_us: u64,
 }
 
 /// The pages of a guest that are not its template's.

@@ -1,0 +1,166 @@
+//! What ties a clone to its template: rewinding to it, comparing with it, and learning for it.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use quickmatch_mmtemplate::{Observer, PageSet, Pagemap, Prefault, Prepopulate, Region, Wire};
+use quickmatch_protocol::{Carrier, Difference, Stats};
+
+use crate::Failure;
+use crate::host::{Attempt, HostError};
+use crate::machine::Machine;
+use crate::map::{self, PAGE};
+use crate::memory::{self, Memory};
+use crate::populator::Population;
+use crate::state::State;
+
+/// How many pages a clone may keep beyond twice its usual number, before a rewind frees them.
+const SLACK_PAGES: usize = 1024;
+
+/// A clone's record of its template.
+pub struct Instance {
+    state: State,
+    pagemap: Pagemap,
+    population: Population,
+    rewindable: bool,
+    /// The pages of RAM that are worth keeping private: the working set, or else the first run's.
+    usual: Option<PageSet>,
+    /// Present while the working set is being learnt.
+    observers: Option<Vec<Observer>>,
+    attached: Duration,
+    rewinding: Duration,
+    rewound_pages: u64,
+    translation_drops: u64,
+}
+
+impl Instance {
+    pub fn new(state: State, pagemap: Pagemap, population: Population, attached: Duration) -> Self {
+        Self {
+            state,
+            pagemap,
+            population,
+            rewindable: false,
+            usual: None,
+            observers: None,
+            attached,
+            rewinding: Duration::ZERO,
+            rewound_pages: 0,
+            translation_drops: 0,
+        }
+    }
+
+    pub fn allow_rewinds(&mut self, prefault: Option<Prefault>) {
+        self.rewindable = true;
+        self.usual = prefault.and_then(|Prefault { regions, policy, .. }| {
+            let ram = regions.into_iter().next()?;
+            Some(if policy == Prepopulate::Private {
+                ram.written.union(&ram.read)
+            } else {
+                ram.written
+            })
+        });
+    }
+
+    /// Starts to learn. A host that refuses an observer still teaches, with coarser pages.
+    pub fn learn(&mut self, memory: &Memory) {
+        self.observers = Some(memory.regions().iter().flat_map(Region::observe).collect());
+    }
+
+    /// Ends the learning, and gives the encoded working set.
+    pub fn learnt(&mut self, memory: &Memory) -> Result<Vec<u8>, Failure> {
+        let _observers = self.observers.take().ok_or(Failure::OutOfTurn("is not learning"))?;
+        let sets = memory.regions().iter().map(|region| region.working_set(&self.pagemap));
+        Ok(sets.collect::<io::Result<Vec<_>>>().to("read the working set")?.encode())
+    }
+
+    /// Puts `machine` back as it was attached, but for the pages that it has mapped.
+    pub fn rewind(
+        &mut self,
+        machine: &mut Machine,
+        carrier: Carrier<OwnedFd>,
+    ) -> Result<(), Failure> {
+        let start = Instant::now();
+        machine.reconnect(carrier)?;
+        if !self.rewindable {
+            return Err(Failure::OutOfTurn("was not attached to be rewound"));
+        }
+        self.population.finish()?;
+        machine.settle()?;
+
+        let ram = &machine.memory.regions()[0];
+        let tables = self.page_tables(ram);
+        let private = ram.private_pages(&self.pagemap).to("find the written pages")?;
+        let changed = self.rewind_ram(ram, &private, tables.clone()).to("rewind RAM")?;
+        match tables {
+            Some(tables) if !private.overlaps(tables.clone()) => {}
+            // The guest may have mapped a page and unmapped it again, with no flush yet.
+            Some(tables) if !changed.overlaps(tables.clone()) => {
+                machine.vcpu.flush_tlb(&self.state.vcpu)?;
+            }
+            // Shadow page tables do not follow the VMM's writes to the guest's.
+            _ => {
+                machine.vm.drop_translations()?;
+                self.translation_drops += 1;
+            }
+        }
+        machine.restore(&self.state)?;
+        self.rewinding += start.elapsed();
+        Ok(())
+    }
+
+    /// The pages of RAM that the template said may be page tables.
+    fn page_tables(&self, ram: &Region) -> Option<Range<u32>> {
+        let page = |address| (map::ram_offset(address) / PAGE).min(ram.pages().into()) as u32;
+        let tables = self.state.devices.page_tables()?;
+        Some(page(tables.start)..page(tables.end)).filter(|tables| !tables.is_empty())
+    }
+
+    /// Only a private page can differ, whoever wrote it, so no dirty log is needed. Gives the pages
+    /// that were copied back, which include every one of `tables` that had changed.
+    fn rewind_ram(
+        &mut self,
+        ram: &Region,
+        private: &PageSet,
+        tables: Option<Range<u32>>,
+    ) -> io::Result<PageSet> {
+        let usual = self.usual.get_or_insert_with(|| private.clone());
+        // One large request must not make every later rewind dear.
+        let changed = if private.len() > 2 * usual.len() + SLACK_PAGES {
+            let surplus = private.difference(usual).difference(&tables.into_iter().collect());
+            ram.discard(&surplus)?;
+            self.rewound_pages += surplus.len() as u64;
+            ram.rewind(&private.difference(&surplus))?
+        } else {
+            ram.rewind(private)?
+        };
+        self.rewound_pages += changed.len() as u64;
+        Ok(changed)
+    }
+
+    /// Adds the clone's own counts to `stats`.
+    pub fn count(&mut self, stats: Stats) -> Result<Stats, HostError> {
+        Ok(Stats {
+            rewound_pages: self.rewound_pages,
+            translation_drops: self.translation_drops,
+            attach_us: self.attached.as_micros() as u64,
+            prepopulate_us: self.population.finish()?.as_micros() as u64,
+            rewind_us: self.rewinding.as_micros() as u64,
+            ..stats
+        })
+    }
+}
+
+/// Compares every byte of RAM and of the images with the template.
+pub fn verify(memory: &Memory) -> Result<Difference, HostError> {
+    let mut difference = Difference::default();
+    for (index, region) in memory.regions().iter().enumerate() {
+        let pages = region.verify().to("compare memory with the template")?;
+        let number = |page| memory::address(index, u64::from(page) * PAGE) / PAGE;
+        let room = Difference::MAX_LISTED - difference.pages.len();
+        difference.pages.extend(pages.pages().take(room).map(number));
+        difference.count += pages.len() as u64;
+    }
+    Ok(difference)
+}

@@ -1,0 +1,176 @@
+//! A KVM VM: its memory slots and interrupt controllers.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use kvm_bindings::{
+    KVM_CAP_PMU_CAPABILITY, KVM_MEM_READONLY, KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap,
+    kvm_irqchip, kvm_userspace_memory_region,
+};
+use kvm_ioctls::{Kvm, VmFd};
+use serde::{Deserialize, Serialize};
+
+use super::Vcpu;
+use crate::host::{Attempt, HostError};
+use crate::map::{KVM_TSS, PAGE, RESET_PAGE};
+
+/// A page whose reset vector holds `out 0x80, al`.
+#[repr(align(4096))]
+struct ResetPage([u8; PAGE as usize]);
+
+static RESET: ResetPage = {
+    let mut page = [0; PAGE as usize];
+    (page[0xff0], page[0xff1]) = (0xe6, 0x80);
+    ResetPage(page)
+};
+
+/// Host memory that a guest sees at some address.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot(kvm_userspace_memory_region);
+
+/// The state of the PICs, the IOAPIC and the paravirtual clock.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ChipState {
+    chips: [kvm_irqchip; 3],
+    clock_ns: u64,
+}
+
+/// A VM.
+pub struct Vm {
+    kvm: Kvm,
+    fd: Arc<VmFd>,
+    next_slot: u32,
+}
+
+impl Vm {
+    const RESET_SLOT: u32 = 0;
+
+    /// An empty VM. Add what slots you can before [`Self::add_vcpu`], after which they cost more.
+    pub fn new() -> Result<Self, HostError> {
+        let kvm = Kvm::new().to("open /dev/kvm")?;
+        let fd = loop {
+            match kvm.create_vm() {
+                Err(error) if error.errno() == libc::EINTR => {}
+                other => break other.to("create a VM")?,
+            }
+        };
+        // Performance counters would be one more thing that outlives a rewind.
+        if fd.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
+            let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+            fd.enable_cap(&kvm_enable_cap {
+                cap: KVM_CAP_PMU_CAPABILITY,
+                args,
+                ..Default::default()
+            })
+            .to("hide performance counters")?;
+        }
+        fd.set_tss_address(KVM_TSS as usize).to("place KVM's TSS")?;
+        Ok(Self { kvm, fd: Arc::new(fd), next_slot: Self::RESET_SLOT + 1 })
+    }
+
+    /// Makes the interrupt controllers and the vCPU, and runs one instruction on it: the first run
+    /// starts KVM's worker task and fills its caches, which no invocation should wait for.
+    pub fn add_vcpu(&self) -> Result<Vcpu, HostError> {
+        self.with_reset_page(|| {
+            self.fd.create_irq_chip().to("create the interrupt controllers")?;
+            let mut vcpu = Vcpu::new(&self.kvm, &self.fd)?;
+            vcpu.warm_up()?;
+            Ok(vcpu)
+        })
+    }
+
+    /// Makes KVM forget every translation, as it does whenever a slot is deleted.
+    pub fn drop_translations(&self) -> Result<(), HostError> {
+        self.with_reset_page(|| Ok(()))
+    }
+
+    fn with_reset_page<T>(
+        &self,
+        body: impl FnOnce() -> Result<T, HostError>,
+    ) -> Result<T, HostError> {
+        let slot = Slot(kvm_userspace_memory_region {
+            slot: Self::RESET_SLOT,
+            flags: KVM_MEM_READONLY,
+            guest_phys_addr: RESET_PAGE,
+            memory_size: PAGE,
+            userspace_addr: RESET.0.as_ptr() as u64,
+        });
+        self.set(slot)?;
+        let result = body()?;
+        self.remove(slot)?;
+        Ok(result)
+    }
+
+    /// Shows the guest `len` bytes of `host` at `address`.
+    ///
+    /// # Safety
+    ///
+    /// Whenever the vCPU runs, the bytes must still be set aside for this guest.
+    pub unsafe fn add(&mut self, address: u64, host: *mut u8, len: u64) -> Result<Slot, HostError> {
+        let slot = Slot(kvm_userspace_memory_region {
+            slot: self.next_slot,
+            flags: 0,
+            guest_phys_addr: address,
+            memory_size: len,
+            userspace_addr: host as u64,
+        });
+        self.next_slot += 1;
+        self.set(slot).map(|()| slot)
+    }
+
+    /// Takes a slot away from the guest.
+    pub fn remove(&self, slot: Slot) -> Result<(), HostError> {
+        self.set(Slot(kvm_userspace_memory_region { memory_size: 0, ..slot.0 }))
+    }
+
+    fn set(&self, slot: Slot) -> Result<(), HostError> {
+        // SAFETY: a `Slot` is either the static, read-only reset page, or comes from `add`, whose
+        // caller vouches for the memory.
+        unsafe { self.fd.set_user_memory_region(slot.0) }.to("set a memory slot")
+    }
+
+    /// A device's interrupt line.
+    pub fn irq(&self, line: u32) -> Irq {
+        Irq { vm: Arc::clone(&self.fd), line }
+    }
+
+    /// Reads the state that belongs to no vCPU.
+    pub fn save(&self) -> Result<ChipState, HostError> {
+        let mut chips = [0, 1, 2].map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
+        for chip in &mut chips {
+            self.fd.get_irqchip(chip).to("save an interrupt controller")?;
+        }
+        Ok(ChipState { chips, clock_ns: self.fd.get_clock().to("save the clock")?.clock })
+    }
+
+    /// Writes that state back. The clock is dear to set, and is left alone unless the guest uses it.
+    pub fn restore(&self, state: &ChipState, clock_used: bool) -> Result<(), HostError> {
+        for (chip_id, chip) in (0..).zip(state.chips) {
+            let chip = kvm_irqchip { chip_id, ..chip };
+            self.fd.set_irqchip(&chip).to("restore an interrupt controller")?;
+        }
+        if clock_used {
+            let clock = kvm_clock_data { clock: state.clock_ns, ..Default::default() };
+            self.fd.set_clock(&clock).to("restore the clock")?;
+        }
+        Ok(())
+    }
+}
+
+/// An edge-triggered interrupt line. Unlike an irqfd it costs nothing to set up.
+#[derive(Clone)]
+pub struct Irq {
+    vm: Arc<VmFd>,
+    line: u32,
+}
+
+impl Irq {
+    /// Sends one edge.
+    pub fn raise(&self) -> Result<(), HostError> {
+        [true, false]
+            .into_iter()
+            .try_for_each(|level| self.vm.set_irq_line(self.line, level))
+            .to("raise an interrupt")
+    }
+}

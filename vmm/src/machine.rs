@@ -1,0 +1,299 @@
+//! A VM that has a guest, and the loop that runs it.
+//!
+//! One thread does everything: it runs the vCPU, serves its exits, and sleeps on the sockets while
+//! the guest is parked. So input reaches a parked guest by one wake-up.
+
+use std::mem::take;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use kvm_ioctls::VcpuExit;
+use quickmatch_abi::rings::DRAIN_INTERVAL_MS;
+use quickmatch_protocol as protocol;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+
+use crate::Failure;
+use crate::devices::virtio::{Device, Vsock};
+use crate::devices::{Bus, Carrier, Fault, Park};
+use crate::host::{Attempt, HostError};
+use crate::kvm::{Vcpu, Vm};
+use crate::memory::Memory;
+use crate::state::{State, StateError};
+
+/// How long a guest that has asked for work gets to park, so that its clones start parked.
+const PARK_GRACE: Duration = Duration::from_millis(50);
+
+/// More exits than one instruction can need. KVM ends a string instruction after 1,024 rounds.
+const MAX_SETTLING_EXITS: usize = 1 << 14;
+
+/// Whether the host lets the guest run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Gate {
+    Open,
+    /// Not until the channel has input.
+    Held,
+    /// No, and what is in its ring is on the way out.
+    Draining,
+    Shut,
+}
+
+/// Why [`Machine::run`] returned.
+pub enum Pause {
+    /// The control socket may have something.
+    Requests,
+    /// The guest has asked to end, and all its output has been sent.
+    Exited,
+}
+
+/// What the thread does next.
+enum Next {
+    Run,
+    /// Sleeps on the carrier's sockets.
+    Wait(Park),
+}
+
+/// A VM.
+pub struct Machine {
+    pub vcpu: Vcpu,
+    pub vm: Vm,
+    bus: Bus,
+    /// Last, since all of the above point into it.
+    pub memory: Memory,
+    gate: Gate,
+    /// Work that signals have announced.
+    check_control: bool,
+    check_carrier: bool,
+    pub exits: u64,
+}
+
+impl Machine {
+    pub fn new(vm: Vm, vcpu: Vcpu, bus: Bus, memory: Memory) -> Self {
+        let gate = Gate::Open;
+        Self { vcpu, vm, bus, memory, gate, check_control: true, check_carrier: false, exits: 0 }
+    }
+
+    /// Runs the guest whenever it may run, until something else needs doing.
+    pub fn run(&mut self, control: BorrowedFd<'_>) -> Result<Pause, Fault> {
+        loop {
+            self.take_kicks();
+            if take(&mut self.check_control) {
+                return Ok(Pause::Requests);
+            }
+            match self.next()? {
+                Next::Run => self.enter()?,
+                Next::Wait(_) if self.bus.reset && self.gate == Gate::Shut => {
+                    return Ok(Pause::Exited);
+                }
+                Next::Wait(park) => self.wait(Some(control), park)?,
+            }
+        }
+    }
+
+    fn take_kicks(&mut self) {
+        let kicked = self.vcpu.kicks.take();
+        self.check_control |= kicked.io;
+        self.check_carrier |= match self.bus.carrier {
+            Carrier::Rings(_) => kicked.alarm,
+            Carrier::Vsock(_) => kicked.io,
+        };
+    }
+
+    /// Moves the channel along, and decides whether the guest runs.
+    fn next(&mut self) -> Result<Next, Fault> {
+        let news = take(&mut self.check_carrier);
+        match (&mut self.bus.carrier, self.gate) {
+            (Carrier::Rings(rings), Gate::Open) => {
+                if news {
+                    rings.send()?;
+                    rings.receive();
+                    rings.deliver()?;
+                }
+                match rings.park()? {
+                    _ if !rings.is_open() => self.gate = Gate::Shut,
+                    Some(park) => return Ok(Next::Wait(park)),
+                    None => return Ok(Next::Run),
+                }
+            }
+            (Carrier::Rings(rings), Gate::Held) => {
+                if rings.receive() {
+                    rings.deliver()?;
+                    self.gate = Gate::Open;
+                    return self.next();
+                }
+            }
+            (Carrier::Rings(rings), Gate::Draining) => {
+                rings.send()?;
+                if !rings.is_congested() {
+                    // A guest that has ended keeps its channel until the server has been told why.
+                    if !self.bus.reset {
+                        rings.connect(None);
+                    }
+                    self.gate = Gate::Shut;
+                }
+            }
+            (Carrier::Vsock(vsock), Gate::Open) => {
+                if news {
+                    vsock.process(None)?;
+                }
+                return Ok(Next::Run);
+            }
+            (Carrier::Vsock(vsock), Gate::Draining) => {
+                vsock.device.reset();
+                self.gate = Gate::Shut;
+            }
+            (Carrier::Vsock(_), Gate::Held) | (_, Gate::Shut) => {}
+        }
+        Ok(Next::Wait(Park::Forever))
+    }
+
+    fn wait(&mut self, control: Option<BorrowedFd<'_>>, park: Park) -> Result<(), HostError> {
+        let mut fds = Vec::with_capacity(2);
+        match (&self.bus.carrier, self.gate) {
+            (Carrier::Rings(rings), gate @ (Gate::Open | Gate::Held | Gate::Draining)) => {
+                fds.extend(rings.interest(gate != Gate::Draining, gate != Gate::Held));
+            }
+            (Carrier::Vsock(vsock), Gate::Held) => fds.extend(vsock.device.input()),
+            _ => {}
+        }
+        let carrier_fds = fds.len();
+        fds.extend(control.map(|control| PollFd::from_borrowed_fd(control, PollFlags::IN)));
+        let timeout = match park {
+            Park::Until(time) => {
+                Timespec::try_from(time.saturating_duration_since(Instant::now())).ok()
+            }
+            Park::Forever => None,
+        };
+        match rustix::event::poll(&mut fds, timeout.as_ref()) {
+            Err(Errno::INTR) => return Ok(()),
+            other => other.to("wait for input")?,
+        };
+        let (carrier, control) = fds.split_at(carrier_fds);
+        let ready = |fds: &[PollFd<'_>]| fds.iter().any(|fd| !fd.revents().is_empty());
+        self.check_control |= ready(control);
+        // A request comes first, as it may replace or freeze the channel.
+        if ready(carrier) && !ready(control) {
+            match &mut self.bus.carrier {
+                Carrier::Rings(rings) if self.gate == Gate::Open => _ = rings.receive(),
+                Carrier::Rings(_) => {}
+                Carrier::Vsock(_) => (self.gate, self.check_carrier) = (Gate::Open, true),
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the vCPU until its next exit, and serves that.
+    fn enter(&mut self) -> Result<(), Fault> {
+        if let Carrier::Rings(_) = self.bus.carrier {
+            self.vcpu.kicks.ring_within(Duration::from_millis(DRAIN_INTERVAL_MS))?;
+        }
+        let Some(exit) = self.vcpu.run()? else { return Ok(()) };
+        self.exits += 1;
+        let served = serve(&mut self.bus, exit);
+        if self.bus.reset {
+            self.gate = Gate::Draining;
+        }
+        served.map_err(|fault| self.post_mortem(fault))
+    }
+
+    /// Sends what a failed guest had written, and notes where it was.
+    fn post_mortem(&mut self, mut fault: Fault) -> Fault {
+        if let Carrier::Rings(rings) = &mut self.bus.carrier {
+            // The first fault is the one to report.
+            let _ = rings.send();
+        }
+        if let (Fault::Unrunnable { rip, .. }, Ok(regs)) = (&mut fault, self.vcpu.fd().get_regs()) {
+            *rip = regs.rip;
+        }
+        fault
+    }
+
+    /// Finishes the instruction in progress, which may write to memory.
+    pub fn settle(&mut self) -> Result<(), Fault> {
+        for _ in 0..MAX_SETTLING_EXITS {
+            match self.vcpu.settle()? {
+                Some(exit) => serve(&mut self.bus, exit)?,
+                None => return Ok(()),
+            }
+        }
+        Err(Fault::Unsettled)
+    }
+
+    /// Holds the guest until the channel has more than its first `written` bytes.
+    pub fn freeze(&mut self, written: u64) -> Result<(), HostError> {
+        let overtaken = match &mut self.bus.carrier {
+            Carrier::Rings(rings) => rings.skip_to(written),
+            Carrier::Vsock(_) => false,
+        };
+        if self.gate == Gate::Open && !overtaken {
+            self.gate = Gate::Held;
+            self.vcpu.stop_timer()?;
+        }
+        Ok(())
+    }
+
+    /// Stops the guest, and starts to send what it has written.
+    pub fn drain(&mut self) -> Result<(), HostError> {
+        self.gate = Gate::Draining;
+        self.vcpu.stop_timer()
+    }
+
+    /// Stops the guest for good, and saves everything but its memory.
+    pub fn save(&mut self) -> Result<State, Fault> {
+        let deadline = Instant::now() + PARK_GRACE;
+        while matches!(self.bus.carrier, Carrier::Rings(_)) && Instant::now() < deadline {
+            self.take_kicks();
+            match self.next()? {
+                Next::Run => self.enter()?,
+                Next::Wait(Park::Until(time)) => {
+                    self.wait(None, Park::Until(time.min(deadline)))?
+                }
+                Next::Wait(Park::Forever) => break,
+            }
+        }
+        self.gate = Gate::Shut;
+        self.settle()?;
+        self.vcpu.stop_timer()?;
+        Ok(State {
+            regions: self.memory.sizes(),
+            vcpu: self.vcpu.save()?,
+            chips: self.vm.save()?,
+            devices: self.bus.save(),
+        })
+    }
+
+    /// Puts a new or settled machine in `state`, where it waits for input.
+    pub fn restore(&mut self, state: &State) -> Result<(), Failure> {
+        self.vcpu.restore(&state.vcpu)?;
+        self.vm.restore(&state.chips, state.vcpu.uses_kvm_clock())?;
+        self.bus.restore(&state.devices)?;
+        self.gate = Gate::Held;
+        Ok(())
+    }
+
+    /// Replaces the host's end of the channel.
+    pub fn reconnect(&mut self, carrier: protocol::Carrier<OwnedFd>) -> Result<(), Failure> {
+        match (&mut self.bus.carrier, carrier) {
+            (Carrier::Rings(rings), protocol::Carrier::Rings(channel)) => {
+                rings.connect(Some(channel));
+            }
+            (Carrier::Vsock(vsock), protocol::Carrier::Vsock(listener)) => {
+                vsock.device = Vsock::new(listener)?;
+            }
+            _ => return Err(StateError::Mismatch("kind of carrier").into()),
+        }
+        Ok(())
+    }
+}
+
+fn serve(bus: &mut Bus, exit: VcpuExit<'_>) -> Result<(), Fault> {
+    match exit {
+        VcpuExit::IoOut(port, data) => bus.port_write(port, data)?,
+        VcpuExit::IoIn(port, data) => bus.port_read(port, data),
+        VcpuExit::MmioWrite(address, data) => bus.mmio_write(address, data)?,
+        VcpuExit::MmioRead(address, data) => bus.mmio_read(address, data),
+        VcpuExit::Shutdown => return Err(Fault::Shutdown),
+        exit => return Err(Fault::Unrunnable { exit: format!("{exit:?}"), rip: 0 }),
+    }
+    Ok(())
+}

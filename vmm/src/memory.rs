@@ -1,0 +1,223 @@
+//! Guest memory: regions of this process's addresses, and the slots through which KVM sees them.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use quickmatch_mmtemplate::{AttachError, Layout, MAX_WIRE_BYTES, Region, Wire};
+use quickmatch_protocol::{self as protocol, blob};
+use rustix::fs::MemfdFlags;
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
+use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+
+use crate::host::{Attempt, HostError};
+use crate::kvm::{Slot, Vm};
+use crate::map::{self, MAX_IMAGES, MIB, PAGE, PMEM_ALIGN, PMEM_START, PMEM_STRIDE, RAM_SIZES};
+
+/// RAM, as devices reach it. It must not outlive the [`Memory`] that gave it.
+pub type Ram = GuestMemoryMmap;
+
+/// How much of RAM, of the runtime image and of the code image has a slot before a function is
+/// known. Slots cost about 2.5 KiB of kernel memory for each MiB, used or not.
+const PREPARED: [u64; 3] = [quickmatch_abi::ram_mib(128) as u64 * MIB, 128 * MIB, 8 * MIB];
+
+/// Why a guest cannot have the memory that was asked for.
+#[derive(Debug, thiserror::Error)]
+pub enum MemoryError {
+    #[error("{0} bytes of RAM is not from 2 MiB to 11 GiB")]
+    RamSize(u64),
+    #[error("{0} images are over the limit of {MAX_IMAGES}")]
+    TooManyImages(usize),
+    #[error(transparent)]
+    Attach(#[from] AttachError),
+    #[error(transparent)]
+    Host(#[from] HostError),
+}
+
+/// Addresses for regions, with slots over the part that a usual function needs.
+pub struct Reservation {
+    regions: Vec<Region>,
+    ram_slot: Slot,
+}
+
+/// RAM as region 0, then the images.
+#[derive(Clone)]
+pub struct Memory {
+    regions: Arc<[Region]>,
+    /// How many of the regions the guest is told of.
+    count: usize,
+}
+
+impl Reservation {
+    pub fn new(vm: &mut Vm) -> Result<Self, HostError> {
+        let regions = (0..PREPARED.len()).map(reserve).collect::<Result<Vec<_>, _>>()?;
+        let ram_slot = show(vm, &regions, 0, 0..PREPARED[0])?;
+        for (index, len) in PREPARED.into_iter().enumerate().skip(1) {
+            show(vm, &regions, index, 0..len)?;
+        }
+        Ok(Self { regions, ram_slot })
+    }
+
+    /// Memory for a new guest: `images`, and zeros in a file that is also given.
+    pub fn boot(
+        self,
+        vm: &mut Vm,
+        ram_size: u64,
+        images: protocol::Memory<OwnedFd>,
+    ) -> Result<(Memory, OwnedFd), MemoryError> {
+        let pages = u32::try_from(ram_size / PAGE).or(Err(MemoryError::RamSize(ram_size)))?;
+        let mut layouts = layouts(&images)?;
+        layouts.insert(0, Layout { pages, extents: Vec::new() });
+        let memory = self.fill(vm, layouts, images.segments, false)?;
+        let share = || -> io::Result<OwnedFd> {
+            let file = rustix::fs::memfd_create("quickmatch-ram", MemfdFlags::CLOEXEC)?;
+            rustix::fs::ftruncate(&file, ram_size)?;
+            let (start, access) = (memory.regions[0].as_ptr(), ProtFlags::READ | ProtFlags::WRITE);
+            let flags = MapFlags::SHARED | MapFlags::FIXED;
+            // SAFETY: this replaces the zeros of a region that nothing has used, and the region
+            // still unmaps its addresses.
+            unsafe { rustix::mm::mmap(start.cast(), ram_size as usize, access, flags, &file, 0) }?;
+            Ok(file)
+        };
+        let file = share().to("make the guest's RAM")?;
+        Ok((memory, file))
+    }
+
+    /// Memory for a clone. With `copy_images` the guest could write to its own copy of an image.
+    pub fn attach(
+        self,
+        vm: &mut Vm,
+        template: protocol::Memory<OwnedFd>,
+        copy_images: bool,
+    ) -> Result<Memory, MemoryError> {
+        self.fill(vm, layouts(&template)?, template.segments, copy_images)
+    }
+
+    fn fill(
+        self,
+        vm: &mut Vm,
+        layouts: Vec<Layout>,
+        segments: Vec<OwnedFd>,
+        copy_images: bool,
+    ) -> Result<Memory, MemoryError> {
+        let Self { mut regions, ram_slot } = self;
+        let ram_size = layouts.first().map_or(0, |ram| u64::from(ram.pages) * PAGE);
+        if !RAM_SIZES.contains(&ram_size) {
+            return Err(MemoryError::RamSize(ram_size));
+        }
+        let count = layouts.len();
+        if count - 1 > MAX_IMAGES {
+            return Err(MemoryError::TooManyImages(count - 1));
+        }
+        let segments = Arc::from(segments);
+        // An unused reservation must stay, under its slot, so it becomes an image of no pages.
+        let layouts = layouts.into_iter().chain(std::iter::repeat(Layout::default()));
+        for (index, layout) in layouts.take(count.max(PREPARED.len())).enumerate() {
+            if index == regions.len() {
+                regions.push(reserve(index)?);
+            }
+            regions[index].attach(layout, Arc::clone(&segments))?;
+            let prepared = PREPARED.get(index).copied().unwrap_or(0);
+            let len = size(&regions[index]);
+            if index > 0 {
+                protect(&regions[index], len, copy_images)?;
+                let len = len.next_multiple_of(PMEM_ALIGN);
+                if len > prepared {
+                    show(vm, &regions, index, prepared..len)?;
+                }
+                continue;
+            }
+            // A slot longer than RAM would be memory that no rewind reaches.
+            let shown = if len < prepared { vm.remove(ram_slot).map(|()| 0)? } else { prepared };
+            for piece in map::ram_pieces(shown..len) {
+                show(vm, &regions, index, piece)?;
+            }
+        }
+        Ok(Memory { regions: regions.into(), count })
+    }
+}
+
+impl Memory {
+    /// RAM, then each image.
+    pub fn regions(&self) -> &[Region] {
+        &self.regions[..self.count]
+    }
+
+    /// The size of each region, in bytes.
+    pub fn sizes(&self) -> Vec<u64> {
+        self.regions().iter().map(size).collect()
+    }
+
+    /// The addresses of each image, padded with zeros to the alignment that guests expect.
+    pub fn images(&self) -> Vec<Range<u64>> {
+        let images = self.regions().iter().enumerate().skip(1);
+        let end = |region| size(region).next_multiple_of(PMEM_ALIGN);
+        images.map(|(index, region)| address(index, 0)..address(index, end(region))).collect()
+    }
+
+    pub fn ram(&self) -> Result<Ram, HostError> {
+        let ram = &self.regions[0];
+        let piece = |piece: Range<u64>| {
+            let start = ram.as_ptr().wrapping_add(piece.start as usize);
+            let (len, access) = (piece.end - piece.start, libc::PROT_READ | libc::PROT_WRITE);
+            // SAFETY: the piece lies in the region, and a machine drops its memory after its devices.
+            let mapping = unsafe { MmapRegion::build_raw(start, len as usize, access, 0) }.ok()?;
+            GuestRegionMmap::new(mapping, GuestAddress(address(0, piece.start)))
+        };
+        let pieces = map::ram_pieces(0..size(ram)).map(piece).collect::<Option<_>>();
+        (pieces.and_then(|pieces| Ram::from_regions(pieces).ok()))
+            .ok_or(io::ErrorKind::InvalidInput)
+            .to("describe the guest's RAM")
+    }
+}
+
+/// The guest-physical address of the byte at `offset` in a region.
+pub fn address(region: usize, offset: u64) -> u64 {
+    match region.checked_sub(1) {
+        None => map::ram_address(offset),
+        Some(image) => PMEM_START + image as u64 * PMEM_STRIDE + offset,
+    }
+}
+
+fn size(region: &Region) -> u64 {
+    u64::from(region.pages()) * PAGE
+}
+
+fn layouts(memory: &protocol::Memory<OwnedFd>) -> Result<Vec<Layout>, HostError> {
+    let bytes = blob::read(&memory.layout, MAX_WIRE_BYTES);
+    bytes.and_then(|bytes| Wire::decode(&bytes)).to("read the memory layout")
+}
+
+fn reserve(index: usize) -> Result<Region, HostError> {
+    let len = if index == 0 { *RAM_SIZES.end() } else { PMEM_STRIDE };
+    let region = Region::reserve((len / PAGE) as u32).to("reserve addresses")?;
+    if index > 0 {
+        protect(&region, len, false)?;
+    }
+    Ok(region)
+}
+
+/// Images are guarded by the host's page tables and not by a read-only slot, whose flag could not
+/// be changed in time for a start that wants to copy them.
+fn protect(region: &Region, len: u64, writable: bool) -> Result<(), HostError> {
+    let mut access = MprotectFlags::READ;
+    access.set(MprotectFlags::WRITE, writable);
+    // SAFETY: the bytes lie in the region's reservation, and the VMM never writes to an image.
+    unsafe { rustix::mm::mprotect(region.as_ptr().cast(), len as usize, access) }
+        .to("protect an image")
+}
+
+/// Adds a slot for `offsets` of a region. They lie in its reservation, on one side of the hole.
+fn show(
+    vm: &mut Vm,
+    regions: &[Region],
+    index: usize,
+    offsets: Range<u64>,
+) -> Result<Slot, HostError> {
+    let start = regions[index].as_ptr().wrapping_add(offsets.start as usize);
+    // SAFETY: regions keep their addresses, and are dropped only when the vCPU will not run again.
+    unsafe { vm.add(address(index, offsets.start), start, offsets.end - offsets.start) }
+}

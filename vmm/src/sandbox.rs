@@ -1,0 +1,119 @@
+//! A VM with no guest yet: everything that can be done before the function is known.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use quickmatch_mmtemplate::{MAX_WIRE_BYTES, Pagemap, Prefault, Prepopulate, Wire};
+use quickmatch_protocol::{Attach, Boot, Carrier, WorkingSet, blob};
+
+use crate::Failure;
+use crate::boot::{self, MAX_KERNEL};
+use crate::devices::Bus;
+use crate::host::{Attempt, HostError};
+use crate::instance::Instance;
+use crate::kvm::{Vcpu, Vm};
+use crate::machine::Machine;
+use crate::map::{self, MIB, PAGE};
+use crate::memory::{self, Memory, Reservation};
+use crate::populator::{Job, Population, Populator};
+use crate::state::{MAX_STATE, State, StateError};
+
+/// A VM that is ready to boot or to become a clone.
+pub struct Sandbox {
+    vcpu: Vcpu,
+    vm: Vm,
+    reservation: Reservation,
+    pagemap: Pagemap,
+    populator: Populator,
+    console: File,
+}
+
+impl Sandbox {
+    /// The calling thread becomes the vCPU's.
+    pub fn new(console: File) -> Result<Self, HostError> {
+        let mut vm = Vm::new()?;
+        let reservation = Reservation::new(&mut vm)?;
+        let vcpu = vm.add_vcpu()?;
+        let pagemap = Pagemap::open().to("open /proc/self/pagemap")?;
+        Ok(Self { vcpu, vm, reservation, pagemap, populator: Populator::spawn()?, console })
+    }
+
+    /// Gives a machine at its kernel's entry, and the file that holds its RAM.
+    pub fn boot(self, boot: Boot<OwnedFd>) -> Result<(Machine, OwnedFd), Failure> {
+        let Self { vcpu, mut vm, reservation, console, .. } = self;
+        let kernel = blob::read(&boot.kernel, MAX_KERNEL).to("read the kernel")?;
+        let (memory, file) =
+            reservation.boot(&mut vm, u64::from(boot.ram_mib) * MIB, boot.images)?;
+        let bus = bus(&vm, &memory, boot.carrier, console)?;
+        boot::load(&memory.ram()?, &vcpu, &kernel, &bus.cmdline())?;
+        Ok((Machine::new(vm, vcpu, bus, memory), file))
+    }
+
+    /// Gives a machine in its template's state, and what ties it to that template.
+    pub fn attach(self, attach: Attach<OwnedFd>) -> Result<(Machine, Instance), Failure> {
+        let start = Instant::now();
+        let Self { vcpu, mut vm, reservation, pagemap, populator, console } = self;
+        let prefault = match &attach.working_set {
+            WorkingSet::Prepopulate(pages) => {
+                let bytes = blob::read(pages, MAX_WIRE_BYTES);
+                Some(bytes.and_then(|bytes| Prefault::decode(&bytes)).to("read the working set")?)
+            }
+            WorkingSet::Learn | WorkingSet::Ignore => None,
+        };
+        // Writable images would have to be searched by every rewind.
+        let copy_images = !attach.rewindable
+            && prefault.as_ref().is_some_and(|prefault| prefault.policy == Prepopulate::Private);
+        let memory = reservation.attach(&mut vm, attach.memory, copy_images)?;
+
+        // A second thread starts as early as it can, and works while the state is restored.
+        let populating = Instant::now();
+        let mut population = match prefault.clone() {
+            Some(prefault) => {
+                populator.start(Job { memory: memory.clone(), prefault, copy_images })?
+            }
+            None => Population::default(),
+        };
+        let populated = populating.elapsed();
+
+        let state = State::decode(&blob::read(&attach.state, MAX_STATE).to("read the state")?)?;
+        if state.regions != memory.sizes() {
+            return Err(StateError::Mismatch("size of memory").into());
+        }
+        let bus = bus(&vm, &memory, attach.carrier, console)?;
+        let mut machine = Machine::new(vm, vcpu, bus, memory);
+        machine.restore(&state)?;
+        let attached = start.elapsed().saturating_sub(populated);
+
+        if let Some(prefault) = prefault.as_ref().filter(|_| machine.vcpu.can_pre_fault()) {
+            // KVM can map a page writable only once it is this process's own.
+            population.finish()?;
+            pre_fault(&mut machine, prefault)?;
+        }
+        let mut instance = Instance::new(state, pagemap, population, attached);
+        if attach.rewindable {
+            instance.allow_rewinds(prefault);
+        }
+        if let WorkingSet::Learn = attach.working_set {
+            instance.learn(&machine.memory);
+        }
+        Ok((machine, instance))
+    }
+}
+
+fn bus(vm: &Vm, memory: &Memory, carrier: Carrier<OwnedFd>, console: File) -> Result<Bus, Failure> {
+    Ok(Bus::new(vm, &memory.ram()?, &memory.images(), carrier, console)?)
+}
+
+fn pre_fault(machine: &mut Machine, prefault: &Prefault) -> Result<(), HostError> {
+    for (region, hot) in prefault.regions.iter().enumerate().take(machine.memory.regions().len()) {
+        for run in hot.read.union(&hot.written).runs() {
+            // Only RAM has a hole, but to split an image's run there does no harm.
+            for piece in map::ram_pieces(u64::from(run.start) * PAGE..u64::from(run.end) * PAGE) {
+                let start = memory::address(region, piece.start);
+                machine.vcpu.pre_fault(start..start + (piece.end - piece.start))?;
+            }
+        }
+    }
+    Ok(())
+}

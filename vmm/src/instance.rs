@@ -89,23 +89,22 @@ impl Instance {
         self.population.finish()?;
         machine.settle()?;
 
-        let ram = &machine.memory.regions()[0];
+        let memory = machine.memory.clone();
+        let ram = &memory.regions()[0];
         let tables = self.page_tables(ram);
         let private = ram.private_pages(&self.pagemap).to("find the written pages")?;
-        let changed = self.rewind_ram(ram, &private, tables.clone()).to("rewind RAM")?;
-        match tables {
-            Some(tables) if !private.overlaps(tables.clone()) => {}
-            // The guest may have mapped a page and unmapped it again, with no flush yet.
-            Some(tables) if !changed.overlaps(tables.clone()) => {
-                machine.vcpu.flush_tlb(&self.state.vcpu)?;
-            }
-            // Shadow page tables do not follow the VMM's writes to the guest's.
-            _ => {
-                machine.vm.drop_translations()?;
-                self.translation_drops += 1;
-            }
+        // Even tables that look the same may have held a mapping that was never flushed.
+        if tables.clone().is_some_and(|tables| private.overlaps(tables)) {
+            machine.vcpu.flush_tlb(&self.state.vcpu)?;
         }
+        // This comes before memory, as an MSR can tell KVM to keep writing to a page.
         machine.restore(&self.state)?;
+        let changed = self.rewind_ram(ram, &private, tables.clone()).to("rewind RAM")?;
+        // Shadow page tables do not follow the VMM's writes to the guest's.
+        if tables.is_none_or(|tables| changed.overlaps(tables)) {
+            machine.vm.drop_translations()?;
+            self.translation_drops += 1;
+        }
         self.rewinding += start.elapsed();
         Ok(())
     }

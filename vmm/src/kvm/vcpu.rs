@@ -285,6 +285,9 @@ fn take_timer(lapic: &mut kvm_lapic_state) -> Option<Timer> {
 fn enter(fd: &mut VcpuFd) -> Result<Option<VcpuExit<'_>>, HostError> {
     match fd.run() {
         Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(None),
+        Err(error) if error.errno() == libc::EFAULT => {
+            Err(error).to("give the guest a page, as when it writes to an image")
+        }
         other => other.map(Some).to("run the vCPU"),
     }
 }

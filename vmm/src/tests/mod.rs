@@ -1,1 +1,16 @@
+//! Tests on real KVM. Each VMM runs on a thread of its own, behind a real control socket.
 
+mod boot;
+mod clones;
+mod driver;
+mod harness;
+mod puppet;
+mod rings;
+mod virtio;
+mod vsock;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

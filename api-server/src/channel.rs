@@ -4,6 +4,8 @@
 //! by the caller, who may drop any future here. A frame out of turn ends the conversation.
 
 mod refresh;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 

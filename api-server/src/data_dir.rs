@@ -80,7 +80,7 @@ impl Presence {
 /// A data folder that this process alone is serving.
 pub struct DataDir {
     path: PathBuf,
-    /// Closing them unlocks them, as the death of the process does.
+    /// The death of the process unlocks them too.
     locks: Vec<File>,
 }
 
@@ -122,6 +122,13 @@ impl DataDir {
         file.as_file().lock()?;
         self.locks.push(file.persist(self.join(ENDPOINT))?);
         Ok(())
+    }
+}
+
+impl Drop for DataDir {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that is being spawned shares the descriptors.
+        self.locks.iter().for_each(|lock| _ = lock.unlock());
     }
 }
 
@@ -182,7 +189,7 @@ mod tests {
     }
 
     #[test]
-    fn clients_see_where_a_server_is_only_once_it_says() {
+    fn clients_see_a_server_come_and_go() {
         let dir = tempfile::tempdir().unwrap();
         let mut data = DataDir::lock(dir.path()).unwrap();
         data.account().unwrap();
@@ -190,5 +197,7 @@ mod tests {
         data.announce("http://127.0.0.1:1").unwrap();
         let Ok(Presence::Running(access)) = Presence::of(dir.path()) else { panic!("not running") };
         assert_eq!(access.endpoint, "http://127.0.0.1:1");
+        drop(data);
+        assert!(matches!(Presence::of(dir.path()), Ok(Presence::Stopped(_))));
     }
 }

@@ -7,7 +7,7 @@ use quickmatch_abi::frame::{ExitCause, MAX_PAYLOAD};
 use rustix::io::Errno;
 use serde_json::json;
 
-use crate::backend::Ended;
+use crate::backend::{Ended, Log};
 
 const EXIT_ERROR: &str = "Runtime.ExitError";
 const SIGKILL: u8 = 9;
@@ -61,12 +61,14 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// What the caller is told of an instance's end. Why a VMM died is for the operator.
-    pub fn of(ended: &Ended, function: &str) -> Self {
+    /// What the caller is told of an instance's end. Lambda has no word for the death of a VM, so
+    /// the cause of that goes in the logs.
+    pub fn of(ended: &Ended, function: &str, log: &mut Log) -> Self {
         match ended {
             Ended::Exit { cause, .. } => Self::Exit(*cause),
             Ended::Undelivered(_) | Ended::Lost(_) => {
                 tracing::warn!("{function}: {}", ended.to_string().escape_debug());
+                log.push_line(&format!("quickmatch: {ended}"));
                 Self::Exit(ExitCause::Signal(SIGKILL))
             }
         }

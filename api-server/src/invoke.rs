@@ -105,7 +105,7 @@ async fn run(
         }
         Ok(Err(Ended::Undelivered(error))) => return Err(error),
         Ok(Err(Ended::Exit { cause, peak_mib })) => (Err(Failure::Exit(cause)), Some(peak_mib)),
-        Ok(Err(lost)) => (Err(Failure::of(&lost, &function.name)), None),
+        Ok(Err(lost)) => (Err(Failure::of(&lost, &function.name, &mut output)), None),
         Err(_) => (Err(Failure::Timeout(limit)), None),
     };
     Ok(Completion { result, start, output, wait: began - arrived, duration, peak_mib })

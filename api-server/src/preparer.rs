@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use quickmatch_image::{FunctionSpec, Runtime, RuntimeError, RuntimeStore, TASK_ROOT};
 use tempfile::TempPath;
 use tokio::sync::Semaphore;
-use tokio::task::block_in_place;
+use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::{Instant, timeout};
 
 use crate::account::REGION;
@@ -51,7 +51,7 @@ impl From<ApiError> for Unprepared {
 pub struct Preparer {
     pub code: CodeStore,
     backend: Arc<dyn Backend>,
-    runtimes: RuntimeStore,
+    runtimes: Arc<RuntimeStore>,
     /// The runtimes that the host had when it was last searched, the preferred one first.
     installed: Mutex<Vec<Runtime>>,
     hash_seed: u32,
@@ -66,7 +66,7 @@ impl Preparer {
         hash_seed: u32,
     ) -> Self {
         let (installed, turns) = (Mutex::default(), Semaphore::new(AT_ONCE));
-        Self { code, backend, runtimes, installed, hash_seed, turns }
+        Self { code, backend, runtimes: Arc::new(runtimes), installed, hash_seed, turns }
     }
 
     /// The first of the host's runtimes that `wanted` accepts, or else all of them. It blocks.
@@ -102,7 +102,7 @@ impl Preparer {
         code_image: &Path,
     ) -> Result<Arc<dyn Template>, Unprepared> {
         let _turn = self.turns.acquire().await;
-        let spec = block_in_place(|| self.spec(function, code_image))?;
+        let spec = self.spec(function, code_image).await?;
         let limit = INIT_ALLOWANCE + function.timeout();
         let (mut log, began) = (Log::default(), Instant::now());
         let failure = match timeout(limit, self.backend.prepare(&spec, &mut log)).await {
@@ -115,18 +115,21 @@ impl Preparer {
                 return Err(ApiError::host(&doing, error).into());
             }
             Ok(Err(PrepareError::Init(body))) => Failure::Raised(body),
-            Ok(Err(PrepareError::Ended(ended))) => Failure::of(&ended, &function.name),
+            Ok(Err(PrepareError::Ended(ended))) => Failure::of(&ended, &function.name, &mut log),
             Err(_) => Failure::Timeout(limit),
         };
         tracing::warn!("{}: initialisation failed", function.name);
         Err(Unprepared::Init(InitFailure { failure, log, duration: began.elapsed() }))
     }
 
-    fn spec(&self, function: &Function, code_image: &Path) -> Result<Spec, ApiError> {
+    async fn spec(&self, function: &Function, code_image: &Path) -> Result<Spec, ApiError> {
         let Function { domain, name, version, settings, .. } = function;
-        let runtime = self.runtimes.image(settings.runtime).map_err(|error| {
-            ApiError::host(&format!("prepare the runtime {}", settings.runtime), error)
-        })?;
+        let (runtimes, wanted) = (self.runtimes.clone(), settings.runtime);
+        let doing = format!("prepare the runtime {wanted}");
+        let runtime = spawn_blocking(move || runtimes.image(wanted))
+            .await
+            .map_err(|error| ApiError::host(&doing, error))?
+            .map_err(|error| ApiError::host(&doing, error))?;
         let mut variables = settings.variables.clone();
         if let Runtime::Python(_) = settings.runtime {
             variables.entry("PYTHONHASHSEED".into()).or_insert_with(|| self.hash_seed.to_string());

@@ -3,8 +3,8 @@
 //! This is bookkeeping alone: time is an argument, and instances are handed back to be dropped.
 //!
 //! ```text
-//!           ┌──────────── acquire ─────────────┐
-//!           ▼                                  │
+//!             ┌─────────── acquire ────────────┬────────┐
+//!             ▼                                │        │
 //! vacancy ─▶ busy ─▶ (settling) ─ release ─▶ idle ─▶ frozen ─▶ ended
 //! ```
 

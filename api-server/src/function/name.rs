@@ -45,7 +45,8 @@ impl<'a> Target<'a> {
         }
         if suffix.zip(qualifier).is_some_and(|(suffix, qualifier)| suffix != qualifier) {
             return Err(Kind::InvalidParameterValue.because(
-                "The derived qualifier from the function name does not match the specified qualifier.",
+                "The derived qualifier from the function name does not match the specified \
+                 qualifier.",
             ));
         }
         let qualifier = qualifier.or(suffix);

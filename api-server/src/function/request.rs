@@ -82,7 +82,7 @@ impl CreateRequest {
         let slashes = encoded.bytes().filter(|&byte| byte == b'/').count();
         if body.len() > encoded.len() + slashes + MAX_SETTINGS_BYTES {
             return Err(Kind::RequestEntityTooLarge.because(format!(
-                "Apart from its ZipFile, the request must be smaller than {MAX_SETTINGS_BYTES} bytes"
+                "Apart from its ZipFile, a request must be under {MAX_SETTINGS_BYTES} bytes"
             )));
         }
         let zip = BASE64_STANDARD.decode(encoded).map_err(|error| {
@@ -200,7 +200,7 @@ fn check_tags(tags: &BTreeMap<String, String>) -> Result<(), ApiError> {
         let ours = key.to_ascii_lowercase().starts_with("quickmatch:");
         if ours && (key != ISOLATION_TAG || value != "fresh") {
             return refuse(format!(
-                "The tag {key}={value} means nothing. Quickmatch's only tag is {ISOLATION_TAG}=fresh"
+                "The tag {key}={value} means nothing. Did you mean {ISOLATION_TAG}=fresh?"
             ));
         }
     }

@@ -9,12 +9,9 @@ use super::sigv4::{self, Signature};
 use crate::account::Account;
 use crate::error::{ApiError, Kind};
 
-/// What is left to check once the headers have passed.
+/// What is left to check once the headers have passed: for a token, nothing.
 #[must_use]
-pub enum Proof<'a> {
-    Token,
-    Signature(Signature<'a>),
-}
+pub struct Proof<'a>(Option<Signature<'a>>);
 
 /// Checks all that can be checked without the body.
 pub fn begin<'a>(
@@ -33,12 +30,12 @@ pub fn begin<'a>(
     };
     match header.to_str().unwrap_or_default().split_once(' ') {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("Bearer") => {
-            known(token.trim(), &account.token).map(|()| Proof::Token)
+            known(token.trim(), &account.token).map(|()| Proof(None))
         }
         Some((sigv4::ALGORITHM, fields)) => {
             let claim = sigv4::Claim::parse(fields)?;
             known(claim.access_key_id, &account.access_key_id)?;
-            claim.begin(&account.secret_access_key, request, now).map(Proof::Signature)
+            claim.begin(&account.secret_access_key, request, now).map(Some).map(Proof)
         }
         _ => Err(Kind::IncompleteSignature
             .because(format!("Authorization must be Bearer or {}", sigv4::ALGORITHM))),
@@ -48,10 +45,7 @@ pub fn begin<'a>(
 impl Proof<'_> {
     /// Checks that `body` is the one that the sender vouched for.
     pub fn finish(self, body: &[u8]) -> Result<(), ApiError> {
-        match self {
-            Self::Token => Ok(()),
-            Self::Signature(signature) => signature.finish(body),
-        }
+        self.0.map_or(Ok(()), |signature| signature.finish(body))
     }
 }
 
@@ -144,8 +138,7 @@ mod tests {
 
     #[test]
     fn an_amazon_header_that_was_not_signed_is_refused() {
-        let text = SIGNED[1].replace("x-note", "x-amz-client-context: e30=\nx-note");
-        let text = text.replace(";x-amz-client-context: e30=\n", ";");
+        let text = SIGNED[1].replace("x-note: ", "x-amz-client-context: e30=\nx-note: ");
         assert_eq!(check(&text, signed_at()), Err(Kind::IncompleteSignature));
     }
 

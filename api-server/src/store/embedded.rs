@@ -139,9 +139,13 @@ impl Store for Embedded {
 mod tests {
     use std::collections::BTreeMap;
 
+    use proptest::collection::vec;
     use proptest::prelude::*;
+    use proptest::sample::select;
 
     use super::*;
+
+    const KEYS: &[&str] = &["a", "a/1", "a/2", "b/1"];
 
     #[tokio::test]
     async fn of_racing_creators_exactly_one_wins() {
@@ -203,10 +207,7 @@ mod tests {
 
         #[test]
         fn swaps_are_watched_in_order_and_survive_reopening(
-            swaps in prop::collection::vec(
-                (prop::sample::select(&["a", "a/1", "a/2", "b/1"]), any::<bool>(), any::<Option<u8>>()),
-                0..24,
-            ),
+            swaps in vec((select(KEYS), any::<bool>(), any::<Option<u8>>()), 0..24),
         ) {
             tokio::runtime::Runtime::new().unwrap().block_on(agrees_with_a_map(swaps));
         }

@@ -37,7 +37,7 @@ pub fn userfaultfd() -> Finding {
         Ok(_) => Finding::ok("present"),
         Err(error) => Finding::warn(
             error.to_string(),
-            "Working sets are less exact. It needs Linux 5.19, and a container must allow the call.",
+            "Working sets are less exact. It needs Linux 5.19; containers may forbid it.",
         ),
     }
 }

@@ -54,3 +54,36 @@ fn inherit(number: &str) -> Result<Socket, String> {
     }
     Ok(socket.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::{AsRawFd, IntoRawFd};
+
+    use super::*;
+
+    fn parse(arguments: &[&str]) -> Result<Command, String> {
+        Command::parse(arguments.iter().map(OsString::from))
+    }
+
+    #[test]
+    fn the_named_socket_becomes_the_control_socket() {
+        let fd = OwnedFd::from(Socket::pair().unwrap().0).into_raw_fd();
+        let command = parse(&["--control-fd", &fd.to_string()]);
+        assert!(matches!(command, Ok(Command::Serve(control)) if control.as_raw_fd() == fd));
+    }
+
+    #[test]
+    fn bad_arguments_are_refused_by_name() {
+        let pipe = std::io::pipe().unwrap().0;
+        for (arguments, why) in [
+            (&[][..], "--control-fd N is required"),
+            (&["--control-fd", "three"], "\"three\" is not a descriptor"),
+            (&["--control-fd", "-1"], "descriptor -1 is not open"),
+            (&["--control-fd", &pipe.as_raw_fd().to_string()], "is not a SOCK_SEQPACKET socket"),
+            (&["--fast\x1b"], "unexpected arguments [\"--fast\\u{1b}\"]"),
+        ] {
+            let refusal = parse(arguments).err().unwrap();
+            assert!(refusal.ends_with(why), "{refusal}");
+        }
+    }
+}

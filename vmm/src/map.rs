@@ -21,7 +21,7 @@ pub const VIRTIO_IRQS: Range<u32> = 5..24;
 
 /// Three pages that KVM needs on Intel hosts.
 pub const KVM_TSS: u64 = 0xfffb_d000;
-/// The page that holds the reset vector. It is mapped only while no guest runs.
+/// A read-only page that holds the reset vector.
 pub const RESET_PAGE: u64 = 0xffff_f000;
 
 /// The first image. It is above the largest RAM.

@@ -46,7 +46,8 @@ pub struct Vm {
 impl Vm {
     const RESET_SLOT: u32 = 0;
 
-    /// An empty VM. Add what slots you can before [`Self::add_vcpu`], after which they cost more.
+    /// An empty VM. Add what slots you can before [`Self::add_vcpu`]: it starts an SRCU grace
+    /// period of several milliseconds, and a change of slots waits for that to end.
     pub fn new() -> Result<Self, HostError> {
         let kvm = Kvm::new().to("open /dev/kvm")?;
         let fd = loop {
@@ -66,40 +67,33 @@ impl Vm {
             .to("hide performance counters")?;
         }
         fd.set_tss_address(KVM_TSS as usize).to("place KVM's TSS")?;
-        Ok(Self { kvm, fd: Arc::new(fd), next_slot: Self::RESET_SLOT + 1 })
+        let vm = Self { kvm, fd: Arc::new(fd), next_slot: Self::RESET_SLOT + 1 };
+        vm.set(Self::reset_slot()).map(|()| vm)
     }
 
     /// Makes the interrupt controllers and the vCPU, and runs one instruction on it: the first run
     /// starts KVM's worker task and fills its caches, which no invocation should wait for.
     pub fn add_vcpu(&self) -> Result<Vcpu, HostError> {
-        self.with_reset_page(|| {
-            self.fd.create_irq_chip().to("create the interrupt controllers")?;
-            let mut vcpu = Vcpu::new(&self.kvm, &self.fd)?;
-            vcpu.warm_up()?;
-            Ok(vcpu)
-        })
+        self.fd.create_irq_chip().to("create the interrupt controllers")?;
+        let mut vcpu = Vcpu::new(&self.kvm, &self.fd)?;
+        vcpu.warm_up()?;
+        Ok(vcpu)
     }
 
     /// Makes KVM forget every translation, as it does whenever a slot is deleted.
     pub fn drop_translations(&self) -> Result<(), HostError> {
-        self.with_reset_page(|| Ok(()))
+        self.remove(Self::reset_slot())?;
+        self.set(Self::reset_slot())
     }
 
-    fn with_reset_page<T>(
-        &self,
-        body: impl FnOnce() -> Result<T, HostError>,
-    ) -> Result<T, HostError> {
-        let slot = Slot(kvm_userspace_memory_region {
+    fn reset_slot() -> Slot {
+        Slot(kvm_userspace_memory_region {
             slot: Self::RESET_SLOT,
             flags: KVM_MEM_READONLY,
             guest_phys_addr: RESET_PAGE,
             memory_size: PAGE,
             userspace_addr: RESET.0.as_ptr() as u64,
-        });
-        self.set(slot)?;
-        let result = body()?;
-        self.remove(slot)?;
-        Ok(result)
+        })
     }
 
     /// Shows the guest `len` bytes of `host` at `address`.

@@ -43,6 +43,13 @@ fn clones_and_rewinds_start_from_the_templates_registers_and_memory() {
 }
 
 #[test]
+fn a_rewind_clears_vector_registers_that_the_template_never_used() {
+    let (vmm, mut channel) = Template::of(&Puppet::new(), &[]).start();
+    assert_eq!([channel.ask(SwapVector(1)), channel.ask(SwapVector(2))], [0, 1]);
+    assert_eq!(vmm.rewind().ask(SwapVector(3)), 0);
+}
+
+#[test]
 fn a_rewind_resets_msrs_interrupt_controllers_and_devices() {
     const LSTAR: u32 = 0xc000_0082;
     const MTRR_BASE: u32 = 0x200;

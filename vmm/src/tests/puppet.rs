@@ -77,6 +77,7 @@ pub enum Command {
     /// Writes to this many pages from an address.
     Scribble(u64, u64),
     SwapRegister(u64),
+    /// Exchanges a word in the upper half of an AVX register.
     SwapVector(u64),
     /// Exchanges the low half of an MSR. It needs [`Puppet::privileged`].
     SwapMsr(u32, u32),

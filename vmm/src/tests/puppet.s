@@ -12,7 +12,18 @@ PUPPET:
     mov rax, cr4
     or eax, 0x200                   // SSE
     mov cr4, rax
-    mov eax, 0x18
+    mov eax, 1
+    cpuid
+    bt ecx, 26                      // A host that hides XSAVE has AVX on in ring 3 all the same.
+    jnc 1f
+    mov rax, cr4
+    bts eax, 18
+    mov cr4, rax
+    mov eax, 7
+    xor ecx, ecx
+    xor edx, edx
+    xsetbv
+1:  mov eax, 0x18
     ltr ax
     mov r15d, {SCRIPT}
     cmp byte ptr [{PRIVILEGED}], 0
@@ -103,8 +114,10 @@ PUPPET:
     mov r14, r8
     jmp .Lput_word
 .balign 32                          // SwapVector
-    movq rdi, xmm3
-    movq xmm3, r8
+    vextractf128 xmm0, ymm3, 1
+    vmovq rdi, xmm0
+    vmovq xmm0, r8
+    vinsertf128 ymm3, ymm3, xmm0, 1
     jmp .Lput_word
 .balign 32                          // SwapMsr
     mov ecx, r8d

@@ -1,0 +1,18 @@
+//! The file tree: read-only EROFS images, and writable directories in memory.
+
+mod erofs;
+mod metadata;
+mod node;
+#[cfg(test)]
+mod tests;
+mod tmpfs;
+mod tree;
+
+pub use metadata::{Kind, Metadata};
+pub use node::Node;
+pub use tmpfs::{Body, Device, Inode};
+pub use tree::{Entry, Follow, Place, Tree};
+
+/// The longest path, with its terminator, and the longest name in one.
+pub const PATH_MAX: usize = 4096;
+pub const NAME_MAX: usize = 255;

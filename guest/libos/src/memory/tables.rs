@@ -1,0 +1,191 @@
+//! Four-level page tables.
+
+use alloc::rc::Rc;
+use core::ops::Range;
+
+use super::{PAGE_SIZE, Physical, Protection};
+use crate::Result;
+use crate::machine::{Frame, USER_END};
+
+const PRESENT: u64 = 1;
+const WRITABLE: u64 = 1 << 1;
+const USER: u64 = 1 << 2;
+/// Preset in every entry: a shadow MMU prefetches only entries that are accessed, and the CPU
+/// then never writes to a table, which a rewind would take for a change.
+const ACCESSED_AND_DIRTY: u64 = 0b11 << 5;
+/// A software bit: the entry is one of its frame's holders. Frames of images have none.
+const HOLDS: u64 = 1 << 9;
+const NO_EXECUTE: u64 = 1 << 63;
+const ADDRESS: u64 = 0x000f_ffff_ffff_f000;
+
+const ENTRIES: usize = 512;
+const TOP: u32 = 3;
+const KERNEL_INDEX: usize = USER_END / span(TOP);
+
+/// The bytes that one entry of a table at `level` covers.
+const fn span(level: u32) -> usize {
+    PAGE_SIZE << (9 * level)
+}
+
+/// A mapped page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Page {
+    pub frame: Frame,
+    /// Whether this mapping counts among the frame's holders.
+    pub held: bool,
+    /// What the CPU allows, which is less than the area does while the page is copy-on-write.
+    pub protection: Protection,
+}
+
+impl Page {
+    fn encode(self) -> u64 {
+        let bit = |on, bit| if on { bit } else { 0 };
+        self.frame.address()
+            | USER
+            | ACCESSED_AND_DIRTY
+            | bit(self.held, HOLDS)
+            | bit(self.protection.read, PRESENT)
+            | bit(self.protection.write, WRITABLE)
+            | bit(!self.protection.execute, NO_EXECUTE)
+    }
+
+    fn decode(entry: u64) -> Option<Self> {
+        (entry != 0).then(|| Self {
+            frame: Frame::at(entry & ADDRESS),
+            held: entry & HOLDS != 0,
+            protection: Protection {
+                read: entry & PRESENT != 0,
+                write: entry & WRITABLE != 0,
+                execute: entry & NO_EXECUTE == 0,
+            },
+        })
+    }
+}
+
+/// What a walk does about tables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Walk {
+    /// Makes those that are missing, and so visits every page.
+    Grow,
+    /// Skips those that are missing.
+    Keep,
+    /// Frees those that lie wholly in the range, which the visitor has emptied.
+    Prune,
+}
+
+type Visitor<'a> = dyn FnMut(usize, Option<Page>) -> Result<Option<Page>> + 'a;
+
+pub struct PageTables {
+    physical: Rc<Physical>,
+    root: Frame,
+}
+
+impl PageTables {
+    pub fn new(physical: Rc<Physical>) -> Result<Self> {
+        let root = physical.allocate_table()?;
+        let kernel = physical.machine.entry(physical.kernel_root, KERNEL_INDEX);
+        physical.machine.set_entry(root, KERNEL_INDEX, kernel);
+        Ok(Self { physical, root })
+    }
+
+    /// Makes the CPU use these tables as they now are. Flushing here, and not at each change,
+    /// lets the changes of one system call share one trip to ring 0.
+    pub fn load(&self) {
+        if self.physical.loaded.replace(Some(self.root)) != Some(self.root) {
+            self.physical.machine.load_tables(self.root);
+        }
+    }
+
+    /// Makes the next [`Self::load`] drop the CPU's translations.
+    pub fn invalidate(&self) {
+        self.physical.loaded.update(|loaded| loaded.filter(|&root| root != self.root));
+    }
+
+    pub fn get(&self, address: usize) -> Option<Page> {
+        let mut found = None;
+        self.change(address..address + 1, |_, page| *found.insert(page));
+        found
+    }
+
+    /// Sets every page of `range`, mapped or not, to what `fill` makes of it.
+    pub fn fill(
+        &self,
+        range: Range<usize>,
+        mut fill: impl FnMut(usize, Option<Page>) -> Result<Option<Page>>,
+    ) -> Result<()> {
+        self.walk(self.root, TOP, range, Walk::Grow, &mut fill)
+    }
+
+    /// Replaces each mapped page of `range`.
+    pub fn change(&self, range: Range<usize>, mut change: impl FnMut(usize, Page) -> Page) {
+        let visit = &mut |address, page: Option<_>| Ok(page.map(|page| change(address, page)));
+        self.walk(self.root, TOP, range, Walk::Keep, visit).expect("nothing is allocated");
+    }
+
+    /// Unmaps `range`, and releases its frames.
+    pub fn clear(&self, range: Range<usize>) {
+        let visit = &mut |_, page: Option<Page>| {
+            if let Some(Page { frame, held: true, .. }) = page {
+                self.physical.release(frame);
+            }
+            Ok(None)
+        };
+        self.walk(self.root, TOP, range, Walk::Prune, visit).expect("nothing is allocated");
+    }
+
+    fn walk(
+        &self,
+        table: Frame,
+        level: u32,
+        range: Range<usize>,
+        mode: Walk,
+        visit: &mut Visitor,
+    ) -> Result<()> {
+        let machine = self.physical.machine;
+        let mut start = range.start;
+        while start < range.end {
+            let index = start / span(level) % ENTRIES;
+            let end = (start + 1).next_multiple_of(span(level)).min(range.end);
+            let old = machine.entry(table, index);
+            if level == 0 {
+                let new = visit(start, Page::decode(old))?.map_or(0, Page::encode);
+                self.replace(table, index, old, new);
+            } else if old != 0 || mode == Walk::Grow {
+                let child = match old {
+                    0 => self.physical.allocate_table()?,
+                    _ => Frame::at(old & ADDRESS),
+                };
+                let link = child.address() | PRESENT | WRITABLE | USER | ACCESSED_AND_DIRTY;
+                self.replace(table, index, old, link);
+                self.walk(child, level - 1, start..end, mode, visit)?;
+                if mode == Walk::Prune && end - start == span(level) {
+                    self.replace(table, index, link, 0);
+                    self.physical.release_table(child);
+                }
+            }
+            start = end;
+        }
+        Ok(())
+    }
+
+    fn replace(&self, table: Frame, index: usize, old: u64, new: u64) {
+        if old != new {
+            self.physical.machine.set_entry(table, index, new);
+            if old & PRESENT != 0 {
+                self.invalidate();
+            }
+        }
+    }
+}
+
+impl Drop for PageTables {
+    fn drop(&mut self) {
+        // The kernel itself runs on these tables until others are loaded.
+        let Physical { machine, kernel_root, loaded, .. } = &*self.physical;
+        machine.load_tables(*kernel_root);
+        loaded.set(None);
+        self.clear(0..USER_END);
+        machine.set_entry(self.root, KERNEL_INDEX, 0);
+        self.physical.release_table(self.root);
+    }
+}

@@ -1,0 +1,115 @@
+//! Signal actions and masks, and sending and waiting for signals.
+
+use linux_raw_sys::general::*;
+use quickmatch_abi::frame::ExitCause;
+
+use super::time::Span;
+use super::{Call, Reply};
+use crate::task::signal::{Action, AlternateStack, Info, Signal, SignalSet};
+use crate::wait::Tid;
+use crate::{Errno, Result};
+
+impl Call<'_> {
+    /// Uses the mask at `address`, unless that is null, until the call's signals are delivered.
+    pub(super) fn borrow_mask(&self, address: usize) -> Result<()> {
+        if !self.resumed
+            && let Some(mask) = self.space.read_optional(address)?
+        {
+            self.thread.saved_mask.set(Some(self.thread.mask.get()));
+            self.thread.set_mask(mask);
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn set_action(c: &Call, signal: u32, new: usize, old: usize) -> Result<()> {
+    let signal = Signal::new(signal)?;
+    let slot = c.process.actions.of(signal);
+    let previous = match c.space.read_optional::<Action>(new)? {
+        Some(_) if !signal.is_catchable() => return Err(Errno::EINVAL),
+        Some(action) => slot.replace(action),
+        None => slot.get(),
+    };
+    if new != 0 && c.process.actions.ignores(signal) {
+        let threads = c.kernel.scheduler.threads_of(c.process);
+        for pending in threads.iter().map(|thread| &thread.pending).chain([&c.process.pending]) {
+            while pending.take(signal).is_some() {}
+        }
+    }
+    c.space.write_optional(old, &previous)
+}
+
+pub(super) fn set_mask(c: &Call, how: u32, new: usize, old: usize) -> Result<()> {
+    let previous = c.thread.mask.get();
+    if let Some(set) = c.space.read_optional::<SignalSet>(new)? {
+        c.thread.set_mask(match how {
+            SIG_BLOCK => previous.with(set),
+            SIG_UNBLOCK => previous.without(set),
+            SIG_SETMASK => set,
+            _ => return Err(Errno::EINVAL),
+        });
+    }
+    c.space.write_optional(old, &previous)
+}
+
+pub(super) fn set_stack(c: &Call, new: usize, old: usize) -> Result<()> {
+    let rsp = c.thread.context.borrow().registers.rsp;
+    let previous = c.thread.alternate_stack.get();
+    if let Some(stack) = c.space.read_optional::<AlternateStack>(new)? {
+        c.thread.alternate_stack.set(match stack.flags {
+            _ if previous.holds(rsp) => return Err(Errno::EPERM),
+            SS_DISABLE => AlternateStack::default(),
+            0 | SS_ONSTACK if stack.size < MINSIGSTKSZ as usize => return Err(Errno::ENOMEM),
+            0 | SS_ONSTACK => stack,
+            _ => return Err(Errno::EINVAL),
+        });
+    }
+    c.space.write_optional(old, &previous.seen_from(rsp))
+}
+
+pub(super) fn suspend(c: &Call, mask: usize) -> Reply {
+    c.borrow_mask(mask)?;
+    Err(c.block_once())
+}
+
+pub(super) fn wait(c: &Call, set: usize, out: usize, span: Span) -> Reply {
+    c.set_timeout(|| span.read(c))?;
+    match c.thread.take_signal(c.space.read::<SignalSet>(set)?.complement()) {
+        Some(info) => {
+            Ok(c.space.write_optional(out, &info).and(Ok(info.signal.number().into()))?)
+        }
+        None if c.is_late() => Err(Errno::EAGAIN.into()),
+        None => Err(c.block_once()),
+    }
+}
+
+/// Returns the restored RAX, so that storing the result changes nothing.
+pub(super) fn leave_handler(c: &Call) -> usize {
+    if c.thread.leave_handler(c.kernel.machine).is_err() {
+        c.process.end(ExitCause::Signal(Signal::SEGMENTATION.number()));
+    }
+    c.thread.context.borrow().registers.rax
+}
+
+/// Signal 0 only asks whether the target exists.
+fn info(c: &Call, signal: u32, code: i32) -> Result<Option<Info>> {
+    let signal = (signal != 0).then(|| Signal::new(signal)).transpose()?;
+    Ok(signal.map(|signal| Info::sent_by(signal, code, c.process.pid)))
+}
+
+pub(super) fn send_to_process(c: &Call, pid: i32, signal: u32) -> Result<()> {
+    if pid != 0 && pid.unsigned_abs() != c.process.pid {
+        return Err(Errno::ESRCH);
+    }
+    if let Some(info) = info(c, signal, SI_USER as i32)? {
+        c.process.signal(&c.kernel.scheduler.threads_of(c.process), info);
+    }
+    Ok(())
+}
+
+pub(super) fn send_to_thread(c: &Call, pid: Tid, tid: Tid, signal: u32) -> Result<()> {
+    let thread = c.kernel.scheduler.thread(tid).filter(|thread| thread.process.pid == pid);
+    let thread = thread.ok_or(Errno::ESRCH)?;
+    info(c, signal, SI_TKILL)?.inspect(|&info| thread.signal(info));
+    Ok(())
+}

@@ -1,0 +1,228 @@
+use linux_raw_sys::general::*;
+use proptest::prelude::*;
+use quickmatch_abi::frame::{ExitCause, Stream, ToHost};
+use zerocopy::IntoBytes;
+
+use super::*;
+use crate::machine::Registers;
+use crate::memory::{Area, Protection};
+use crate::simulator::{Simulator, seeded};
+
+/// Memory for the arguments of calls.
+const SCRATCH: usize = 0x1000_0000;
+const SCRATCH_LEN: usize = 0x4_0000;
+
+struct Guest {
+    machine: &'static Simulator,
+    kernel: Kernel,
+    main: Rc<Thread>,
+}
+
+impl Guest {
+    fn new() -> Self {
+        let machine = Simulator::new();
+        let kernel = machine.boot();
+        let main = kernel.scheduler.next().unwrap();
+        let scratch = Area::anonymous(Protection::DATA);
+        main.process.space.map(SCRATCH..SCRATCH + SCRATCH_LEN, scratch).unwrap();
+        Self { machine, kernel, main }
+    }
+
+    fn space(&self) -> &AddressSpace {
+        &self.main.process.space
+    }
+
+    /// The call's result, or `None` if it blocked.
+    fn call_on(&self, thread: &Thread, number: usize, given: &[usize]) -> Option<isize> {
+        let [rdi, rsi, rdx, r10, r8, r9] = std::array::from_fn(|n| *given.get(n).unwrap_or(&0));
+        let old = thread.context.borrow().registers;
+        thread.context.borrow_mut().registers =
+            Registers { rax: number, rdi, rsi, rdx, r10, r8, r9, ..old };
+        self.retry(thread)
+    }
+
+    fn retry(&self, thread: &Thread) -> Option<isize> {
+        make(&self.kernel, thread);
+        thread.blocked.get().is_none().then(|| thread.context.borrow().registers.rax as isize)
+    }
+
+    fn call(&self, sysno: Sysno, given: &[usize]) -> Option<isize> {
+        self.call_on(&self.main, sysno as usize, given)
+    }
+
+    fn second_thread(&self) -> Rc<Thread> {
+        let flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
+        self.call(Sysno::clone, &[flags as usize]);
+        self.kernel.scheduler.next().unwrap()
+    }
+
+    fn pipe(&self) -> [usize; 2] {
+        self.call(Sysno::pipe, &[SCRATCH]);
+        self.space().read::<[u32; 2]>(SCRATCH).unwrap().map(|fd| fd as usize)
+    }
+
+    fn handle_alarms(&self, flags: u32) {
+        self.space().write(SCRATCH, &[0x40_0000, flags as usize, 0x40_0010, 0]).unwrap();
+        self.call(Sysno::rt_sigaction, &[SIGALRM as usize, SCRATCH]);
+    }
+
+    fn raise_alarm(&self, from: &Thread) {
+        self.call_on(from, Sysno::tkill as usize, &[self.main.tid as usize, SIGALRM as usize]);
+    }
+}
+
+fn failed(errno: Errno) -> Option<isize> {
+    Some(-errno.into_raw() as isize)
+}
+
+#[test]
+fn an_unsupported_call_fails_each_time_and_is_logged_once_by_name() {
+    let guest = Guest::new();
+    for _ in 0..3 {
+        assert_eq!(guest.call(Sysno::kexec_load, &[]), failed(Errno::ENOSYS));
+    }
+    let line = b"quickmatch: unsupported system call kexec_load (246)\n";
+    guest.machine.with_sent(|sent| assert_eq!(sent, [ToHost::Output(Stream::Kernel, line)]));
+}
+
+#[test]
+fn a_bad_pointer_gives_efault_and_loses_no_data() {
+    let guest = Guest::new();
+    let [reader, writer] = guest.pipe();
+    guest.call(Sysno::write, &[writer, SCRATCH, 5]);
+    for pointer in [0, 0x40_0000, crate::machine::USER_END - 2, usize::MAX] {
+        assert_eq!(guest.call(Sysno::read, &[reader, pointer, 5]), failed(Errno::EFAULT));
+    }
+    assert_eq!(guest.call(Sysno::read, &[reader, SCRATCH, 9]), Some(5));
+}
+
+#[test]
+fn a_write_larger_than_a_pipe_goes_on_where_it_blocked() {
+    let guest = Guest::new();
+    let ([reader, writer], other) = (guest.pipe(), guest.second_thread());
+    let bytes: Vec<u8> = (0..100_000).map(|n| (n % 251) as u8).collect();
+    let copy = SCRATCH + bytes.len();
+    guest.space().write_bytes(SCRATCH, &bytes).unwrap();
+    let read = |at| guest.call_on(&other, Sysno::read as usize, &[reader, at, 100_000]);
+
+    assert_eq!(guest.call(Sysno::write, &[writer, SCRATCH, bytes.len()]), None);
+    assert_eq!(read(copy), Some(65_536));
+    assert_eq!(guest.kernel.scheduler.next().unwrap().tid, guest.main.tid);
+    assert_eq!(guest.retry(&guest.main), Some(100_000));
+    assert_eq!(read(copy + 65_536), Some(34_464));
+    assert_eq!(guest.space().read_array(copy, bytes.len()), Ok(bytes));
+}
+
+#[test]
+fn a_futex_wait_ends_at_a_wake_or_its_timeout_and_at_nothing_else() {
+    let guest = Guest::new();
+    let other = guest.second_thread();
+    guest.space().write(SCRATCH + 8, &[1i64, 0]).unwrap();
+    let wait = [SCRATCH, FUTEX_WAIT as usize, 0, SCRATCH + 8];
+    let wake = || guest.call_on(&other, Sysno::futex as usize, &[SCRATCH, FUTEX_WAKE as usize, 9]);
+
+    assert_eq!(guest.call(Sysno::futex, &wait), None);
+    assert_eq!(guest.retry(&guest.main), None);
+    assert_eq!(wake(), Some(1));
+    assert_eq!(guest.retry(&guest.main), Some(0));
+
+    assert_eq!(guest.call(Sysno::futex, &wait), None);
+    guest.machine.timestamp.set(1_000_000_000);
+    assert_eq!(guest.retry(&guest.main), failed(Errno::ETIMEDOUT));
+    assert_eq!(wake(), Some(0));
+}
+
+#[test]
+fn a_signal_fails_a_read_unless_its_action_asks_for_a_restart() {
+    for (flags, result, step_back) in [(0, failed(Errno::EINTR), 0), (SA_RESTART, Some(0), 2)] {
+        let guest = Guest::new();
+        let ([reader, _], other) = (guest.pipe(), guest.second_thread());
+        let rip = || guest.main.context.borrow().registers.rip;
+        let before = rip();
+        guest.handle_alarms(flags);
+        assert_eq!(guest.call(Sysno::read, &[reader, SCRATCH, 1]), None);
+        guest.raise_alarm(&other);
+        assert_eq!((guest.retry(&guest.main), before - rip()), (result, step_back));
+    }
+}
+
+#[test]
+fn a_handler_returns_to_the_registers_and_the_mask_that_it_interrupted() {
+    let guest = Guest::new();
+    let main = &guest.main;
+    guest.handle_alarms(0);
+    guest.raise_alarm(main);
+    main.context.borrow_mut().xmm.fill(9);
+    let before = main.context.borrow().registers;
+
+    main.deliver_signals(guest.machine);
+    let entry = main.context.borrow().registers;
+    assert_eq!((entry.rip, entry.rdi, entry.rsp % 16), (0x40_0000, SIGALRM as usize, 8));
+    assert_eq!(guest.space().read(entry.rsp), Ok(0x40_0010_usize));
+    assert_ne!(main.mask.get(), Default::default());
+
+    main.context.borrow_mut().registers.rsp += 8;
+    guest.call(Sysno::rt_sigreturn, &[]);
+    assert_eq!(main.context.borrow().registers.as_bytes(), before.as_bytes());
+    assert_eq!((main.context.borrow().xmm, main.mask.get()), ([9; 256], Default::default()));
+}
+
+#[test]
+fn a_fault_kills_even_a_program_that_blocks_its_signal() {
+    let guest = Guest::new();
+    guest.space().write(SCRATCH, &u64::MAX).unwrap();
+    guest.call(Sysno::rt_sigprocmask, &[SIG_BLOCK as usize, SCRATCH]);
+    guest.main.take_exception(14, 0, 8);
+    guest.main.deliver_signals(guest.machine);
+    assert_eq!(guest.main.process.ended(), Some(ExitCause::Signal(SIGSEGV as u8)));
+}
+
+#[test]
+fn an_edge_triggered_watch_reports_each_arrival_once() {
+    let guest = Guest::new();
+    let [reader, writer] = guest.pipe();
+    let set = guest.call(Sysno::epoll_create1, &[]).unwrap() as usize;
+    guest.space().write(SCRATCH, &[EPOLLIN | EPOLLET, 0, 0]).unwrap();
+    guest.call(Sysno::epoll_ctl, &[set, EPOLL_CTL_ADD as usize, reader, SCRATCH]);
+    let poll = || guest.call(Sysno::epoll_wait, &[set, SCRATCH, 8, 0]).unwrap();
+    for _ in 0..2 {
+        guest.call(Sysno::write, &[writer, SCRATCH, 1]);
+        assert_eq!([poll(), poll()], [1, 0]);
+    }
+}
+
+/// Values that calls have a use for: descriptors and flags, pointers, and extremes.
+fn argument() -> impl Strategy<Value = usize> {
+    prop_oneof![
+        8 => 0..8usize,
+        2 => (0..64u32).prop_map(|bit| 1 << bit),
+        6 => (0..8usize).prop_map(|n| SCRATCH + 64 * n),
+        2 => (0..8usize).prop_map(|n| SCRATCH + 4096 * n),
+        2 => prop::sample::select(vec![AT_FDCWD as usize, usize::MAX, usize::MAX >> 1, 0x42, 0x32]),
+        1 => any::<usize>(),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, max_shrink_iters: 200, ..seeded() })]
+
+    #[test]
+    fn random_calls_neither_panic_nor_leak_frames(
+        calls in prop::collection::vec((0..336usize, prop::array::uniform6(argument())), 1500),
+        words in prop::collection::vec(argument(), 32),
+    ) {
+        let guest = Guest::new();
+        guest.space().write(SCRATCH + 256, &words[..]).unwrap();
+        for (number, arguments) in calls {
+            for (n, path) in ["a\0", "a/b\0", "/data\0", ".\0"].into_iter().enumerate() {
+                let _ = guest.space().write(SCRATCH + 64 * n, path);
+            }
+            guest.call_on(&guest.main, number, &arguments);
+            guest.main.blocked.take();
+            guest.main.deliver_signals(guest.machine);
+        }
+        let physical = guest.kernel.physical.clone();
+        drop(guest);
+        prop_assert_eq!(physical.free_frames(), physical.total_frames());
+    }
+}

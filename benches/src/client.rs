@@ -45,10 +45,14 @@ impl Client {
         Ok(())
     }
 
+    /// Invokes `name`, which waits for its template, and returns the reply.
+    pub fn call(&self, name: &str, event: &[u8]) -> Result<Vec<u8>> {
+        Ok(http::exchange(&self.stream, &self.invocation(name, event))?.body)
+    }
+
     /// Times an invocation, and checks its reply. Also returns the kind of start that it had.
     pub fn invoke(&self, system: System, greeting: &Greeting) -> Result<(Duration, String)> {
-        let path = format!("{FUNCTIONS}/{}/invocations", system.name());
-        let request = self.request("POST", &path, &greeting.event);
+        let request = self.invocation(system.name(), &greeting.event);
         let sent = Instant::now();
         let response = http::exchange(&self.stream, &request)?;
         let elapsed = sent.elapsed();
@@ -62,6 +66,10 @@ impl Client {
         let path = format!("/v1/functions/{}/instances", system.name());
         http::exchange(&self.stream, &self.request("DELETE", &path, b""))?;
         Ok(())
+    }
+
+    fn invocation(&self, name: &str, event: &[u8]) -> Vec<u8> {
+        self.request("POST", &format!("{FUNCTIONS}/{name}/invocations"), event)
     }
 
     fn request(&self, method: &str, path: &str, body: &[u8]) -> Vec<u8> {

@@ -6,7 +6,7 @@ mod timing;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use quickmatch_api_server::backend::{Backend, Template};
 use quickmatch_api_server::microvm::VmTemplate;
@@ -27,8 +27,24 @@ const ROUNDS: usize = 1000;
 
 /// The columns of each table.
 const TABLES: [&[&str]; 3] = [
-    &["p50_us", "p99_us", "cpu_us", "host_faults", "guest_faults", "exits", "stray_starts"],
-    &["backend_us", "attach_us", "prepopulate_us", "rewind_us", "rewound_pages", "vmm_exits"],
+    &[
+        "p50_us",
+        "p99_us",
+        "cpu_us",
+        "host_faults",
+        "guest_faults",
+        "exits",
+        "vmm_exits",
+        "stray_starts",
+    ],
+    &[
+        "backend_us",
+        "attach_us",
+        "prepopulate_us",
+        "rewind_us",
+        "rewound_pages",
+        "translation_drops",
+    ],
     &[
         "mappings",
         "nonzero_pages",
@@ -60,6 +76,8 @@ pub fn run(options: &Options) -> Result<Figures> {
     let client = Client::connect(server.address(), &server.access().token)?;
     // It comes first, so that `hello` pays for all the mappings that sharing takes.
     client.create("neighbour", runtime, NEIGHBOUR, false)?;
+    let mean = client.call("neighbour", br#"{"values": [1, 2]}"#)?;
+    ensure!(mean == br#"{"mean": 1.5}"#, "neighbour said {:?}", String::from_utf8_lossy(&mean));
     for system in &systems {
         client.create(system.name(), runtime, HELLO, *system == System::Rewind)?;
     }

@@ -116,5 +116,6 @@ fn sample(before: Stats, after: Stats, took: Duration) -> Sample {
         ("prepopulate_us", change(|stats| stats.prepopulate_us)),
         ("rewind_us", change(|stats| stats.rewind_us)),
         ("rewound_pages", change(|stats| stats.rewound_pages)),
+        ("translation_drops", change(|stats| stats.translation_drops)),
     ]
 }

@@ -41,6 +41,8 @@ pub struct Tuning {
     pub prepopulate: Prepopulate,
     /// The same for an instance that will be rewound, which compares every page that it copied.
     pub prepopulate_fresh: Prepopulate,
+    /// How many cold pages before each hot run are copied too, when pages read are copied.
+    pub lead_pages: u32,
     /// Whether a second thread prepopulates while the vCPU starts.
     pub concurrent: bool,
 }
@@ -52,6 +54,7 @@ impl Default for Tuning {
             ram_mappings: 160,
             prepopulate: Prepopulate::Private,
             prepopulate_fresh: Prepopulate::Shared,
+            lead_pages: 0,
             concurrent: true,
         }
     }

@@ -4,7 +4,9 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
-use quickmatch_mmtemplate::{MAX_WIRE_BYTES, PAGE_SIZE, Prefault, Stored, Wire, WorkingSet};
+use quickmatch_mmtemplate::{
+    MAX_WIRE_BYTES, PAGE_SIZE, Prefault, Prepopulate, Stored, Wire, WorkingSet,
+};
 use quickmatch_protocol::{self as protocol, Attach, Carrier, Request, blob};
 
 use super::memory::PooledMemory;
@@ -79,8 +81,10 @@ impl VmTemplate {
         let read_pages = regions.iter().map(|set| set.read.len()).sum();
         let written_pages = regions.iter().map(|set| set.written.len()).sum();
         if read_pages + written_pages <= MAX_HOT_PAGES {
-            let Tuning { prepopulate, prepopulate_fresh, concurrent, .. } = self.tuning;
+            let Tuning { prepopulate, prepopulate_fresh, lead_pages, concurrent, .. } = self.tuning;
             let policy = if self.fresh { prepopulate_fresh } else { prepopulate };
+            let lead = if policy == Prepopulate::Private { lead_pages } else { 0 };
+            let regions = regions.into_iter().map(|set| set.with_lead(lead)).collect();
             let prefault = Prefault { regions, policy, concurrent }.encode();
             let prefault = blob::seal("quickmatch-working-set", &prefault)?;
             self.hot.get_or_init(|| Hot { prefault, read_pages, written_pages });

@@ -19,7 +19,7 @@ use crate::Options;
 use crate::client::Client;
 use crate::report::Figures;
 use crate::systems::{Programs, System, Systems, Templates};
-use crate::workload::{HELLO, NEIGHBOUR};
+use crate::workload::{Greeting, HELLO, NEIGHBOUR};
 
 /// Samples of each system that starts a VM. A p99 needs 200.
 const QUICK_ROUNDS: usize = 200;
@@ -74,13 +74,7 @@ pub fn run(options: &Options) -> Result<Figures> {
     let templates = Arc::new(Mutex::new(Templates::default()));
     let (server, handle) = serve(data_dir.path(), programs, &templates)?;
     let client = Client::connect(server.address(), &server.access().token)?;
-    // It comes first, so that `hello` pays for all the mappings that sharing takes.
-    client.create("neighbour", runtime, NEIGHBOUR, false)?;
-    let mean = client.call("neighbour", br#"{"values": [1, 2]}"#)?;
-    ensure!(mean == br#"{"mean": 1.5}"#, "neighbour said {:?}", String::from_utf8_lossy(&mean));
-    for system in &systems {
-        client.create(system.name(), runtime, HELLO, *system == System::Rewind)?;
-    }
+    deploy(&client, runtime, &systems)?;
 
     let rounds = if options.quick { QUICK_ROUNDS } else { ROUNDS };
     eprintln!("Measuring {rounds} rounds.");
@@ -105,6 +99,22 @@ fn serve(
         Ok(Arc::new(Systems::new(programs, templates.clone())?) as Arc<dyn Backend>)
     })?;
     Ok((server, handle.context("the server made no backend")?))
+}
+
+/// Each function is invoked before the next is deployed, so templates enter the pool in order.
+fn deploy(client: &Client, runtime: Runtime, systems: &[System]) -> Result<()> {
+    // It comes first, so that `hello` pays for all the mappings that sharing takes.
+    client.create("neighbour", runtime, NEIGHBOUR, false)?;
+    let mean = client.call("neighbour", br#"{"values": [1, 2]}"#)?;
+    ensure!(mean == br#"{"mean": 1.5}"#, "neighbour said {:?}", String::from_utf8_lossy(&mean));
+    for &system in systems {
+        client.create(system.name(), runtime, HELLO, system == System::Rewind)?;
+        client.invoke(system, &Greeting::for_learning()).context(system.name())?;
+        if system.start() == "cold" {
+            client.end_instances(system)?;
+        }
+    }
+    Ok(())
 }
 
 /// How much of the second function's memory is the very memory of the first.

@@ -36,12 +36,6 @@ pub fn measure(
     rounds: usize,
     figures: &mut Figures,
 ) -> Result<()> {
-    for &system in systems {
-        client.invoke(system, &Greeting::for_learning()).context(system.name())?;
-        if system.start() == "cold" {
-            client.end_instances(system)?;
-        }
-    }
     interleave(client, systems, WARM_UP_ROUNDS)?;
     for (system, samples) in systems.iter().zip(interleave(client, systems, rounds)?) {
         let micros = |time: &Duration| time.as_secs_f64() * 1e6;

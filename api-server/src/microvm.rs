@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use quickmatch_mmtemplate::{Pool, Pools, Prepopulate, Stored};
+use quickmatch_mmtemplate::{Pool, Pools, Stored};
 use quickmatch_protocol::blob;
 
 pub use self::instance::MicroVm;
@@ -27,7 +27,7 @@ use self::stock::Stock;
 pub use self::template::VmTemplate;
 use crate::backend::{Backend, Log, PrepareError, Spec, Template, async_trait};
 
-/// The most mappings that an image takes. Its pages are mostly all new, or all known.
+/// The most mappings that a code image takes. Its pages are mostly all new, or all known.
 const IMAGE_MAPPINGS: usize = 4;
 
 /// The choices that trade start time against memory. The defaults are the product's.
@@ -37,26 +37,13 @@ pub struct Tuning {
     pub sandboxes: usize,
     /// The most mappings that a template's RAM takes. More of them share more pages.
     pub ram_mappings: usize,
-    /// What a cold start does with the working set.
-    pub prepopulate: Prepopulate,
-    /// The same for an instance that will be rewound, which compares every page that it copied.
-    pub prepopulate_fresh: Prepopulate,
-    /// How many cold pages before each hot run are copied too, when pages read are copied.
-    pub lead_pages: u32,
-    /// Whether a second thread prepopulates while the vCPU starts.
-    pub concurrent: bool,
+    /// The huge pages that each ready sandbox holds, for the hottest 2 MiB pieces of a clone's RAM.
+    pub huge_pages: u8,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self {
-            sandboxes: 4,
-            ram_mappings: 160,
-            prepopulate: Prepopulate::Private,
-            prepopulate_fresh: Prepopulate::Shared,
-            lead_pages: 0,
-            concurrent: true,
-        }
+        Self { sandboxes: 4, ram_mappings: 160, huge_pages: 8 }
     }
 }
 
@@ -81,7 +68,7 @@ impl MicroVms {
         Ok(Self {
             kernel: blob::seal("quickmatch-kernel", kernel)?,
             tuning,
-            stock: Stock::new(vmm, tuning.sandboxes),
+            stock: Stock::new(vmm, tuning),
             pools: Pools::default(),
             runtimes: Arc::default(),
         })
@@ -100,7 +87,7 @@ impl MicroVms {
         let ram = intern(&pool, snapshot.ram, self.tuning.ram_mappings).await?;
 
         let memory = PooledMemory::new([ram, runtime, code])?;
-        Ok(VmTemplate::new(memory, snapshot.state, spec.fresh, self.tuning, self.stock.clone()))
+        Ok(VmTemplate::new(memory, snapshot.state, spec.fresh, self.stock.clone()))
     }
 
     async fn runtime(&self, path: PathBuf) -> io::Result<Arc<Stored>> {
@@ -110,8 +97,14 @@ impl MicroVms {
             if let Some(known) = runtimes.get(&path) {
                 return Ok(known.clone());
             }
-            let image = public.intern(&File::open(&path)?, IMAGE_MAPPINGS);
-            Ok(runtimes.entry(path).or_insert(image.map_err(io::Error::other)?).clone())
+            // As one extent, so that it lies on huge pages as it does in the guest.
+            let image = public.intern(&File::open(&path)?, 1).map_err(io::Error::other)?;
+            if let Err(error) = image.segments().iter().try_for_each(|it| it.use_huge_pages()) {
+                tracing::info!(
+                    "cold starts will be slower, with no huge pages for a runtime: {error}"
+                );
+            }
+            Ok(runtimes.entry(path).or_insert(image).clone())
         };
         tokio::task::spawn_blocking(find_or_intern).await?
     }

@@ -1,5 +1,7 @@
 //! Where each page of a region comes from.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::MAX_PAGES;
@@ -72,6 +74,20 @@ impl Layout {
             }
         }
         Ok(())
+    }
+
+    /// The extents in `range`, cut to fit it.
+    pub(crate) fn within(&self, range: Range<u32>) -> impl Iterator<Item = Extent> {
+        self.extents.iter().filter_map(move |extent| {
+            let page = extent.page.max(range.start);
+            let pages = range.end.min(extent.page + extent.pages).saturating_sub(page);
+            (pages > 0).then(|| Extent {
+                page,
+                pages,
+                offset: extent.offset + (page - extent.page),
+                ..*extent
+            })
+        })
     }
 
     /// The segment that holds `page`, and its page there. `None` is a zero page.

@@ -24,7 +24,7 @@ pub use contents::Contents;
 pub use layout::{Extent, Layout, LayoutError, MAX_EXTENTS};
 pub use page_set::{PageSet, WorkingSet};
 pub use pool::{Pool, PoolError, Pools};
-pub use region::{AttachError, Observer, Pagemap, Prefault, Prepopulate, Region};
+pub use region::{AttachError, HugePages, Observer, Pagemap, Region};
 pub use segment::Segment;
 pub use stored::{Sharing, Stored};
 pub use wire::{MAX_WIRE_BYTES, Wire};
@@ -34,6 +34,9 @@ pub const PAGE_SIZE: usize = 4096;
 
 /// The size of the largest region, in pages: 64 GiB.
 pub const MAX_PAGES: u32 = 1 << 24;
+
+/// The pages in a huge page.
+const HUGE_PAGES: u32 = 512;
 
 static ZERO_PAGE: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
 

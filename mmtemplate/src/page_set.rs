@@ -20,14 +20,9 @@ pub struct WorkingSet {
 }
 
 impl WorkingSet {
-    /// Counts the `pages` before each run as read.
-    ///
-    /// Under shadow paging KVM maps a fault's neighbours from the start of their group of eight,
-    /// and stops at the first that the host lacks. So a few cold pages can save several faults.
-    pub fn with_lead(self, pages: u32) -> Self {
-        let touched = self.read.union(&self.written);
-        let led = touched.0.iter().map(|run| run.start.saturating_sub(pages)..run.end);
-        Self { read: PageSet::from_iter(led).difference(&self.written), ..self }
+    /// The part that is not in `pages`.
+    pub fn without(&self, pages: &PageSet) -> Self {
+        Self { read: self.read.difference(pages), written: self.written.difference(pages) }
     }
 }
 
@@ -125,13 +120,6 @@ mod tests {
 
     fn runs() -> impl Strategy<Value = Vec<Range<u32>>> {
         prop::collection::vec((0..60u32, 0..6u32).prop_map(|(at, len)| at..at + len), 0..12)
-    }
-
-    #[test]
-    fn a_lead_adds_only_read_pages_and_stops_at_the_first_page() {
-        let set = |pages: &[u32]| PageSet::from_iter(pages.iter().copied());
-        let led = WorkingSet { read: set(&[1, 11]), written: set(&[9]) }.with_lead(2);
-        assert_eq!(led, WorkingSet { read: set(&[0, 1, 7, 8, 10, 11]), written: set(&[9]) });
     }
 
     proptest! {

@@ -2,10 +2,10 @@
 
 #![allow(unsafe_code)]
 
+mod huge;
 mod mapping;
 mod observer;
 mod pagemap;
-mod populate;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,16 +13,17 @@ use std::sync::{Arc, OnceLock};
 
 use rustix::mm::Advice;
 
+pub use self::huge::HugePages;
 use self::mapping::Mapping;
 pub use self::observer::Observer;
 pub use self::pagemap::Pagemap;
-pub use self::populate::{Prefault, Prepopulate};
-use crate::{Layout, LayoutError, MAX_PAGES, PAGE_SIZE, PageSet, WorkingSet, ZERO_PAGE, bytes};
+use crate::{
+    Extent, Layout, LayoutError, MAX_PAGES, PAGE_SIZE, PageSet, WorkingSet, ZERO_PAGE, bytes,
+};
 
 /// One region of guest memory: RAM, or an image.
 ///
-/// All of it is private and writable, and stays at one address until it is dropped. It is
-/// `Sync`, so a second thread can prepopulate while the vCPU starts.
+/// All of it is private and writable, and stays at one address until it is dropped.
 ///
 /// No method makes a reference to its bytes. Those that compare or copy want the guest stopped:
 /// otherwise they are safe, and their results are stale.
@@ -67,16 +68,32 @@ impl Region {
     /// Maps `layout` over the start of the reservation, which then is [`Layout::pages`] long.
     /// Several regions may share one list of `segments`. After an error, drop the region.
     pub fn attach(&mut self, layout: Layout, segments: Arc<[OwnedFd]>) -> Result<(), AttachError> {
+        self.attach_hot(layout, segments, None).map(drop)
+    }
+
+    /// As [`Self::attach`], but where a working set is dense it copies the template onto huge
+    /// pages. Returns the pages copied, all of which [`Self::private_pages`] will count.
+    pub fn attach_hot(
+        &mut self,
+        layout: Layout,
+        segments: Arc<[OwnedFd]>,
+        hot: Option<(&WorkingSet, HugePages)>,
+    ) -> Result<PageSet, AttachError> {
         if !self.layout.extents.is_empty() {
             return Err(AttachError::Attached);
         }
         let sizes = segments.iter().map(mapping::file_pages).collect::<io::Result<Vec<_>>>()?;
         layout.check(self.memory.pages(), &sizes)?;
-        for extent in &layout.extents {
-            self.memory.overlay(extent, &segments[extent.segment as usize])?;
+        let copied = match hot {
+            Some((hot, huge)) => huge.spend(&mut self.memory, (&layout, &segments), hot)?,
+            None => PageSet::default(),
+        };
+        let mapped = PageSet::from_iter(std::iter::once(0..layout.pages)).difference(&copied);
+        for extent in mapped.runs().iter().flat_map(|run| layout.within(run.clone())) {
+            self.memory.overlay(&extent, &segments[extent.segment as usize])?;
         }
         (self.layout, self.segments, self.pristine) = (layout, segments, OnceLock::new());
-        Ok(())
+        Ok(copied)
     }
 
     /// The first byte.
@@ -89,11 +106,12 @@ impl Region {
         self.layout.pages
     }
 
-    /// Faults in `hot` ahead of the guest. It changes no byte, so the guest may be running.
-    pub fn prepopulate(&self, hot: &WorkingSet, policy: Prepopulate) -> io::Result<()> {
+    /// Faults in `hot` ahead of the guest: it copies the pages written, and maps the pages read.
+    pub fn prepopulate(&self, hot: &WorkingSet) -> io::Result<()> {
         self.check(&hot.read)?;
         self.check(&hot.written)?;
-        populate::run(&self.memory, hot, policy)
+        self.memory.advise(&hot.written, Advice::LinuxPopulateWrite)?;
+        self.memory.advise(&hot.read, Advice::LinuxPopulateRead)
     }
 
     /// Makes [`Self::working_set`] exact for as long as the result lives, by stopping the host
@@ -178,4 +196,11 @@ impl Region {
         let why = format!("page {last} is outside a region of {size} bytes");
         Err(io::Error::new(io::ErrorKind::InvalidInput, why))
     }
+}
+
+/// Moves the first `pages` of `file` onto huge pages.
+pub(crate) fn collapse(file: &OwnedFd, pages: u32) -> io::Result<()> {
+    let mut view = Mapping::zeros(pages)?;
+    view.overlay(&Extent { page: 0, pages, segment: 0, offset: 0 }, file)?;
+    view.collapse()
 }

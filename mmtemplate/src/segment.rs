@@ -21,6 +21,12 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// Moves it onto huge pages, so that one fault can map 2 MiB of it. Its holes then take
+    /// memory. This needs Linux 6.1, and free huge pages.
+    pub fn use_huge_pages(&self) -> io::Result<()> {
+        crate::region::collapse(&self.file.as_fd().try_clone_to_owned()?, self.hashes.len() as u32)
+    }
+
     pub(crate) fn read(&self, offset: u32, page: &mut [u8; PAGE_SIZE]) -> io::Result<()> {
         read_pages(&self.file, offset, page)
     }

@@ -8,7 +8,7 @@ use std::io;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Layout, Prefault, WorkingSet};
+use crate::{Layout, WorkingSet};
 
 /// The most bytes that a reader need accept.
 pub const MAX_WIRE_BYTES: usize = 16 << 20;
@@ -32,7 +32,6 @@ pub trait Wire: Serialize + DeserializeOwned {
 /// The layouts index one list of segments between them.
 impl Wire for Vec<Layout> {}
 impl Wire for Vec<WorkingSet> {}
-impl Wire for Prefault {}
 
 #[cfg(test)]
 mod tests {

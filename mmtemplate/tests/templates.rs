@@ -156,20 +156,35 @@ fn an_observed_working_set_is_exact_and_an_unobserved_one_covers_it() {
 }
 
 #[test]
-fn each_policy_copies_the_pages_that_it_says_and_changes_no_byte() {
-    let (stored, pagemap) = (half_zero(), Pagemap::open().unwrap());
+fn prepopulating_copies_the_pages_written_maps_those_read_and_changes_no_byte() {
+    let (region, pagemap) = (attach(&half_zero()), Pagemap::open().unwrap());
     let hot = WorkingSet { read: set([5, 70]), written: set([41, 150]) };
-    for (policy, read, written) in [
-        (Prepopulate::Written, set([]), set([41, 150])),
-        (Prepopulate::Shared, set([5, 70]), set([41, 150])),
-        (Prepopulate::Private, set([]), set([5, 41, 70, 150])),
-    ] {
-        let region = attach(&stored);
-        let _observer = region.observe().unwrap();
-        std::thread::scope(|scope| drop(scope.spawn(|| region.prepopulate(&hot, policy).unwrap())));
-        assert_eq!(region.working_set(&pagemap).unwrap(), WorkingSet { read, written });
-        assert_eq!(region.verify().unwrap(), set([]));
-    }
+    let _observer = region.observe().unwrap();
+    region.prepopulate(&hot).unwrap();
+    assert_eq!(region.working_set(&pagemap).unwrap(), hot);
+    assert_eq!(region.verify().unwrap(), set([]));
+}
+
+#[test]
+fn a_region_with_parts_copied_onto_huge_pages_reads_as_its_template() {
+    // The second shares runs with the first, so its extents straddle the edges of huge pages.
+    let pool = Pools::default().domain("a");
+    let first = Vec::from_iter((0..2100u32).map(|page| (page % 200) as u8));
+    let second = Vec::from_iter(
+        (0..).zip(&first).map(|(page, &fill)| if page % 90 < 7 { 250 } else { fill }),
+    );
+    let _first = pool.intern(&file(&first), 1).unwrap();
+    let stored = pool.intern(&file(&second), 64).unwrap();
+
+    let hot = WorkingSet { read: (500..1100).collect(), written: (2048..2100).collect() };
+    let (mut region, huge) = (Region::reserve(4000).unwrap(), HugePages::new(3).unwrap());
+    let copied =
+        region.attach_hot(stored.layout().clone(), descriptors(&stored), Some((&hot, huge)));
+    assert_eq!(copied.unwrap(), (512..1536).collect());
+    assert_eq!(region.private_pages(&Pagemap::open().unwrap()).unwrap(), (512..1536).collect());
+    assert_eq!(fills(&region), second);
+    poke(&region, 600, 251);
+    assert_eq!(fills(&attach(&stored)), second);
 }
 
 #[test]
@@ -177,7 +192,7 @@ fn pages_outside_a_region_are_refused() {
     let (region, outside) = (attach(&half_zero()), set([200]));
     assert!(region.rewind(&outside).is_err() && region.discard(&outside).is_err());
     let hot = WorkingSet { read: outside, ..WorkingSet::default() };
-    assert!(region.prepopulate(&hot, Prepopulate::Shared).is_err());
+    assert!(region.prepopulate(&hot).is_err());
 }
 
 /// Runs of consecutive fills and of zeros, so that regions overlap in part.

@@ -7,6 +7,7 @@
 //!  Snapshot ────────▶   Snapshot        and the VMM has done its job
 //!
 //!           ◀────────   Ready
+//!  Prepare  ────────▶   Ready
 //!  Attach   ────────▶
 //!  Freeze   ────────▶   Frozen
 //!  Rewind   ────────▶
@@ -24,6 +25,13 @@ use serde::{Deserialize, Serialize};
 /// A message from the server to a VMM.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request<F> {
+    /// Before `Attach`: faults in this many huge pages, onto which a clone that will not be rewound
+    /// copies its hottest RAM. A host that can fault guest memory in ahead needs none, and takes
+    /// none. Answered by another [`Report::Ready`].
+    Prepare {
+        /// How many, of 2 MiB each.
+        huge_pages: u8,
+    },
     /// Starts a kernel. A VMM takes one `Boot` or one `Attach` in its life. Not answered.
     Boot(Boot<F>),
     /// Becomes a clone of a template. Not answered.
@@ -153,9 +161,9 @@ pub struct Stats {
     pub rewound_pages: u64,
     /// Rewinds that had to drop KVM's translations.
     pub translation_drops: u64,
-    /// Microseconds from `Attach` until the guest could run, less any wait for prepopulation.
+    /// Microseconds spent mapping and copying the template, and restoring its state.
     pub attach_us: u64,
-    /// Microseconds spent prepopulating, on whichever thread.
+    /// Microseconds spent faulting in the rest of the working set.
     pub prepopulate_us: u64,
     /// Microseconds spent in all rewinds.
     pub rewind_us: u64,
@@ -186,6 +194,7 @@ impl<F> Request<F> {
         convert: &mut impl FnMut(F) -> io::Result<G>,
     ) -> io::Result<Request<G>> {
         Ok(match self {
+            Self::Prepare { huge_pages } => Request::Prepare { huge_pages },
             Self::Boot(boot) => Request::Boot(Boot {
                 kernel: convert(boot.kernel)?,
                 ram_mib: boot.ram_mib,

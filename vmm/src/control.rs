@@ -45,11 +45,15 @@ pub fn serve(control: &Socket, console: File) -> Result<(), Failure> {
 }
 
 fn live(control: &Socket, console: File, remains: &mut Remains) -> Result<(), Failure> {
-    let sandbox = Sandbox::new(console)?;
+    let mut sandbox = Sandbox::new(console)?;
     Kicks::watch(control).to("watch the control socket")?;
     send(control, Report::Ready)?;
     let request = loop {
         match receive(control)? {
+            Some(Request::Prepare { huge_pages }) => {
+                sandbox.prepare(huge_pages)?;
+                send(control, Report::Ready)?;
+            }
             Some(request) => break request,
             None => wait(control, PollFlags::IN)?,
         }
@@ -103,7 +107,9 @@ fn answer(
             send(control, Report::Verified(instance::verify(&machine.memory)?))
         }
         (Request::Stats, origin) => send(control, Report::Stats(stats(machine, origin)?)),
-        (Request::Boot(_) | Request::Attach(_), _) => Err(Failure::OutOfTurn("has a guest")),
+        (Request::Prepare { .. } | Request::Boot(_) | Request::Attach(_), _) => {
+            Err(Failure::OutOfTurn("has a guest"))
+        }
         (Request::Snapshot, Origin::Cloned(_)) => Err(Failure::OutOfTurn("is a clone")),
         (Request::Rewind(_) | Request::Learnt | Request::Verify, Origin::Booted(_)) => {
             Err(Failure::OutOfTurn("has no template"))
@@ -111,7 +117,7 @@ fn answer(
     }
 }
 
-fn stats(machine: &Machine, origin: &mut Origin) -> Result<Stats, HostError> {
+fn stats(machine: &Machine, origin: &Origin) -> Result<Stats, HostError> {
     let counters = machine.vcpu.counters()?;
     let stats = Stats {
         exits: counters.exits,
@@ -120,10 +126,10 @@ fn stats(machine: &Machine, origin: &mut Origin) -> Result<Stats, HostError> {
         guest_faults: counters.guest_faults,
         ..Stats::default()
     };
-    match origin {
-        Origin::Booted(_) => Ok(stats),
+    Ok(match origin {
+        Origin::Booted(_) => stats,
         Origin::Cloned(instance) => instance.count(stats),
-    }
+    })
 }
 
 fn receive(control: &Socket) -> Result<Option<Request<OwnedFd>>, Failure> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use quickmatch_mmtemplate::{Observer, PageSet, Pagemap, Prefault, Prepopulate, Region, Wire};
+use quickmatch_mmtemplate::{Observer, PageSet, Pagemap, Region, Wire};
 use quickmatch_protocol::{Carrier, Difference, Stats};
 
 use crate::Failure;
@@ -13,7 +13,6 @@ use crate::host::{Attempt, HostError};
 use crate::machine::Machine;
 use crate::map::{self, PAGE};
 use crate::memory::{self, Memory};
-use crate::populator::Population;
 use crate::state::State;
 
 /// How many pages a clone may keep beyond twice its usual number, before a rewind frees them.
@@ -23,44 +22,37 @@ const SLACK_PAGES: usize = 1024;
 pub struct Instance {
     state: State,
     pagemap: Pagemap,
-    population: Population,
     rewindable: bool,
     /// The pages of RAM that are worth keeping private: the working set, or else the first run's.
     usual: Option<PageSet>,
     /// Present while the working set is being learnt.
     observers: Option<Vec<Observer>>,
     attached: Duration,
+    prepopulated: Duration,
     rewinding: Duration,
     rewound_pages: u64,
     translation_drops: u64,
 }
 
 impl Instance {
-    pub fn new(state: State, pagemap: Pagemap, population: Population, attached: Duration) -> Self {
+    pub fn new(state: State, pagemap: Pagemap, attached: Duration, prepopulated: Duration) -> Self {
         Self {
             state,
             pagemap,
-            population,
             rewindable: false,
             usual: None,
             observers: None,
             attached,
+            prepopulated,
             rewinding: Duration::ZERO,
             rewound_pages: 0,
             translation_drops: 0,
         }
     }
 
-    pub fn allow_rewinds(&mut self, prefault: Option<Prefault>) {
-        self.rewindable = true;
-        self.usual = prefault.and_then(|Prefault { regions, policy, .. }| {
-            let ram = regions.into_iter().next()?;
-            Some(if policy == Prepopulate::Private {
-                ram.written.union(&ram.read)
-            } else {
-                ram.written
-            })
-        });
+    /// `usual` is the pages of RAM that an invocation is known to write.
+    pub fn allow_rewinds(&mut self, usual: Option<PageSet>) {
+        (self.rewindable, self.usual) = (true, usual);
     }
 
     /// Starts to learn. A host that refuses an observer still teaches, with coarser pages.
@@ -86,7 +78,6 @@ impl Instance {
         if !self.rewindable {
             return Err(Failure::OutOfTurn("was not attached to be rewound"));
         }
-        self.population.finish()?;
         machine.settle()?;
 
         let memory = machine.memory.clone();
@@ -139,15 +130,15 @@ impl Instance {
     }
 
     /// Adds the clone's own counts to `stats`.
-    pub fn count(&mut self, stats: Stats) -> Result<Stats, HostError> {
-        Ok(Stats {
+    pub fn count(&self, stats: Stats) -> Stats {
+        Stats {
             rewound_pages: self.rewound_pages,
             translation_drops: self.translation_drops,
             attach_us: self.attached.as_micros() as u64,
-            prepopulate_us: self.population.finish()?.as_micros() as u64,
+            prepopulate_us: self.prepopulated.as_micros() as u64,
             rewind_us: self.rewinding.as_micros() as u64,
             ..stats
-        })
+        }
     }
 }
 

@@ -20,7 +20,6 @@ mod kvm;
 mod machine;
 mod map;
 mod memory;
-mod populator;
 mod sandbox;
 mod state;
 #[cfg(test)]

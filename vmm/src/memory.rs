@@ -7,7 +7,9 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use quickmatch_mmtemplate::{AttachError, Layout, MAX_WIRE_BYTES, Region, Wire};
+use quickmatch_mmtemplate::{
+    AttachError, HugePages, Layout, MAX_WIRE_BYTES, PageSet, Region, Wire, WorkingSet,
+};
 use quickmatch_protocol::{self as protocol, blob};
 use rustix::fs::MemfdFlags;
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
@@ -71,7 +73,7 @@ impl Reservation {
         let pages = u32::try_from(ram_size / PAGE).or(Err(MemoryError::RamSize(ram_size)))?;
         let mut layouts = layouts(&images)?;
         layouts.insert(0, Layout { pages, extents: Vec::new() });
-        let memory = self.fill(vm, layouts, images.segments, false)?;
+        let (memory, _) = self.fill(vm, layouts, images.segments, None)?;
         let share = || -> io::Result<OwnedFd> {
             let file = rustix::fs::memfd_create("quickmatch-ram", MemfdFlags::CLOEXEC)?;
             rustix::fs::ftruncate(&file, ram_size)?;
@@ -86,14 +88,14 @@ impl Reservation {
         Ok((memory, file))
     }
 
-    /// Memory for a clone. With `copy_images` the guest could write to its own copy of an image.
+    /// Memory for a clone. Also gives the pages of RAM that were copied onto `hot`'s huge pages.
     pub fn attach(
         self,
         vm: &mut Vm,
         template: protocol::Memory<OwnedFd>,
-        copy_images: bool,
-    ) -> Result<Memory, MemoryError> {
-        self.fill(vm, layouts(&template)?, template.segments, copy_images)
+        hot: Option<(&WorkingSet, HugePages)>,
+    ) -> Result<(Memory, PageSet), MemoryError> {
+        self.fill(vm, layouts(&template)?, template.segments, hot)
     }
 
     fn fill(
@@ -101,8 +103,8 @@ impl Reservation {
         vm: &mut Vm,
         layouts: Vec<Layout>,
         segments: Vec<OwnedFd>,
-        copy_images: bool,
-    ) -> Result<Memory, MemoryError> {
+        mut hot: Option<(&WorkingSet, HugePages)>,
+    ) -> Result<(Memory, PageSet), MemoryError> {
         let Self { mut regions, ram_slot } = self;
         let ram_size = layouts.first().map_or(0, |ram| u64::from(ram.pages) * PAGE);
         if !RAM_SIZES.contains(&ram_size) {
@@ -113,30 +115,32 @@ impl Reservation {
             return Err(MemoryError::TooManyImages(count - 1));
         }
         let segments = Arc::from(segments);
+        let mut copied = PageSet::default();
         // An unused reservation must stay, under its slot, so it becomes an image of no pages.
         let layouts = layouts.into_iter().chain(std::iter::repeat(Layout::default()));
         for (index, layout) in layouts.take(count.max(PREPARED.len())).enumerate() {
             if index == regions.len() {
                 regions.push(reserve(index)?);
             }
-            regions[index].attach(layout, Arc::clone(&segments))?;
+            let copies = regions[index].attach_hot(layout, Arc::clone(&segments), hot.take())?;
             let prepared = PREPARED.get(index).copied().unwrap_or(0);
             let len = size(&regions[index]);
             if index > 0 {
-                protect(&regions[index], len, copy_images)?;
+                protect(&regions[index], len)?;
                 let len = len.next_multiple_of(PMEM_ALIGN);
                 if len > prepared {
                     show(vm, &regions, index, prepared..len)?;
                 }
                 continue;
             }
+            copied = copies;
             // A slot longer than RAM would be memory that no rewind reaches.
             let shown = if len < prepared { vm.remove(ram_slot).map(|()| 0)? } else { prepared };
             for piece in map::ram_pieces(shown..len) {
                 show(vm, &regions, index, piece)?;
             }
         }
-        Ok(Memory { regions: regions.into(), count })
+        Ok((Memory { regions: regions.into(), count }, copied))
     }
 }
 
@@ -195,18 +199,15 @@ fn reserve(index: usize) -> Result<Region, HostError> {
     let len = if index == 0 { *RAM_SIZES.end() } else { PMEM_STRIDE };
     let region = Region::reserve((len / PAGE) as u32).to("reserve addresses")?;
     if index > 0 {
-        protect(&region, len, false)?;
+        protect(&region, len)?;
     }
     Ok(region)
 }
 
-/// Images are guarded by the host's page tables and not by a read-only slot, whose flag could not
-/// be changed in time for a start that wants to copy them.
-fn protect(region: &Region, len: u64, writable: bool) -> Result<(), HostError> {
-    let mut access = MprotectFlags::READ;
-    access.set(MprotectFlags::WRITE, writable);
+/// Images are guarded by the host's page tables, so a write stops the VM and copies no page.
+fn protect(region: &Region, len: u64) -> Result<(), HostError> {
     // SAFETY: the bytes lie in the region's reservation, and the VMM never writes to an image.
-    unsafe { rustix::mm::mprotect(region.as_ptr().cast(), len as usize, access) }
+    unsafe { rustix::mm::mprotect(region.as_ptr().cast(), len as usize, MprotectFlags::READ) }
         .to("protect an image")
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use quickmatch_mmtemplate::{MAX_WIRE_BYTES, Pagemap, Prefault, Prepopulate, Wire};
+use quickmatch_mmtemplate::{self as mm, HugePages, MAX_WIRE_BYTES, Pagemap, Wire};
 use quickmatch_protocol::{Attach, Boot, Carrier, WorkingSet, blob};
 
 use crate::Failure;
@@ -16,7 +16,6 @@ use crate::kvm::{Vcpu, Vm};
 use crate::machine::Machine;
 use crate::map::{self, MIB, PAGE};
 use crate::memory::{self, Memory, Reservation};
-use crate::populator::{Job, Population, Populator};
 use crate::state::{MAX_STATE, State, StateError};
 
 /// A VM that is ready to boot or to become a clone.
@@ -25,7 +24,7 @@ pub struct Sandbox {
     vm: Vm,
     reservation: Reservation,
     pagemap: Pagemap,
-    populator: Populator,
+    huge_pages: Option<HugePages>,
     console: File,
 }
 
@@ -36,7 +35,15 @@ impl Sandbox {
         let reservation = Reservation::new(&mut vm)?;
         let vcpu = vm.add_vcpu()?;
         let pagemap = Pagemap::open().to("open /proc/self/pagemap")?;
-        Ok(Self { vcpu, vm, reservation, pagemap, populator: Populator::spawn()?, console })
+        Ok(Self { vcpu, vm, reservation, pagemap, huge_pages: None, console })
+    }
+
+    /// Faults in huge pages for a clone's hottest RAM, unless this host has a cheaper way.
+    pub fn prepare(&mut self, huge_pages: u8) -> Result<(), HostError> {
+        if huge_pages > 0 && !self.vcpu.can_pre_fault() {
+            self.huge_pages = Some(HugePages::new(huge_pages).to("fault in huge pages")?);
+        }
+        Ok(())
     }
 
     /// Gives a machine at its kernel's entry, and the file that holds its RAM.
@@ -53,28 +60,19 @@ impl Sandbox {
     /// Gives a machine in its template's state, and what ties it to that template.
     pub fn attach(self, attach: Attach<OwnedFd>) -> Result<(Machine, Instance), Failure> {
         let start = Instant::now();
-        let Self { vcpu, mut vm, reservation, pagemap, populator, console } = self;
-        let prefault = match &attach.working_set {
+        let Self { vcpu, mut vm, reservation, pagemap, huge_pages, console } = self;
+        let mut hot = match &attach.working_set {
             WorkingSet::Prepopulate(pages) => {
                 let bytes = blob::read(pages, MAX_WIRE_BYTES);
-                Some(bytes.and_then(|bytes| Prefault::decode(&bytes)).to("read the working set")?)
+                let sets = bytes.and_then(|bytes| Vec::<mm::WorkingSet>::decode(&bytes));
+                sets.to("read the working set")?
             }
-            WorkingSet::Learn | WorkingSet::Ignore => None,
+            WorkingSet::Learn | WorkingSet::Ignore => Vec::new(),
         };
-        // Writable images would have to be searched by every rewind.
-        let copy_images = !attach.rewindable
-            && prefault.as_ref().is_some_and(|prefault| prefault.policy == Prepopulate::Private);
-        let memory = reservation.attach(&mut vm, attach.memory, copy_images)?;
-
-        // A second thread starts as early as it can, and works while the state is restored.
-        let populating = Instant::now();
-        let mut population = match prefault.clone() {
-            Some(prefault) => {
-                populator.start(Job { memory: memory.clone(), prefault, copy_images })?
-            }
-            None => Population::default(),
-        };
-        let populated = populating.elapsed();
+        // Every rewind would have to compare all of each huge page.
+        let huge_pages = huge_pages.filter(|_| !attach.rewindable);
+        let (memory, copied) =
+            reservation.attach(&mut vm, attach.memory, hot.first().zip(huge_pages))?;
 
         let state = State::decode(&blob::read(&attach.state, MAX_STATE).to("read the state")?)?;
         if state.regions != memory.sizes() {
@@ -83,16 +81,15 @@ impl Sandbox {
         let bus = bus(&vm, &memory, attach.carrier, console)?;
         let mut machine = Machine::new(vm, vcpu, bus, memory);
         machine.restore(&state)?;
-        let attached = start.elapsed().saturating_sub(populated);
+        let attached = start.elapsed();
 
-        if let Some(prefault) = prefault.as_ref().filter(|_| machine.vcpu.can_pre_fault()) {
-            // KVM can map a page writable only once it is this process's own.
-            population.finish()?;
-            pre_fault(&mut machine, prefault)?;
+        if let Some(ram) = hot.first_mut() {
+            *ram = ram.without(&copied);
         }
-        let mut instance = Instance::new(state, pagemap, population, attached);
+        prepopulate(&mut machine, &hot)?;
+        let mut instance = Instance::new(state, pagemap, attached, start.elapsed() - attached);
         if attach.rewindable {
-            instance.allow_rewinds(prefault);
+            instance.allow_rewinds(hot.into_iter().next().map(|ram| ram.written));
         }
         if let WorkingSet::Learn = attach.working_set {
             instance.learn(&machine.memory);
@@ -105,8 +102,16 @@ fn bus(vm: &Vm, memory: &Memory, carrier: Carrier<OwnedFd>, console: File) -> Re
     Ok(Bus::new(vm, &memory.ram()?, &memory.images(), carrier, console)?)
 }
 
-fn pre_fault(machine: &mut Machine, prefault: &Prefault) -> Result<(), HostError> {
-    for (region, hot) in prefault.regions.iter().enumerate().take(machine.memory.regions().len()) {
+fn prepopulate(machine: &mut Machine, hot: &[mm::WorkingSet]) -> Result<(), HostError> {
+    for (region, hot) in machine.memory.regions().iter().zip(hot) {
+        region.prepopulate(hot).to("prepopulate")?;
+    }
+    // This comes second: KVM can map a page writable only once it is this process's own.
+    if machine.vcpu.can_pre_fault() { pre_fault(machine, hot) } else { Ok(()) }
+}
+
+fn pre_fault(machine: &mut Machine, hot: &[mm::WorkingSet]) -> Result<(), HostError> {
+    for (region, hot) in hot.iter().enumerate().take(machine.memory.regions().len()) {
         for run in hot.read.union(&hot.written).runs() {
             // Only RAM has a hole, but to split an image's run there does no harm.
             for piece in map::ram_pieces(u64::from(run.start) * PAGE..u64::from(run.end) * PAGE) {

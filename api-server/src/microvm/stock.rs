@@ -11,7 +11,7 @@ use quickmatch_protocol::Request;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use super::Sandbox;
+use super::{Sandbox, Tuning};
 
 /// Making a sandbox would slow the start that took one. It waits for the reply, or this long.
 const AFTER_TAKING: Duration = Duration::from_millis(25);
@@ -22,16 +22,16 @@ const AFTER_REPLY: Duration = Duration::from_millis(1);
 /// Generic sandboxes: each has a VM and a vCPU, and has seen no function.
 pub(super) struct Stock {
     vmm: PathBuf,
-    size: usize,
+    tuning: Tuning,
     ready: Mutex<Vec<Sandbox>>,
     /// When the next refill is due. The latest word stands.
     refill: watch::Sender<Instant>,
 }
 
 impl Stock {
-    pub fn new(vmm: &Path, size: usize) -> Arc<Self> {
+    pub fn new(vmm: &Path, tuning: Tuning) -> Arc<Self> {
         let (refill, due) = watch::channel(Instant::now());
-        let stock = Arc::new(Self { vmm: vmm.to_owned(), size, ready: Mutex::default(), refill });
+        let stock = Arc::new(Self { vmm: vmm.to_owned(), tuning, ready: Mutex::default(), refill });
         tokio::spawn(keep_full(Arc::downgrade(&stock), due));
         stock
     }
@@ -64,9 +64,11 @@ impl Stock {
 
     async fn fill(&self) -> io::Result<()> {
         // Bounded, so that the task looks at the time again while starts keep taking.
-        let missing = self.size - self.ready.lock().len();
+        let missing = self.tuning.sandboxes - self.ready.lock().len();
         for _ in 0..missing {
             let sandbox = Sandbox::spawn(&self.vmm).await?;
+            sandbox.ready().await?;
+            sandbox.send(Request::Prepare { huge_pages: self.tuning.huge_pages })?;
             sandbox.ready().await?;
             self.ready.lock().push(sandbox);
         }

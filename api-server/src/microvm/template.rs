@@ -4,14 +4,12 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
-use quickmatch_mmtemplate::{
-    MAX_WIRE_BYTES, PAGE_SIZE, Prefault, Prepopulate, Stored, Wire, WorkingSet,
-};
+use quickmatch_mmtemplate::{MAX_WIRE_BYTES, PAGE_SIZE, Stored, Wire, WorkingSet};
 use quickmatch_protocol::{self as protocol, Attach, Carrier, Request, blob};
 
+use super::MicroVm;
 use super::memory::PooledMemory;
 use super::stock::Stock;
-use super::{MicroVm, Tuning};
 use crate::backend::{Instance, Template, async_trait};
 use crate::channel::Channel;
 
@@ -25,7 +23,6 @@ pub struct VmTemplate {
     memory: PooledMemory<3>,
     state: OwnedFd,
     fresh: bool,
-    tuning: Tuning,
     pub(super) stock: Arc<Stock>,
     /// Until it is known, every instance starts by learning it.
     hot: OnceLock<Hot>,
@@ -42,10 +39,9 @@ impl VmTemplate {
         memory: PooledMemory<3>,
         state: OwnedFd,
         fresh: bool,
-        tuning: Tuning,
         stock: Arc<Stock>,
     ) -> Self {
-        Self { memory, state, fresh, tuning, stock, hot: OnceLock::new() }
+        Self { memory, state, fresh, stock, hot: OnceLock::new() }
     }
 
     /// Its RAM, its runtime image and its code image.
@@ -81,12 +77,7 @@ impl VmTemplate {
         let read_pages = regions.iter().map(|set| set.read.len()).sum();
         let written_pages = regions.iter().map(|set| set.written.len()).sum();
         if read_pages + written_pages <= MAX_HOT_PAGES {
-            let Tuning { prepopulate, prepopulate_fresh, lead_pages, concurrent, .. } = self.tuning;
-            let policy = if self.fresh { prepopulate_fresh } else { prepopulate };
-            let lead = if policy == Prepopulate::Private { lead_pages } else { 0 };
-            let regions = regions.into_iter().map(|set| set.with_lead(lead)).collect();
-            let prefault = Prefault { regions, policy, concurrent }.encode();
-            let prefault = blob::seal("quickmatch-working-set", &prefault)?;
+            let prefault = blob::seal("quickmatch-working-set", &regions.encode())?;
             self.hot.get_or_init(|| Hot { prefault, read_pages, written_pages });
         }
         Ok(())

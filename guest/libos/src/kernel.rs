@@ -106,6 +106,7 @@ impl Kernel {
             }
             if api.is_idle() {
                 if !core::mem::replace(&mut has_served, true) {
+                    process.space.settle();
                     self.physical.scrub();
                 }
                 self.await_invocation(api);

@@ -145,6 +145,20 @@ impl Simulator {
         self.ram.borrow().values().any(|page| page.iter().any(|&byte| byte != 0))
     }
 
+    /// The entry that maps an address, as it would be for a small page, and whether it is huge.
+    pub fn leaf(&self, address: usize) -> Option<(u64, bool)> {
+        let mut table = Frame(self.root.get());
+        for shift in [39, 30, 21, 12] {
+            let entry = Some(self.entry(table, address >> shift & 511)).filter(|e| e & 1 == 1)?;
+            if shift == 12 || entry & 0x80 != 0 {
+                let within = address as u64 % (1 << shift) & !0xfff;
+                return Some((entry + within, shift == 21));
+            }
+            table = Frame::at(entry << 12 >> 12);
+        }
+        None
+    }
+
     /// Calls `access` on each page of a range with its frame, the offset there, and the part.
     fn translate(
         &self,
@@ -156,16 +170,7 @@ impl Simulator {
         let mut done = 0;
         while done < len {
             let (at, mut cache) = (address + done, self.translations.borrow_mut());
-            let walk = || {
-                [39, 30, 21, 12].iter().try_fold(
-                    Frame(self.root.get()).address() | 1,
-                    |up, shift| {
-                        Some(self.entry(Frame::at(up << 12 >> 12), at >> shift & 511))
-                            .filter(|e| e & 1 == 1)
-                    },
-                )
-            };
-            let entry = cache.remove(&(at / PAGE_SIZE)).or_else(walk);
+            let entry = cache.remove(&(at / PAGE_SIZE)).or_else(|| Some(self.leaf(at)?.0));
             let entry = entry.filter(|entry| entry & needed == needed).ok_or(Fault(at))?;
             cache.insert(at / PAGE_SIZE, entry);
             let end = len.min(done + PAGE_SIZE - at % PAGE_SIZE);

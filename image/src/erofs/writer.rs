@@ -10,10 +10,14 @@ use super::format::{
 };
 use super::tree::{Content, NodeId, ROOT, Tree};
 
-/// A pmem device is a whole number of huge pages.
-const IMAGE_ALIGNMENT: u64 = 2 << 20;
+const HUGE_PAGE: u64 = 2 << 20;
 const BLOCK: u64 = BLOCK_SIZE as u64;
 const INODES_OFFSET: usize = SUPERBLOCK_OFFSET + size_of::<Superblock>();
+
+/// A large file starts on a huge page, so that the guest can map it with them.
+fn alignment(size: u64) -> u64 {
+    if size >= HUGE_PAGE { HUGE_PAGE } else { BLOCK }
+}
 
 impl<F> Tree<F> {
     /// Writes the image to `out`. `fill` must write each file's bytes, exactly as many as its size.
@@ -30,7 +34,7 @@ impl<F> Tree<F> {
         out.write_all(superblock.as_bytes())?;
         out.write_all(inodes.as_bytes())?;
         for (&id, inode) in layout.order.iter().zip(&inodes) {
-            out.pad_to(BLOCK)?;
+            out.pad_to(alignment(inode.size.get()))?;
             let start = out.written;
             match &self.nodes[id].content {
                 Content::Directory(_) => out.write_all(&layout.directory(id))?,
@@ -41,7 +45,8 @@ impl<F> Tree<F> {
                 return Err(io::Error::other("a file changed size while it was read").into());
             }
         }
-        out.pad_to(IMAGE_ALIGNMENT)?;
+        // A pmem device is a whole number of huge pages.
+        out.pad_to(HUGE_PAGE)?;
         Ok(out.flush()?)
     }
 }
@@ -90,6 +95,7 @@ impl<'a, F> Layout<'a, F> {
                 Content::Symlink(target) => (target.len() as u64, 1),
                 Content::File { size, .. } => (*size, 1),
             };
+            next_block = next_block.next_multiple_of((alignment(size) / BLOCK) as u32);
             inodes.push(Inode {
                 format: EXTENDED_FLAT_PLAIN.into(),
                 mode: (self.type_of(id).mode_bits() | node.attributes.permissions).into(),

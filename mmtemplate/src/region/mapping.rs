@@ -4,9 +4,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr::null_mut;
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
-use crate::{Extent, PAGE_SIZE, PageSet, bytes};
+use crate::{Extent, HUGE_PAGES, PAGE_SIZE, PageSet, bytes};
 
 /// Names the calling thread to `process_madvise`, from Linux 6.15.
 const PIDFD_SELF: libc::c_int = -10000;
@@ -27,14 +27,60 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Writable zero pages.
+    /// Writable zero pages, aligned so that they can be or can map huge ones.
     pub fn zeros(pages: u32) -> io::Result<Self> {
+        let padded = pages + HUGE_PAGES;
         // SAFETY: the kernel picks unused addresses.
-        let start = unsafe { mm::mmap_anonymous(null_mut(), bytes(pages), WRITABLE, PRIVATE)? };
+        let start = unsafe { mm::mmap_anonymous(null_mut(), bytes(padded), WRITABLE, PRIVATE)? };
+        let mut all = Self { start: start.cast(), pages: padded };
+        all.split_off((all.start.align_offset(bytes(HUGE_PAGES)) / PAGE_SIZE) as u32);
+        let zeros = all.split_off(pages);
         // One write must not make 512 pages private. This fails only where there are no huge pages.
         // SAFETY: the advice changes no byte.
-        let _ = unsafe { mm::madvise(start, bytes(pages), Advice::LinuxNoHugepage) };
-        Ok(Self { start: start.cast(), pages })
+        let _ = unsafe { mm::madvise(zeros.start.cast(), bytes(pages), Advice::LinuxNoHugepage) };
+        Ok(zeros)
+    }
+
+    /// Takes the first `pages`, as a mapping of their own.
+    pub fn split_off(&mut self, pages: u32) -> Self {
+        let head = Self { start: self.span(0, pages).iov_base.cast(), pages };
+        (self.start, self.pages) = (self.start.wrapping_add(bytes(pages)), self.pages - pages);
+        head
+    }
+
+    /// Moves `other` here, in place of the pages from `page`.
+    pub fn adopt(&mut self, page: u32, other: Self) -> io::Result<()> {
+        let libc::iovec { iov_base: to, iov_len: len } = self.span(page, other.pages);
+        // SAFETY: both ranges are owned, and there are no references into either.
+        unsafe { mm::mremap_fixed(other.start.cast(), len, len, MremapFlags::MAYMOVE, to)? };
+        // Its addresses are no longer its own to unmap.
+        std::mem::forget(other);
+        Ok(())
+    }
+
+    /// Copies the pages of `extent` from `file`, to `page` and those after it.
+    pub fn read(&mut self, page: u32, extent: &Extent, file: &OwnedFd) -> io::Result<()> {
+        let span = self.span(page, extent.pages);
+        // SAFETY: `span` lies in this mapping, which is borrowed exclusively.
+        let mut rest: &mut [u8] =
+            unsafe { std::slice::from_raw_parts_mut(span.iov_base.cast(), span.iov_len) };
+        let mut offset = bytes(extent.offset) as u64;
+        // The file may end within the last page, whose rest stays zero.
+        while !rest.is_empty()
+            && let read @ 1.. = rustix::io::pread(file, &mut *rest, offset)?
+        {
+            (rest, offset) = (&mut rest[read..], offset + read as u64);
+        }
+        Ok(())
+    }
+
+    /// Asks the host to hold these pages, or the file that they map, in huge pages.
+    pub fn collapse(&self) -> io::Result<()> {
+        // SAFETY: the advice changes no byte.
+        match unsafe { libc::madvise(self.start.cast(), bytes(self.pages), libc::MADV_COLLAPSE) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 
     /// The first `pages` of a file, read-only.

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::TestRunner;
-use quickmatch_mmtemplate::{self as mm, MAX_WIRE_BYTES, Prefault, Prepopulate, Wire};
+use quickmatch_mmtemplate::{self as mm, MAX_WIRE_BYTES, Wire};
 use quickmatch_protocol::{Attach, Carrier, Difference, Report, Request, WorkingSet, blob};
 
 use super::harness::{Channel, Pooled, Template, Vmm};
@@ -142,7 +142,7 @@ fn a_rewind_keeps_kvms_translations() {
 }
 
 #[test]
-fn a_working_set_is_learnt_and_then_prepopulated_under_every_policy() {
+fn a_working_set_is_learnt_and_then_prepopulated_with_huge_pages_or_without() {
     let template = Template::of(&Puppet::new().with(DATA, &[7]), &[&[9; 64 << 10]]);
     let invoke = |channel: &mut Channel| {
         channel.tell(&[Scribble(FREE, 300)]);
@@ -159,16 +159,16 @@ fn a_working_set_is_learnt_and_then_prepopulated_under_every_policy() {
     assert!(regions[0].read.overlaps(page(DATA)..page(DATA) + 1));
     assert!(regions[1].read.overlaps(3..4) && regions[1].written.is_empty());
 
-    for policy in [Prepopulate::Written, Prepopulate::Shared, Prepopulate::Private] {
-        for (concurrent, rewindable) in [(false, false), (true, false), (true, true)] {
-            let prefault = Prefault { regions: regions.clone(), policy, concurrent };
-            let pages = blob::seal("pages", &prefault.encode()).unwrap();
-            let (vmm, mut channel) =
-                template.start_with(WorkingSet::Prepopulate(pages.as_fd()), rewindable);
-            assert!(vmm.stats().prepopulate_us > 0);
-            assert_eq!(vmm.verify(), Difference::default());
-            invoke(&mut channel);
-        }
+    let pages = blob::seal("pages", &regions.encode()).unwrap();
+    for (huge_pages, rewindable) in [(0, false), (2, false), (2, true)] {
+        let (vmm, (mut channel, theirs)) = (Vmm::spawn(), Channel::pair());
+        vmm.send(Request::Prepare { huge_pages });
+        assert!(matches!(vmm.report(), Report::Ready));
+        let working_set = WorkingSet::Prepopulate(pages.as_fd());
+        let attach = template.attach(Carrier::Rings(theirs.as_fd()));
+        vmm.send(Request::Attach(Attach { working_set, rewindable, ..attach }));
+        assert_eq!(vmm.verify(), Difference::default());
+        invoke(&mut channel);
     }
 }
 

@@ -6,6 +6,7 @@
 mod areas;
 mod buffers;
 mod faults;
+mod huge;
 mod pages;
 mod physical;
 mod space;
@@ -19,10 +20,13 @@ pub use faults::{Access, Violation};
 pub use pages::Pages;
 pub use physical::Physical;
 pub use quickmatch_abi::PAGE_SIZE;
-pub use space::AddressSpace;
+pub use space::{AddressSpace, Zone};
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;
+
+const HUGE_PAGE: usize = 2 * MIB;
+const HUGE_FRAMES: u32 = (HUGE_PAGE / PAGE_SIZE) as u32;
 
 pub const fn page_floor(address: usize) -> usize {
     address & !(PAGE_SIZE - 1)

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
-use super::{MIB, PAGE_SIZE};
+use super::{HUGE_FRAMES, MIB, PAGE_SIZE};
 use crate::machine::{Frame, Image, Machine, Resources};
 use crate::{Errno, Result};
 
@@ -41,6 +41,15 @@ impl Supply {
     fn take(&mut self) -> Option<Frame> {
         self.returned.pop().or_else(|| self.untouched.iter_mut().find_map(Range::next).map(Frame))
     }
+
+    fn take_huge(&mut self) -> Option<Frame> {
+        let aligned = |range: &Range<u32>| range.start.next_multiple_of(HUGE_FRAMES);
+        let range = self.untouched.iter_mut().find(|it| aligned(it) + HUGE_FRAMES <= it.end)?;
+        let first = aligned(range);
+        self.returned.extend((range.start..first).rev().map(Frame));
+        range.start = first + HUGE_FRAMES;
+        Some(Frame(first))
+    }
 }
 
 impl Physical {
@@ -72,6 +81,21 @@ impl Physical {
         }
         let stale = self.stale.borrow_mut().pop().inspect(|&frame| self.zero(frame, 0));
         let frame = stale.or_else(|| self.frames.borrow_mut().take()).ok_or(Errno::ENOMEM)?;
+        self.claim(frame);
+        Ok(frame)
+    }
+
+    /// The first of the frames of a huge page. Each is as [`Self::allocate`] gives it.
+    pub(super) fn allocate_huge(&self) -> Result<Frame> {
+        if self.free_frames() < HUGE_FRAMES as usize {
+            return Err(Errno::ENOMEM);
+        }
+        let first = self.frames.borrow_mut().take_huge().ok_or(Errno::ENOMEM)?;
+        (first.0..first.0 + HUGE_FRAMES).for_each(|frame| self.claim(Frame(frame)));
+        Ok(first)
+    }
+
+    fn claim(&self, frame: Frame) {
         let mut holders = self.holders.borrow_mut();
         let index = self.index(frame);
         if holders.len() <= index {
@@ -80,12 +104,15 @@ impl Physical {
         holders[index] = 1;
         self.used.set(self.used.get() + 1);
         self.peak.set(self.peak.get().max(self.used.get()));
-        Ok(frame)
     }
 
-    /// A new frame with the contents of another, which may be in an image.
+    /// A new frame with the contents of another.
     pub fn duplicate(&self, original: Frame) -> Result<Frame> {
-        let copy = self.allocate()?;
+        self.allocate().inspect(|&copy| self.copy(original, copy))
+    }
+
+    /// Fills a frame of zeros from another, which may be in an image.
+    pub(super) fn copy(&self, original: Frame, copy: Frame) {
         let in_image = self.images.iter().find_map(|image| {
             let offset = original.0.checked_sub(image.first.0)? as usize * PAGE_SIZE;
             image.bytes.get(offset..offset + PAGE_SIZE)
@@ -98,7 +125,6 @@ impl Physical {
                 self.machine.write_frame(copy, 0, &bytes);
             }
         }
-        Ok(copy)
     }
 
     pub fn hold(&self, frame: Frame) {

@@ -7,7 +7,7 @@ use core::ops::Range;
 
 use super::areas::Areas;
 use super::tables::{Page, PageTables};
-use super::{Area, Backing, KIB, MIB, PAGE_SIZE, Physical, Protection, page_ceil};
+use super::{Area, Backing, HUGE_PAGE, KIB, MIB, PAGE_SIZE, Physical, Protection, page_ceil};
 use crate::machine::USER_END;
 use crate::{Errno, Result};
 
@@ -15,17 +15,38 @@ use crate::{Errno, Result};
 const MAP_BOTTOM: usize = 64 * KIB;
 
 /// Mappings are placed downwards from here. The first thread's stack lies above.
-const MAP_TOP: usize = USER_END - 16 * MIB;
+pub(super) const MAP_TOP: usize = USER_END - 16 * MIB;
+const DATA_TOP: usize = MAP_TOP - 512 * MIB;
+
+/// Where a mapping is placed.
+#[derive(Clone, Copy)]
+pub enum Zone {
+    /// Writable anonymous memory. Kept clear of files and guard pages, it can fill huge pages.
+    Data,
+    Other,
+}
 
 /// The most areas in one address space, which is Linux's default.
 const MAX_AREAS: usize = 65_530;
+
+/// How far the heap is mapped beyond its end. Until they are written, such pages cost the host
+/// nothing.
+const HEAP_SLACK: usize = MIB;
 
 pub struct AddressSpace {
     pub(super) physical: Rc<Physical>,
     pub(super) tables: PageTables,
     pub(super) areas: RefCell<Areas>,
-    /// The start and the end of the heap that `brk` moves.
-    heap: Cell<(usize, usize)>,
+    heap: Cell<Heap>,
+}
+
+/// The memory that `brk` gives.
+#[derive(Clone, Copy, Default)]
+struct Heap {
+    start: usize,
+    end: usize,
+    /// The end of its mapping, which runs ahead.
+    mapped: usize,
 }
 
 impl AddressSpace {
@@ -53,15 +74,21 @@ impl AddressSpace {
     }
 
     /// Free pages for `len` bytes, at `hint` if they are free there.
-    pub fn place(&self, hint: usize, len: usize) -> Result<Range<usize>> {
+    pub fn place(&self, hint: usize, len: usize, zone: Zone) -> Result<Range<usize>> {
         let hinted = Self::pages(page_ceil(hint), len).ok();
-        match hinted.filter(|range| range.start >= MAP_BOTTOM && self.is_free(range.clone())) {
-            Some(range) => Ok(range),
-            None => {
-                let start = self.areas.borrow().highest_gap(page_ceil(len), MAP_BOTTOM..MAP_TOP);
-                Self::pages(start.ok_or(Errno::ENOMEM)?, len)
-            }
+        if let Some(range) = hinted.filter(|it| it.start >= MAP_BOTTOM && self.is_free(it.clone()))
+        {
+            return Ok(range);
         }
+        let (top, alignment) = match zone {
+            Zone::Data => (DATA_TOP, PAGE_SIZE),
+            // As a large file is in its image.
+            Zone::Other if len >= HUGE_PAGE => (MAP_TOP, HUGE_PAGE),
+            Zone::Other => (MAP_TOP, PAGE_SIZE),
+        };
+        let padded = page_ceil(len).saturating_add(alignment - PAGE_SIZE);
+        let start = self.areas.borrow().highest_gap(padded, MAP_BOTTOM..top);
+        Self::pages(start.ok_or(Errno::ENOMEM)?.next_multiple_of(alignment), len)
     }
 
     /// Maps `area` over `range`, in place of what was there.
@@ -81,7 +108,7 @@ impl AddressSpace {
     pub fn map_vdso(&self) -> Result<usize> {
         let backing = Backing::Image { first: self.physical.vdso, pages: 1 };
         let protection = Protection { read: true, write: false, execute: true };
-        let range = self.place(0, PAGE_SIZE)?;
+        let range = self.place(0, PAGE_SIZE, Zone::Other)?;
         let area = Area { may_write: false, ..Area::private(backing, 0, protection) };
         self.map(range.clone(), area).and(Ok(range.start))
     }
@@ -166,26 +193,47 @@ impl AddressSpace {
     }
 
     pub fn start_heap(&self, start: usize) {
-        self.heap.set((start, start));
+        self.heap.set(Heap { start, end: start, mapped: start });
     }
 
     /// Moves the end of the heap to `end` if it can, and says where the end is.
     pub fn set_break(&self, end: usize) -> usize {
-        let (start, old) = self.heap.get();
-        let (old_top, top) = (page_ceil(old), page_ceil(end));
-        let moved = if end < start || top > MAP_TOP {
-            false
-        } else if top <= old_top {
-            self.unmap(top..old_top).is_ok()
-        } else {
-            self.could_commit(top - old_top)
-                && self.is_free(old_top..top)
-                && self.map(old_top..top, Area::anonymous(Protection::DATA)).is_ok()
-        };
-        if moved {
-            self.heap.set((start, end));
+        let old = self.heap.get();
+        let (old_top, top) = (page_ceil(old.end), page_ceil(end));
+        if end < old.start || top > MAP_TOP || !self.could_commit(top.saturating_sub(old_top)) {
+            return old.end;
         }
-        self.heap.get().1
+        if (top..=top + 2 * HEAP_SLACK).contains(&old.mapped) || self.map_heap(top).is_ok() {
+            // The C library counts on pages that it gave back being zero when it takes them again.
+            let zeros = [0; PAGE_SIZE];
+            let mut kept = (top..old_top.min(self.heap.get().mapped)).step_by(PAGE_SIZE);
+            let _ = kept.try_for_each(|page| self.write_bytes(page, &zeros));
+            self.heap.update(|heap| Heap { end, ..heap });
+        }
+        self.heap.get().end
+    }
+
+    /// Readies the address space to be a template's: clones are to take few faults, and to change
+    /// no page table even if the heap grows.
+    pub fn settle(&self) {
+        // Without room for slack the heap still works.
+        let _ = self.map_heap(page_ceil(self.heap.get().end));
+        self.use_huge_pages();
+        self.enter();
+    }
+
+    /// Makes the heap's mapping end some way past `top`.
+    fn map_heap(&self, top: usize) -> Result<()> {
+        let (old, mapped) = (self.heap.get().mapped, top + HEAP_SLACK);
+        if mapped <= old {
+            self.unmap(mapped..old)?;
+        } else if self.is_free(old..mapped) {
+            self.map(old..mapped, Area::anonymous(Protection::DATA))?;
+        } else {
+            return Err(Errno::ENOMEM);
+        }
+        self.heap.update(|heap| Heap { mapped, ..heap });
+        Ok(())
     }
 
     /// Linux's heuristic: one request for more than all of memory is refused, not left to fault.

@@ -1,6 +1,8 @@
 //! Four-level page tables.
 
+use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
+use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
 use super::{PAGE_SIZE, Physical, Protection};
@@ -13,6 +15,7 @@ const USER: u64 = 1 << 2;
 /// Preset in every entry: a shadow MMU prefetches only entries that are accessed, and the CPU
 /// then never writes to a table, which a rewind would take for a change.
 const ACCESSED_AND_DIRTY: u64 = 0b11 << 5;
+const HUGE: u64 = 1 << 7;
 /// A software bit: the entry is one of its frame's holders. Frames of images have none.
 const HOLDS: u64 = 1 << 9;
 const NO_EXECUTE: u64 = 1 << 63;
@@ -78,6 +81,11 @@ type Visitor<'a> = dyn FnMut(usize, Option<Page>) -> Result<Option<Page>> + 'a;
 pub struct PageTables {
     physical: Rc<Physical>,
     root: Frame,
+    /// For each huge page, by address, the table that maps the same frames as small pages. It is
+    /// kept true, and takes over at the first change, so that no other code knows of huge pages.
+    under_huge: RefCell<BTreeMap<usize, Frame>>,
+    /// How many entries have been written.
+    changes: Cell<u64>,
 }
 
 impl PageTables {
@@ -85,7 +93,7 @@ impl PageTables {
         let root = physical.allocate_table()?;
         let kernel = physical.machine.entry(physical.kernel_root, KERNEL_INDEX);
         physical.machine.set_entry(root, KERNEL_INDEX, kernel);
-        Ok(Self { physical, root })
+        Ok(Self { physical, root, under_huge: RefCell::default(), changes: Cell::new(0) })
     }
 
     /// Makes the CPU use these tables as they now are. Flushing here, and not at each change,
@@ -133,6 +141,17 @@ impl PageTables {
         self.walk(self.root, TOP, range, Walk::Prune, visit).expect("nothing is allocated");
     }
 
+    /// Maps the 2 MiB at `address` as `page`, whose frames its small pages must all have in order.
+    pub fn make_huge(&self, address: usize, page: Page) {
+        let machine = self.physical.machine;
+        let index = |level| address / span(level) % ENTRIES;
+        let child = |table, level| Frame::at(machine.entry(table, index(level)) & ADDRESS);
+        let directory = child(child(self.root, TOP), 2);
+        self.under_huge.borrow_mut().entry(address).or_insert(child(directory, 1));
+        let old = machine.entry(directory, index(1));
+        self.replace(directory, index(1), old, page.encode() | HUGE);
+    }
+
     fn walk(
         &self,
         table: Frame,
@@ -141,36 +160,58 @@ impl PageTables {
         mode: Walk,
         visit: &mut Visitor,
     ) -> Result<()> {
-        let machine = self.physical.machine;
         let mut start = range.start;
         while start < range.end {
             let index = start / span(level) % ENTRIES;
             let end = (start + 1).next_multiple_of(span(level)).min(range.end);
-            let old = machine.entry(table, index);
+            let old = self.physical.machine.entry(table, index);
             if level == 0 {
                 let new = visit(start, Page::decode(old))?.map_or(0, Page::encode);
                 self.replace(table, index, old, new);
             } else if old != 0 || mode == Walk::Grow {
-                let child = match old {
-                    0 => self.physical.allocate_table()?,
-                    _ => Frame::at(old & ADDRESS),
-                };
-                let link = child.address() | PRESENT | WRITABLE | USER | ACCESSED_AND_DIRTY;
-                self.replace(table, index, old, link);
-                self.walk(child, level - 1, start..end, mode, visit)?;
-                if mode == Walk::Prune && end - start == span(level) {
-                    self.replace(table, index, link, 0);
-                    self.physical.release_table(child);
-                }
+                self.descend((table, index), level, start..end, mode, visit)?;
             }
             start = end;
         }
         Ok(())
     }
 
+    /// Walks the table under one entry.
+    fn descend(
+        &self,
+        (table, index): (Frame, usize),
+        level: u32,
+        range: Range<usize>,
+        mode: Walk,
+        visit: &mut Visitor,
+    ) -> Result<()> {
+        let entry = || self.physical.machine.entry(table, index);
+        let (base, is_huge) = (range.start - range.start % span(level), entry() & HUGE != 0);
+        let child = match entry() {
+            0 => self.physical.allocate_table()?,
+            _ if is_huge => self.under_huge.borrow()[&base],
+            link => Frame::at(link & ADDRESS),
+        };
+        let changes = self.changes.get();
+        let walked = self.walk(child, level - 1, range.clone(), mode, visit);
+        if !is_huge || self.changes.get() != changes {
+            let link = child.address() | PRESENT | WRITABLE | USER | ACCESSED_AND_DIRTY;
+            let is_emptied = mode == Walk::Prune && range.len() == span(level);
+            self.replace(table, index, entry(), if is_emptied { 0 } else { link });
+            if is_emptied {
+                self.physical.release_table(child);
+            }
+            if is_huge {
+                self.under_huge.borrow_mut().remove(&base);
+            }
+        }
+        walked
+    }
+
     fn replace(&self, table: Frame, index: usize, old: u64, new: u64) {
         if old != new {
             self.physical.machine.set_entry(table, index, new);
+            self.changes.update(|changes| changes + 1);
             if old & PRESENT != 0 {
                 self.invalidate();
             }

@@ -18,6 +18,8 @@ enum Step {
     Discard,
     Write(u8),
     Move(usize),
+    /// Moves what it can onto huge pages.
+    Settle,
 }
 
 fn steps() -> impl Strategy<Value = Vec<(usize, usize, Step)>> {
@@ -26,6 +28,7 @@ fn steps() -> impl Strategy<Value = Vec<(usize, usize, Step)>> {
         1 => Just(Step::Unmap),
         1 => (0..4u32).prop_map(Step::Protect),
         1 => Just(Step::Discard),
+        1 => Just(Step::Settle),
         4 => (1..255u8).prop_map(Step::Write),
         2 => (0..PAGES - 12).prop_map(Step::Move),
     ];
@@ -45,6 +48,10 @@ proptest! {
         let physical = machine.physical();
         let space = AddressSpace::new(physical.clone()).unwrap();
         let mut model: [Option<(Protection, u8)>; PAGES] = [None; PAGES];
+        // Data on both sides, so that each half of the model can lie in a huge page.
+        for range in [BASE - 64 * PAGE_SIZE..BASE, at(PAGES)..at(PAGES + 64)] {
+            space.map(range, Area::anonymous(Protection::DATA)).unwrap();
+        }
         for (first, count, step) in steps {
             let (range, part) = (at(first)..at(first + count), &mut model[first..first + count]);
             let whole = part.iter().all(Option::is_some);
@@ -80,6 +87,14 @@ proptest! {
                     }
                 }
                 Step::Move(_) => {}
+                Step::Settle => {
+                    // A huge page makes its holes readable, so the model first fills them.
+                    for page in (0..PAGES).filter(|&page| model[page].is_none()).collect::<Vec<_>>() {
+                        space.map(at(page)..at(page + 1), Area::anonymous(Protection::DATA)).unwrap();
+                        model[page] = Some((Protection::DATA, 0));
+                    }
+                    space.use_huge_pages();
+                }
             }
             for (page, expected) in model.iter().enumerate() {
                 let readable = expected.filter(|page| page.0.read).map(|page| page.1);
@@ -120,9 +135,27 @@ fn a_shared_mapping_writes_to_its_file_and_a_private_one_does_not() {
 }
 
 #[test]
+fn data_stays_on_a_huge_page_until_a_mapping_in_it_changes() {
+    let machine = Simulator::new();
+    let space = AddressSpace::new(machine.physical()).unwrap();
+    let is_huge = |page| space.read::<u8>(at(page)).is_ok() && machine.leaf(at(page)).unwrap().1;
+    space.map(at(20)..at(120), Area::anonymous(Protection::DATA)).unwrap();
+    space.write(at(30), b"kept").unwrap();
+    space.use_huge_pages();
+    space.protect(at(20)..at(21), Protection::DATA).unwrap();
+    assert!(is_huge(30));
+
+    space.protect(at(20)..at(21), Protection::from_bits(1)).unwrap();
+    space.use_huge_pages();
+    assert!(!is_huge(30));
+    assert_eq!(space.write(at(20), &1u8), Err(Errno::EFAULT));
+    assert_eq!(space.read(at(30)), Ok(*b"kept"));
+}
+
+#[test]
 fn a_large_reservation_takes_frames_only_where_it_is_touched() {
     let (physical, space) = space();
-    let range = space.place(0, 1 << 40).unwrap();
+    let range = space.place(0, 1 << 40, Zone::Data).unwrap();
     space.map(range.clone(), Area::anonymous(Protection::DATA)).unwrap();
     assert_eq!(physical.free_frames(), physical.total_frames());
     space.write(range.start + (1 << 39), &1u8).unwrap();
@@ -132,7 +165,7 @@ fn a_large_reservation_takes_frames_only_where_it_is_touched() {
 #[test]
 fn every_frame_can_be_used_before_memory_is_exhausted() {
     let (physical, space) = space();
-    let range = space.place(0, 64 * MIB).unwrap();
+    let range = space.place(0, 64 * MIB, Zone::Data).unwrap();
     space.map(range.clone(), Area::anonymous(Protection::DATA)).unwrap();
     let written = range.step_by(PAGE_SIZE).take_while(|&at| space.write(at, &1u8).is_ok());
     assert_eq!(written.count(), physical.total_frames());

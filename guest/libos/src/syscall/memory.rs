@@ -6,7 +6,7 @@ use super::Call;
 use super::descriptors::only;
 use crate::file::{DeviceFile, Fd, File, NodeFile};
 use crate::fs::{Device, Kind};
-use crate::memory::{AddressSpace, Area, Backing, PAGE_SIZE, Pages, Protection, page_ceil};
+use crate::memory::{AddressSpace, Area, Backing, PAGE_SIZE, Pages, Protection, Zone, page_ceil};
 use crate::{Errno, Result};
 
 pub(super) fn map(
@@ -24,14 +24,19 @@ pub(super) fn map(
         MAP_SHARED | MAP_SHARED_VALIDATE => true,
         _ => return Err(Errno::EINVAL),
     };
+    let protection = Protection::from_bits(access);
     let range = match flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) {
-        0 => c.space.place(at, len)?,
+        0 if flags & !MAP_POPULATE == MAP_PRIVATE | MAP_ANONYMOUS
+            && protection == Protection::DATA =>
+        {
+            c.space.place(at, len, Zone::Data)?
+        }
+        0 => c.space.place(at, len, Zone::Other)?,
         _ => AddressSpace::pages(at, len)?,
     };
     if flags & MAP_FIXED_NOREPLACE != 0 && !c.space.is_free(range.clone()) {
         return Err(Errno::EEXIST);
     }
-    let protection = Protection::from_bits(access);
     let file = if flags & MAP_ANONYMOUS == 0 { file_backing(c, fd)? } else { None };
     let area = match file {
         Some((_, false)) if shared && protection.write => return Err(Errno::EACCES),
@@ -95,7 +100,7 @@ pub(super) fn remap(
     let new = match (flags, in_place) {
         (0 | MREMAP_MAYMOVE, Some(new)) => new,
         (0, None) => return Err(Errno::ENOMEM),
-        (MREMAP_MAYMOVE, None) => c.space.place(0, new_len)?,
+        (MREMAP_MAYMOVE, None) => c.space.place(0, new_len, Zone::Data)?,
         (MOVE_TO, _) => Some(AddressSpace::pages(to, new_len)?)
             .filter(|new| new.end <= old.start || old.end <= new.start)
             .ok_or(Errno::EINVAL)?,

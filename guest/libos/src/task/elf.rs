@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::fs::{Node, PATH_MAX};
 use crate::machine::USER_END;
-use crate::memory::{AddressSpace, Area, PAGE_SIZE, Protection, page_ceil, page_floor};
+use crate::memory::{AddressSpace, Area, PAGE_SIZE, Protection, Zone, page_ceil, page_floor};
 use crate::{Errno, Result};
 
 /// The magic number, then: 64 bits, little-endian, version 1.
@@ -127,7 +127,7 @@ impl Elf {
         let start = page_floor(self.loads[0].address);
         let end = self.loads.iter().fold(start, |end, s| end.max(s.address + s.memory_size));
         let bias = match self.header.kind {
-            RELOCATABLE => space.place(hint, end - start)?.start.wrapping_sub(start),
+            RELOCATABLE => space.place(hint, end - start, Zone::Other)?.start.wrapping_sub(start),
             _ => 0,
         };
         for segment in &self.loads {

@@ -23,7 +23,8 @@ pub struct Instance {
     state: State,
     pagemap: Pagemap,
     rewindable: bool,
-    /// The pages of RAM that are worth keeping private: the working set, or else the first run's.
+    /// The pages of RAM that are worth keeping private: the working set, or else the first run's,
+    /// until a run is far larger or smaller.
     usual: Option<PageSet>,
     /// Present while the working set is being learnt.
     observers: Option<Vec<Observer>>,
@@ -116,14 +117,23 @@ impl Instance {
         tables: Option<Range<u32>>,
     ) -> io::Result<PageSet> {
         let usual = self.usual.get_or_insert_with(|| private.clone());
-        // One large request must not make every later rewind dear.
-        let changed = if private.len() > 2 * usual.len() + SLACK_PAGES {
-            let surplus = private.difference(usual).difference(&tables.into_iter().collect());
+        let outgrows = |pages: &PageSet| private.len() > 2 * pages.len() + SLACK_PAGES;
+        let tables = PageSet::from_iter(tables);
+        // A large request's pages are kept only while the next ones are as large, so neither it nor
+        // the first decides what every later request and rewind costs.
+        let changed = if outgrows(usual) {
+            let surplus = private.difference(usual).difference(&tables);
             ram.discard(&surplus)?;
             self.rewound_pages += surplus.len() as u64;
+            *usual = private.clone();
             ram.rewind(&private.difference(&surplus))?
         } else {
-            ram.rewind(private)?
+            let changed = ram.rewind(private)?;
+            if outgrows(&changed) {
+                ram.discard(&private.difference(&changed).difference(&tables))?;
+                *usual = changed.clone();
+            }
+            changed
         };
         self.rewound_pages += changed.len() as u64;
         Ok(changed)

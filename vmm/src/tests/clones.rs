@@ -142,6 +142,23 @@ fn a_rewind_keeps_kvms_translations() {
 }
 
 #[test]
+fn a_clone_keeps_a_large_requests_pages_only_while_large_requests_last() {
+    const LARGE: u64 = 5000;
+    let (vmm, mut channel) = Template::of(&Puppet::new(), &[]).start();
+    let faults = [LARGE, LARGE, 3, LARGE, LARGE, LARGE].map(|pages| {
+        let before = vmm.stats().host_faults;
+        channel.tell(&[Scribble(FREE, pages)]);
+        channel.sync();
+        channel = vmm.rewind();
+        vmm.stats().host_faults - before
+    });
+    // The small request frees them. After that, it takes two large ones to keep them again.
+    let refaulted = faults.map(|count| count > LARGE / 2);
+    assert_eq!(refaulted, [true, false, false, true, true, false], "{faults:?}");
+    assert_eq!(vmm.verify(), Difference::default());
+}
+
+#[test]
 fn a_working_set_is_learnt_and_then_prepopulated_with_huge_pages_or_without() {
     let template = Template::of(&Puppet::new().with(DATA, &[7]), &[&[9; 64 << 10]]);
     let invoke = |channel: &mut Channel| {

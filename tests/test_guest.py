@@ -39,6 +39,12 @@ def test_zlib_and_decimal_agree_with_the_host(twice):
     assert zlib.decompress(bytes.fromhex(packed)) == text.upper()
 
 
+@pytest.mark.parametrize(("variables", "local"), [({}, 0), ({"TZ": "America/New_York"}, 19)])
+def test_time_zones_are_known_and_tz_chooses_the_local_one(server, variables, local):
+    function = server.create("library.hours", Environment={"Variables": variables})
+    assert function.invoke(0).value == [local, 0, 9]
+
+
 def test_a_pool_of_threads_does_all_its_work(twice):
     assert twice("library.threads") == [sum(n * n for n in range(100)), list(range(100))]
 

@@ -15,7 +15,9 @@ import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 
 def tls(event, context):
@@ -37,6 +39,12 @@ def tls(event, context):
             digest = peer.makefile("rb").read(32)
         served.result()
     return {"version": version, "intact": digest == hashlib.sha256(message).digest()}
+
+
+def hours(event, context):
+    """The hour of the Unix time `event`: locally, in UTC and in Tokyo."""
+    zones = [None, ZoneInfo("UTC"), ZoneInfo("Asia/Tokyo")]
+    return [datetime.fromtimestamp(event, zone).hour for zone in zones]
 
 
 def database(event, context):

@@ -36,6 +36,9 @@ const LIBRARIES: &[&str] = &[
 
 const DIRECTORIES: &[&str] = &["dev", "opt", "proc", "tmp", "var/runtime", "var/task"];
 
+/// Where the C library and Python look for time zones, on the host and in the guest.
+const ZONES: &str = "usr/share/zoneinfo";
+
 /// Libraries live in `/usr/lib`, and every distribution's loader finds them there by these.
 const SYMLINKS: &[(&str, &str)] = &[
     ("lib", "usr/lib"),
@@ -58,7 +61,7 @@ const TEXTS: &[(&str, &str)] = &[
 
 /// Changes whenever the tables above do.
 pub fn recipe() -> String {
-    format!("{LIBRARIES:?}{DIRECTORIES:?}{SYMLINKS:?}{TEXTS:?}")
+    format!("{LIBRARIES:?}{DIRECTORIES:?}{SYMLINKS:?}{TEXTS:?}{ZONES}")
 }
 
 enum Source {
@@ -107,6 +110,27 @@ impl Root {
         if let Some(locale) = locales.into_iter().find(|locale| locale.is_dir()) {
             let files = self.add_folder("usr/lib/locale/C.utf8", locale)?;
             self.inputs.extend(files);
+        }
+        self.add_time_zones()
+    }
+
+    /// Only zones have capitalised names. The rest are tables, variants and a link into `/etc`.
+    fn add_time_zones(&mut self) -> Result<(), RuntimeError> {
+        let folder = Path::new("/").join(ZONES);
+        for entry in fs::read_dir(&folder).into_iter().flatten() {
+            let entry = entry.map_err(at(&folder))?;
+            let (name, source) = (entry.file_name().display().to_string(), entry.path());
+            if !name.starts_with(char::is_uppercase) {
+                continue;
+            }
+            let path = format!("{ZONES}/{name}");
+            if source.is_dir() {
+                let files = self.add_folder(&path, &source)?;
+                self.inputs.extend(files);
+            } else {
+                self.add_file(&path, &source)?;
+                self.inputs.insert(source);
+            }
         }
         Ok(())
     }

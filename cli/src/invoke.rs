@@ -84,6 +84,8 @@ fn read(path: &Path) -> Result<Vec<u8>> {
             .and_then(|file| file.take(limit).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {}", path.display()))?;
     }
+    // More likely a step before this one failed than that `{}` was meant.
+    ensure!(!bytes.is_empty(), "the event is empty; for no event, give none or {{}}");
     ensure!(bytes.len() <= MAX_EVENT, "an event must be at most {MAX_EVENT} bytes");
     Ok(bytes)
 }
@@ -107,6 +109,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn an_empty_file_is_not_taken_for_an_event() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        assert!(read(file.path()).unwrap_err().to_string().contains("empty"));
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

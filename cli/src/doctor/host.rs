@@ -13,6 +13,8 @@ use rustix::process::{Resource, getrlimit};
 
 use super::Finding;
 
+const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+
 /// Linux's default.
 const MAPPINGS: u64 = 65_530;
 
@@ -43,10 +45,19 @@ pub fn userfaultfd() -> Finding {
 }
 
 pub fn huge_pages() -> Finding {
-    let modes = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
-    let modes = modes.unwrap_or_default();
+    judge_huge_pages(&fs::read_to_string(HUGE_PAGES).unwrap_or_default())
+}
+
+/// The mode in force is the one in brackets.
+fn judge_huge_pages(modes: &str) -> Finding {
     let mode = modes.split(['[', ']']).nth(1).unwrap_or("absent");
-    Finding::ok(format!("transparent huge pages: {mode}; none are required"))
+    let detail = format!("transparent huge pages: {mode}");
+    if matches!(mode, "always" | "madvise") {
+        return Finding::ok(detail);
+    }
+    let advice =
+        format!("Under shadow paging cold starts are slower. Write madvise to {HUGE_PAGES}.");
+    Finding::warn(detail, advice)
 }
 
 pub fn max_map_count() -> Finding {
@@ -117,4 +128,16 @@ pub fn data_dir(path: &Path) -> Finding {
     };
     let detail = format!("{}: {} free, {server}", path.display(), HumanBytes(free));
     if free < DISK { Finding::warn(detail, advice) } else { Finding::ok(detail) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_host_without_huge_pages_is_told_how_to_get_them() {
+        let is_advised = |modes| judge_huge_pages(modes).advice.is_some();
+        assert!(is_advised("always madvise [never]\n") && is_advised(""));
+        assert!(!is_advised("always [madvise] never\n") && !is_advised("[always] madvise never\n"));
+    }
 }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::arch::x86_64::__cpuid;
 use std::io;
 use std::ops::Range;
 
@@ -28,6 +29,9 @@ const MTRRS: [Range<u32>; 5] =
     [0x200..0x210, 0x250..0x251, 0x258..0x25a, 0x268..0x270, 0x2ff..0x300];
 /// What KVM lists but no guest of ours can write: VMX capabilities, and Hyper-V.
 const FOREIGN_MSRS: [Range<u32>; 2] = [0x480..0x4a0, 0x4000_0000..0x4000_0200];
+
+/// In CPUID leaf 0x8000_0001, AMD's virtualisation.
+const SVM: u32 = 1 << 2;
 
 /// The APIC timer's registers, from its initial count to its current count.
 const TIMER: Range<usize> = 0x380..0x394;
@@ -64,6 +68,7 @@ pub struct Vcpu {
     /// Whether registers can travel in `kvm_run`, with no ioctl of their own.
     syncs: bool,
     can_pre_fault: bool,
+    on_svm: bool,
     /// The special registers, from [`Self::settle`] until the next change.
     sregs: Option<kvm_sregs>,
     /// Whether the time-stamp counter has yet to be set from a saved state.
@@ -86,6 +91,7 @@ impl Vcpu {
             fd,
             syncs: vm.check_extension_raw(KVM_CAP_SYNC_REGS.into()) as u32 & wanted == wanted,
             can_pre_fault: vm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0,
+            on_svm: __cpuid(0x8000_0001).ecx & SVM != 0,
             sregs: None,
             new: true,
             stopped_timer: None,
@@ -182,7 +188,7 @@ impl Vcpu {
     /// the deadline MSR can be set, and setting the registers clears pending exceptions.
     pub fn restore(&mut self, state: &VcpuState) -> Result<(), HostError> {
         if self.sregs.take() != Some(state.sregs) {
-            self.fd.set_sregs(&state.sregs).to("restore the special registers")?;
+            self.set_sregs(state.sregs).to("restore the special registers")?;
         }
         self.fd.set_mp_state(state.mp_state).to("restore the run state")?;
         self.fd.set_xcrs(&state.xcrs).to("restore XCR0")?;
@@ -214,7 +220,17 @@ impl Vcpu {
         const CR3_WRITE_THROUGH: u64 = 1 << 3;
         self.sregs = None;
         let other = kvm_sregs { cr3: state.sregs.cr3 ^ CR3_WRITE_THROUGH, ..state.sregs };
-        self.fd.set_sregs(&other).to("flush the TLB")
+        self.set_sregs(other).to("flush the TLB")
+    }
+
+    /// On SVM, KVM adds a busy bit to the task register as it reads it, and this takes it off again.
+    /// AMD's processors ignore the bit, but QEMU's emulation of them closes every port to ring 3.
+    fn set_sregs(&self, mut sregs: kvm_sregs) -> Result<(), kvm_ioctls::Error> {
+        const TASK_BUSY: u8 = 1 << 1;
+        if self.on_svm {
+            sregs.tr.type_ &= !TASK_BUSY;
+        }
+        self.fd.set_sregs(&sregs)
     }
 
     fn read_msrs(&mut self) -> Result<(), HostError> {
@@ -323,7 +339,6 @@ fn readable_msrs(kvm: &Kvm, fd: &VcpuFd) -> Result<Msrs, HostError> {
 fn describe_one_cpu(cpuid: &mut CpuId) {
     const VMX: u32 = 1 << 5;
     const HYPERVISOR: u32 = 1 << 31;
-    const SVM: u32 = 1 << 2;
     for leaf in cpuid.as_mut_slice() {
         match leaf.function {
             1 => {

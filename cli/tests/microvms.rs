@@ -1,17 +1,24 @@
 //! Templates, sharing and rewinds, on real VMs and below the HTTP API.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{Cursor, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, UNIX_EPOCH};
 
 use quickmatch_api_server::backend::{Instance, Invocation, Log, Outcome, Spec, Template};
-use quickmatch_api_server::microvm::{MicroVm, MicroVms, Tuning, VmTemplate};
+use quickmatch_api_server::channel::Channel;
+use quickmatch_api_server::microvm::{MicroVm, MicroVms, Sandbox, Tuning, VmTemplate};
 use quickmatch_guest::KERNEL;
 use quickmatch_image::{FunctionSpec, Runtime, RuntimeImage, RuntimeStore, TASK_ROOT};
-use quickmatch_protocol::{Report, Request};
+use quickmatch_mmtemplate::{Layout, PAGE_SIZE, Wire};
+use quickmatch_protocol::{Attach, Boot, Carrier, Memory, Report, Request, WorkingSet, blob};
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 const PROBE: &str = include_str!("microvms.py");
@@ -32,12 +39,11 @@ fn backend(tuning: Tuning) -> MicroVms {
 }
 
 /// Functions that run [`PROBE`] are rewound, and the others are not.
-async fn deploy(backend: &MicroVms, domain: &str, name: &str, source: &str) -> Arc<VmTemplate> {
+fn spec(folder: &Path, domain: &str, name: &str, source: &str) -> Spec {
     let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
     zip.start_file("app.py", zip::write::SimpleFileOptions::default()).unwrap();
     zip.write_all(source.as_bytes()).unwrap();
-    let folder = tempfile::tempdir().unwrap();
-    let code_image = folder.path().join("code");
+    let code_image = folder.join("code");
     quickmatch_image::build_code_image(zip.finish().unwrap().get_ref(), &code_image).unwrap();
 
     let function = FunctionSpec {
@@ -50,7 +56,7 @@ async fn deploy(backend: &MicroVms, domain: &str, name: &str, source: &str) -> A
         variables: &BTreeMap::from([("PYTHONHASHSEED".into(), "7".into())]),
     };
     let launch = PYTHON.launch(&function);
-    let spec = Spec {
+    Spec {
         domain: domain.into(),
         name: name.into(),
         version: function.version.into(),
@@ -61,7 +67,12 @@ async fn deploy(backend: &MicroVms, domain: &str, name: &str, source: &str) -> A
         cwd: TASK_ROOT.into(),
         memory_mib: function.memory_mib,
         fresh: source == PROBE,
-    };
+    }
+}
+
+async fn deploy(backend: &MicroVms, domain: &str, name: &str, source: &str) -> Arc<VmTemplate> {
+    let folder = tempfile::tempdir().unwrap();
+    let spec = spec(folder.path(), domain, name, source);
     let mut log = Log::default();
     match timeout(PATIENCE, backend.build(&spec, &mut log)).await {
         Ok(Ok(template)) => Arc::new(template),
@@ -70,18 +81,21 @@ async fn deploy(backend: &MicroVms, domain: &str, name: &str, source: &str) -> A
 }
 
 /// The one invocation that a VM serves before it is rewound or dropped.
-async fn invoke(vm: &mut MicroVm, event: Value) -> Value {
-    let invocation = Invocation {
+fn invocation(payload: &[u8]) -> Invocation<'_> {
+    Invocation {
         request_id: "request",
         deadline_ms: (UNIX_EPOCH.elapsed().unwrap() + PATIENCE).as_millis() as u64,
         function_arn: "arn:aws:lambda:us-east-1:000000000000:function:test",
         trace_id: "",
         client_context: "",
         last: true,
-        payload: &serde_json::to_vec(&event).unwrap(),
-    };
-    let mut log = Log::default();
-    match timeout(PATIENCE, vm.invoke(&invocation, &mut log)).await {
+        payload,
+    }
+}
+
+async fn invoke(vm: &mut MicroVm, event: Value) -> Value {
+    let (payload, mut log) = (serde_json::to_vec(&event).unwrap(), Log::default());
+    match timeout(PATIENCE, vm.invoke(&invocation(&payload), &mut log)).await {
         Ok(Ok(reply)) if reply.outcome == Outcome::Result => {
             serde_json::from_slice(&reply.body).unwrap()
         }
@@ -177,4 +191,73 @@ async fn a_start_succeeds_with_no_sandbox_ready() {
     let backend = backend(Tuning { sandboxes: 0, ..Tuning::default() });
     let template = deploy(&backend, "a", "sum", SUM).await;
     assert_eq!(start_and_invoke(&template, json!([1, 2])).await, 3);
+}
+
+/// Dials the guest as one does under Firecracker.
+async fn dial(socket: &Path) -> Channel {
+    let mut stream = UnixStream::connect(socket).await.unwrap();
+    stream.write_all(format!("CONNECT {}\n", quickmatch_abi::VSOCK_PORT).as_bytes()).await.unwrap();
+    assert_eq!(stream.read_u8().await.unwrap(), b'O');
+    while stream.read_u8().await.unwrap() != b'\n' {}
+    Channel::new(stream)
+}
+
+/// The layouts of regions that are each one whole file.
+fn flat(files: &[&File]) -> std::os::fd::OwnedFd {
+    let layouts = Vec::from_iter(files.iter().zip(0..).map(|(file, segment)| {
+        let mut layout = Layout::flat((file.metadata().unwrap().len() / PAGE_SIZE as u64) as u32);
+        layout.extents[0].segment = segment;
+        layout
+    }));
+    blob::seal("layouts", &layouts.encode()).unwrap()
+}
+
+#[tokio::test]
+async fn the_guest_serves_over_vsock_and_takes_a_new_connection_after_a_restore() {
+    const ECHO: &str =
+        "import time\ndef handler(event, _):\n    time.sleep(0.01)\n    return event\n";
+    let vmm = Path::new(env!("CARGO_BIN_EXE_quickmatch-vmm"));
+    let folder = tempfile::tempdir().unwrap();
+    let (spec, mut log) = (spec(folder.path(), "a", "echo", ECHO), Log::default());
+    let [runtime, code] = [&spec.runtime_image, &spec.code_image].map(|it| File::open(it).unwrap());
+    let sockets = ["boot", "clone"].map(|name| folder.path().join(name));
+    let listeners = sockets.each_ref().map(|path| UnixListener::bind(path).unwrap());
+
+    let served = timeout(PATIENCE, async {
+        let (kernel, layout) = (blob::seal("kernel", KERNEL).unwrap(), flat(&[&runtime, &code]));
+        let first = Sandbox::spawn(vmm).await.unwrap();
+        let boot = Boot {
+            kernel: kernel.as_fd(),
+            ram_mib: quickmatch_abi::ram_mib(spec.memory_mib),
+            images: Memory {
+                layout: layout.as_fd(),
+                segments: vec![runtime.as_fd(), code.as_fd()],
+            },
+            carrier: Carrier::Vsock(listeners[0].as_fd()),
+        };
+        first.send(Request::Boot(boot)).unwrap();
+        let mut channel = dial(&sockets[0]).await;
+        channel.boot(&spec, &mut log).await.unwrap();
+        let snapshot = first.ask(Request::Snapshot, |report| match report {
+            Report::Snapshot { state, ram } => Some((state, File::from(ram))),
+            _ => None,
+        });
+        let (state, ram) = snapshot.await.unwrap();
+
+        let files = [&ram, &runtime, &code];
+        let (layout, clone) = (flat(&files), Sandbox::spawn(vmm).await.unwrap());
+        let attach = Attach {
+            memory: Memory { layout: layout.as_fd(), segments: files.map(AsFd::as_fd).into() },
+            state: state.as_fd(),
+            working_set: WorkingSet::Ignore,
+            rewindable: false,
+            carrier: Carrier::Vsock(listeners[1].as_fd()),
+        };
+        clone.send(Request::Attach(attach)).unwrap();
+        // Many times the credit that either side gives.
+        let event = format!("\"{}\"", "0123456789".repeat(500_000));
+        let reply = dial(&sockets[1]).await.invoke(&invocation(event.as_bytes()), &mut log).await;
+        reply.unwrap().body == event
+    });
+    assert_eq!(served.await, Ok(true), "{}", String::from_utf8_lossy(log.tail()));
 }

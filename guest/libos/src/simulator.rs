@@ -151,7 +151,7 @@ impl Simulator {
         for shift in [39, 30, 21, 12] {
             let entry = Some(self.entry(table, address >> shift & 511)).filter(|e| e & 1 == 1)?;
             if shift == 12 || entry & 0x80 != 0 {
-                let within = address as u64 % (1 << shift) & !0xfff;
+                let within = (address as u64 % (1 << shift)) & !0xfff;
                 return Some((entry + within, shift == 21));
             }
             table = Frame::at(entry << 12 >> 12);

@@ -13,6 +13,9 @@ pub use node::Node;
 pub use tmpfs::{Body, Device, Inode};
 pub use tree::{Entry, Follow, Place, Tree};
 
+/// A name in a directory, what it names, and the cursor of the next.
+type Listed<T> = (alloc::vec::Vec<u8>, T, usize);
+
 /// The longest path, with its terminator, and the longest name in one.
 pub const PATH_MAX: usize = 4096;
 pub const NAME_MAX: usize = 255;

@@ -1,9 +1,8 @@
 //! A file or directory, on either kind of volume.
 
 use alloc::rc::Rc;
-use alloc::vec::Vec;
 
-use super::{Body, Metadata, erofs, tmpfs};
+use super::{Body, Listed, Metadata, erofs, tmpfs};
 use crate::memory::{Backing, Pages};
 use crate::transfer::{Sink, Source};
 use crate::{Errno, Result};
@@ -38,7 +37,7 @@ impl Node {
     }
 
     /// A directory's first entry at or after `cursor`, and the cursor that follows it.
-    pub fn entry(&self, cursor: usize) -> Result<Option<(Vec<u8>, Metadata, usize)>> {
+    pub fn entry(&self, cursor: usize) -> Result<Option<Listed<Metadata>>> {
         Ok(match self {
             Self::Image(inode) => inode
                 .entry(cursor)?

@@ -7,7 +7,7 @@ use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{W_OK, X_OK};
 
-use super::{Kind, Metadata};
+use super::{Kind, Listed, Metadata};
 use crate::clock::Clock;
 use crate::memory::{PAGE_SIZE, Pages};
 use crate::{Errno, Result};
@@ -156,7 +156,7 @@ impl Inode {
     }
 
     /// The first entry at or after `cursor`, and the cursor that follows it.
-    pub fn entry(self: &Rc<Self>, cursor: usize) -> Result<Option<(Vec<u8>, Rc<Self>, usize)>> {
+    pub fn entry(self: &Rc<Self>, cursor: usize) -> Result<Option<Listed<Rc<Self>>>> {
         let directory = self.directory()?.borrow();
         Ok(match cursor {
             0 => Some((b".".into(), self.clone(), 1)),

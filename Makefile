@@ -32,14 +32,14 @@ lint: tools
 	"$(VENV)/bin/mypy"
 	git ls-files -z '*.sh' .ci | xargs -0 shellcheck
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked $(KERNEL) --release --target-dir "$(TARGET)/kernel-lint" -- -D warnings
+	cargo clippy --locked $(KERNEL) --examples --release --target-dir "$(TARGET)/kernel-lint" -- -D warnings
 	cargo clippy --locked $(RUST_EXAMPLE) --all-targets --target-dir "$(TARGET)/examples" -- -D warnings
 
 unit: tools
 	cargo test --locked --workspace
 
 e2e: tools build
-	cargo build --locked $(RUST_EXAMPLE) --release --target-dir "$(TARGET)/examples"
+	cargo build --locked $(RUST_EXAMPLE) --examples --release --target-dir "$(TARGET)/examples"
 	CARGO_TARGET_DIR="$(TARGET)" "$(VENV)/bin/pytest" $(ARGS)
 
 tools:

@@ -20,7 +20,7 @@ fn main() {
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
     let status = Command::new(env::var_os("CARGO").expect("Cargo sets CARGO"))
-        .args(["build", "--release", "--locked", "--target", TARGET])
+        .args(["build", "--examples", "--release", "--locked", "--target", TARGET])
         .args(["--manifest-path", "kernel/Cargo.toml", "--target-dir"])
         .arg(&out)
         // The host's flags must not reach it: the gate saves only the registers of plain x86-64.
@@ -29,6 +29,6 @@ fn main() {
         .status()
         .expect("Cargo can be run");
     assert!(status.success(), "the guest kernel did not build");
-    let kernel = out.join(TARGET).join("release/quickmatch-kernel");
+    let kernel = out.join(TARGET).join("release/examples/quickmatch-kernel");
     println!("cargo::rustc-env=QUICKMATCH_KERNEL={}", kernel.display());
 }

@@ -23,7 +23,7 @@ from botocore.exceptions import ClientError
 REPOSITORY = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target"))
 QUICKMATCH = TARGET / "release/quickmatch"
-RUST_BOOTSTRAP = TARGET / "examples/release/bootstrap"
+RUST_BOOTSTRAP = TARGET / "examples/release/examples/bootstrap"
 HELLO_PYTHON = REPOSITORY / "examples/hello-python"
 
 PYTHON = f"python3.{sys.version_info.minor}"

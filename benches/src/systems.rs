@@ -5,7 +5,9 @@ mod lazy;
 mod native;
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -15,6 +17,7 @@ use quickmatch_api_server::backend::{Backend, Log, PrepareError, Spec, Template,
 use quickmatch_api_server::microvm::{MicroVms, VmTemplate};
 use quickmatch_guest::KERNEL;
 use quickmatch_image::RuntimeImage;
+use quickmatch_mmtemplate::Pools;
 
 pub use self::lazy::LazyTemplate;
 
@@ -72,6 +75,15 @@ impl Templates {
     pub fn of(&self, function: &str) -> anyhow::Result<Arc<VmTemplate>> {
         self.ours.get(function).cloned().with_context(|| format!("{function} has no template"))
     }
+}
+
+/// A copy of a runtime's image for a baseline, on huge pages wherever ours can be.
+fn runtime_image(spec: &Spec) -> io::Result<File> {
+    let stored = Pools::default().public().intern(&File::open(&spec.runtime_image)?, 1);
+    let stored = stored.map_err(io::Error::other)?;
+    let [segment] = stored.segments() else { return Err(io::Error::other("the image is empty")) };
+    let _ = segment.use_huge_pages();
+    Ok(segment.as_fd().try_clone_to_owned()?.into())
 }
 
 pub struct Systems {

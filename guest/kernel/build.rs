@@ -6,6 +6,6 @@ fn main() {
     for argument in
         ["-nostdlib", "-static", "-no-pie", "-Wl,--no-relax,--build-id=none", "-T", script]
     {
-        println!("cargo::rustc-link-arg-bins={argument}");
+        println!("cargo::rustc-link-arg-examples={argument}");
     }
 }

@@ -41,7 +41,12 @@ class TemplateClient(LambdaRuntimeClient):  # type: ignore[misc]  # The base cla
 
 def loaded_reseeders() -> list[Callable[[], object]]:
     """Returns a way to reseed each global generator that init may have drawn from."""
-    seeds = (getattr(sys.modules.get(name), "seed", None) for name in ("random", "numpy.random"))
+    # By the generator, since a function may have a module of its own that is called `random`.
+    generators = (
+        getattr(sys.modules.get("random"), "_inst", None),
+        sys.modules.get("numpy.random"),
+    )
+    seeds = (getattr(generator, "seed", None) for generator in generators)
     reseeders = [seed for seed in seeds if seed]
     if ssl := sys.modules.get("_ssl"):
         # This reseeds OpenSSL's primary generator, and each thread's follows on its next use.

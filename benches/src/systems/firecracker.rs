@@ -50,7 +50,7 @@ pub async fn prepare(
     log: &mut Log,
 ) -> Result<FirecrackerTemplate, PrepareError> {
     let kernel = MemoryFile::holding(KERNEL)?;
-    let runtime = MemoryFile::holding(File::open(&spec.runtime_image)?)?;
+    let runtime = MemoryFile(super::runtime_image(spec)?);
     let code = MemoryFile::holding(File::open(&spec.code_image)?)?;
     let (state, ram) = (MemoryFile::holding(io::empty())?, MemoryFile::holding(io::empty())?);
     let pmem = |id, image: &MemoryFile| json!({ "id": id, "path_on_host": image.path(), "read_only": true });

@@ -34,7 +34,7 @@ struct FlatFiles {
 }
 
 pub async fn prepare(vmm: &Path, spec: &Spec, log: &mut Log) -> Result<LazyTemplate, PrepareError> {
-    let images = [File::open(&spec.runtime_image)?, File::open(&spec.code_image)?];
+    let images = [super::runtime_image(spec)?, File::open(&spec.code_image)?];
     let (images, kernel) = (FlatFiles::new(images)?, blob::seal("kernel", KERNEL)?);
     let snapshot =
         Sandbox::spawn(vmm).await?.boot(kernel.as_fd(), images.lend(), spec, log).await?;

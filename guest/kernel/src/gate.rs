@@ -180,6 +180,11 @@ pub fn run(context: &mut Context) -> Trap {
 }
 
 extern "C" fn crash() -> ! {
+    static CRASHED: AtomicBool = AtomicBool::new(false);
+    // Reporting the first exception may be what caused this one.
+    if CRASHED.swap(true, Relaxed) {
+        crate::ports::power_off();
+    }
     let [vector, error, rip, _, _, address] = TRAP.each_ref().map(|word| word.load(Relaxed));
     panic!("exception {vector} (error {error:#x}, address {address:#x}) at {rip:#x}")
 }

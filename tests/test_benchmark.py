@@ -1,0 +1,19 @@
+"""The benchmark, which checks every reply itself. Nothing here depends on how long things take."""
+
+import json
+import subprocess
+
+from harness import TARGET
+
+
+def test_the_start_benchmark_reports_every_system_and_counts_faults():
+    command = [TARGET / "release/quickmatch-bench", "start", "--quick", "--json"]
+    rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    figures = {(row["system"], row["metric"]): row["value"] for row in rows}
+
+    assert {row["workload"] for row in rows} == {"hello"}
+    for system in ("cold", "rewind", "warm", "native", "lazy"):
+        assert all(figures[system, metric] > 0 for metric in ("p50_us", "p99_us", "cpu_us"))
+    assert figures["cold", "host_faults"] < figures["lazy", "host_faults"]
+    assert figures["rewind", "translation_drops"] == 0
+    assert figures["cold", "guest_faults"] == 0

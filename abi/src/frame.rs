@@ -12,12 +12,14 @@
 //! ```
 //!
 //! From `Ready` until the next `Invoke` the guest runs no thread. `Exit` may come at any time,
-//! and is the last frame.
+//! and is the last frame. Either side may send a [`Flow`] at any time after `Boot`.
 
 use alloc::vec::Vec;
 use core::fmt;
 
 use serde::{Deserialize, Serialize};
+
+use crate::flow::{Flow, FlowId};
 
 /// The largest event or result, in bytes. It is Lambda's limit.
 pub const MAX_PAYLOAD: usize = 6_291_556;
@@ -58,6 +60,9 @@ pub struct Boot<'a> {
     pub cwd: &'a str,
     /// What the program may use, `/tmp` included. The VM has [`crate::ram_mib`] of it.
     pub memory_mib: u32,
+    /// Whether it is a function, which is served the Runtime API and has no input. Any other
+    /// program reads [`crate::flow::STDIN`], and simply runs until `Exit`.
+    pub is_function: bool,
     /// Whether to print each system call as [`Stream::Kernel`] output.
     pub trace: bool,
 }
@@ -93,6 +98,8 @@ pub enum ToGuest<'a> {
     Boot(Boot<'a>),
     /// Sent only after `Ready`, or to a VM that was restored to that point.
     Invoke(Invoke<'a>),
+    /// News of a connection.
+    Flow(FlowId, Flow<'a>),
 }
 
 /// A frame from the guest.
@@ -119,6 +126,8 @@ pub enum ToHost<'a> {
         /// The most memory that the program held.
         peak_mib: u32,
     },
+    /// News of a connection.
+    Flow(FlowId, Flow<'a>),
 }
 
 /// Who wrote some output.

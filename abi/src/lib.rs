@@ -10,6 +10,7 @@
 
 extern crate alloc;
 
+pub mod flow;
 pub mod frame;
 pub mod rings;
 

@@ -59,6 +59,7 @@ impl Channel {
             env: spec.env.iter().map(String::as_str).collect(),
             cwd: &spec.cwd,
             memory_mib: spec.memory_mib,
+            is_function: true,
             trace: false,
         };
         self.send(&ToGuest::Boot(boot)).await?;

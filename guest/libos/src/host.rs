@@ -8,18 +8,11 @@ use quickmatch_abi::frame::{self, Stream, ToGuest, ToHost};
 
 use crate::machine::Machine;
 
+/// An emptied inbox keeps a buffer up to this size.
+const KEPT_BUFFER: usize = 16 * 1024;
+
 #[derive(Clone, Copy)]
 pub struct Host(pub &'static dyn Machine);
-
-/// One whole frame from the host.
-pub struct Received(Vec<u8>);
-
-impl Received {
-    pub fn message(&self) -> ToGuest<'_> {
-        let (message, _) = frame::decode(&self.0).ok().flatten().expect("the host's frames decode");
-        message
-    }
-}
 
 impl Host {
     pub fn send(self, message: &ToHost) {
@@ -30,19 +23,41 @@ impl Host {
     pub fn log(self, line: fmt::Arguments) {
         self.send(&ToHost::Output(Stream::Kernel, format!("{line}\n").as_bytes()));
     }
+}
 
-    /// Waits for the next frame. The host sends one, and then awaits the guest's answer.
-    pub fn receive(self) -> Received {
-        let mut bytes = Vec::new();
+/// What the host has sent.
+#[derive(Default)]
+pub struct Inbox {
+    bytes: Vec<u8>,
+    /// How many of them are frames that have been given out.
+    taken: usize,
+}
+
+impl Inbox {
+    /// The next frame, if all of it has arrived.
+    pub fn poll(&mut self, machine: &dyn Machine) -> Option<ToGuest<'_>> {
         loop {
-            match frame::size(&bytes).expect("the host's frames fit") {
-                Some(size) if bytes.len() >= size => return Received(bytes),
-                Some(size) => bytes.reserve_exact(size - bytes.len()),
-                None => {}
+            let size = frame::size(&self.bytes[self.taken..]).expect("the host's frames fit");
+            if size.is_some_and(|size| self.bytes.len() - self.taken >= size) {
+                break;
             }
-            if self.0.receive(&mut bytes) == 0 {
-                self.0.wait(None);
+            self.compact();
+            self.bytes.reserve_exact(size.map_or(0, |size| size - self.bytes.len()));
+            if machine.receive(&mut self.bytes) == 0 {
+                return None;
             }
+        }
+        let decoded = frame::decode(&self.bytes[self.taken..]).ok().flatten();
+        let (message, size) = decoded.expect("the host's frames decode");
+        self.taken += size;
+        Some(message)
+    }
+
+    /// Frees the frames that have been given out.
+    pub fn compact(&mut self) {
+        if self.taken > 0 {
+            self.bytes.drain(..core::mem::take(&mut self.taken));
+            self.bytes.shrink_to(KEPT_BUFFER);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The guest's operating system, as a library: Linux's system calls for one Lambda function.
+//! The guest's operating system, as a library: Linux's system calls for a function's processes.
 //!
 //! It owns memory maps, files, sockets, threads, signals and the Runtime API. It reaches the CPU
 //! and the host only through [`Machine`], so it has no `unsafe` and its tests run on the host.
@@ -14,6 +14,7 @@ extern crate alloc;
 
 mod clock;
 mod entropy;
+mod executive;
 mod file;
 mod fs;
 mod host;
@@ -22,6 +23,7 @@ mod lambda;
 pub mod machine;
 mod memory;
 mod net;
+mod proc;
 #[cfg(test)]
 mod simulator;
 mod syscall;
@@ -29,7 +31,7 @@ mod task;
 mod transfer;
 mod wait;
 
-pub use kernel::run;
+pub use executive::run;
 use syscalls::Errno;
 
 type Result<T, E = Errno> = core::result::Result<T, E>;

@@ -114,7 +114,7 @@ impl Simulator {
     }
 
     /// A kernel whose first process has been loaded.
-    pub fn boot(&'static self) -> Kernel {
+    pub fn boot(&'static self) -> Rc<Kernel> {
         let boot = Boot {
             refresh: REFRESH,
             mounts: vec!["/"],
@@ -122,6 +122,7 @@ impl Simulator {
             env: vec![],
             cwd: "/tmp",
             memory_mib: MEMORY_MIB,
+            is_function: true,
             trace: false,
         };
         let kernel = Kernel::new(self, Self::resources(), &boot).unwrap();

@@ -25,7 +25,7 @@ impl File for DeviceFile {
                 }
                 Ok(())
             }
-            Device::Null | Device::Descriptor(_) => Ok(()),
+            Device::Null => Ok(()),
         }
     }
 

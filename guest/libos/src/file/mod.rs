@@ -4,10 +4,13 @@ mod console;
 mod device;
 mod epoll;
 mod event;
+mod locks;
+mod named_pipe;
 mod node;
 mod pipe;
 mod queue;
 mod table;
+mod timer;
 
 use alloc::boxed::Box;
 use alloc::rc::Rc;
@@ -19,10 +22,13 @@ pub use device::DeviceFile;
 pub use epoll::Epoll;
 pub use event::EventCounter;
 use linux_raw_sys::general::*;
+pub use locks::{Lock, Locks, Owner};
+pub use named_pipe::NamedPipe;
 pub use node::NodeFile;
-pub use pipe::pipe;
+pub use pipe::{PIPE_CAPACITY, pipe};
 pub use queue::{Reader, Writer, queue};
 pub use table::{Descriptors, Fd};
+pub use timer::TimerFile;
 
 use crate::fs::Metadata;
 use crate::transfer::{Sink, Source};
@@ -71,12 +77,24 @@ pub trait File: Any {
 pub struct OpenFile {
     flags: Cell<u32>,
     pub file: Box<dyn File>,
+    /// Those who wait for a lock that it holds.
+    closing: Waiters,
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        self.closing.notify();
+    }
 }
 
 impl OpenFile {
     pub fn new(file: impl File, flags: u32) -> Rc<Self> {
         let kept = O_ACCMODE | O_APPEND | O_NONBLOCK | O_PATH | O_DIRECTORY | O_SYNC;
-        Rc::new(Self { flags: Cell::new(flags & kept), file: Box::new(file) })
+        Rc::new(Self {
+            flags: Cell::new(flags & kept),
+            file: Box::new(file),
+            closing: Waiters::default(),
+        })
     }
 
     pub fn flags(&self) -> u32 {

@@ -10,11 +10,11 @@ use crate::fs::{Kind, Metadata};
 use crate::transfer::{Sink, Source};
 use crate::wait::Waiters;
 
-const CAPACITY: usize = 64 * 1024;
+pub const PIPE_CAPACITY: usize = 64 * 1024;
 
 /// The reading and the writing end of a new pipe.
-pub fn pipe() -> (impl File, impl File) {
-    queue(CAPACITY, Rc::default(), Rc::default())
+pub fn pipe() -> (Reader, Writer) {
+    queue(PIPE_CAPACITY, Rc::default(), Rc::default())
 }
 
 impl File for Reader {

@@ -18,6 +18,8 @@ struct Queue {
     bytes: RefCell<Vec<u8>>,
     /// How many of `bytes` have been read.
     head: Cell<usize>,
+    /// How many bytes have ever been written.
+    written: Cell<u64>,
     capacity: usize,
     reading: Cell<bool>,
     writing: Cell<bool>,
@@ -49,6 +51,7 @@ pub fn queue(capacity: usize, readers: Rc<Waiters>, writers: Rc<Waiters>) -> (Re
     let queue = Rc::new(Queue {
         bytes: RefCell::default(),
         head: Cell::new(0),
+        written: Cell::new(0),
         capacity,
         reading: Cell::new(true),
         writing: Cell::new(true),
@@ -78,7 +81,7 @@ impl Reader {
             bytes.shrink_to(KEPT_BUFFER);
             queue.head.set(0);
         }
-        if was_full {
+        if was_full || queue.len() == 0 {
             queue.writers.notify();
         }
         Ok(())
@@ -86,6 +89,11 @@ impl Reader {
 
     pub fn len(&self) -> usize {
         self.0.len()
+    }
+
+    /// How many bytes have ever been read.
+    pub fn position(&self) -> u64 {
+        self.0.written.get() - self.len() as u64
     }
 
     /// Whether nothing more can arrive.
@@ -119,8 +127,17 @@ impl Writer {
         let start = bytes.len();
         bytes.resize(start + len, 0);
         from.take(&mut bytes[start..]).inspect_err(|_| bytes.truncate(start))?;
+        queue.written.update(|written| written + len as u64);
         queue.readers.notify();
         if from.left() == 0 { Ok(()) } else { Err(Errno::EAGAIN) }
+    }
+
+    pub fn position(&self) -> u64 {
+        self.0.written.get()
+    }
+
+    pub fn unread(&self) -> usize {
+        self.0.len()
     }
 
     pub fn has_room(&self) -> bool {

@@ -66,9 +66,18 @@ impl Descriptors {
         Ok(fd)
     }
 
-    pub fn close(&self, fd: Fd) -> Result<()> {
+    /// Gives what `fd` referred to.
+    pub fn close(&self, fd: Fd) -> Result<Rc<OpenFile>> {
         let mut slots = self.slots.borrow_mut();
-        slots.get_mut(fd as usize).and_then(Option::take).map(drop).ok_or(Errno::EBADF)
+        slots.get_mut(fd as usize).and_then(Option::take).map(|it| it.open).ok_or(Errno::EBADF)
+    }
+
+    /// Closes each descriptor for whose close-on-exec flag `chosen` holds.
+    pub fn close_all(&self, chosen: impl Fn(bool) -> bool) -> Vec<Rc<OpenFile>> {
+        let mut slots = self.slots.borrow_mut();
+        let closed =
+            slots.iter_mut().filter_map(|slot| slot.take_if(|it| chosen(it.close_on_exec)));
+        closed.map(|descriptor| descriptor.open).collect()
     }
 
     /// The open descriptors in `range`.

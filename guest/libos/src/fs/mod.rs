@@ -1,6 +1,7 @@
 //! The file tree: read-only EROFS images, and writable directories in memory.
 
 mod erofs;
+mod generated;
 mod metadata;
 mod node;
 #[cfg(test)]
@@ -8,6 +9,7 @@ mod tests;
 mod tmpfs;
 mod tree;
 
+pub use generated::Generated;
 pub use metadata::{Kind, Metadata};
 pub use node::Node;
 pub use tmpfs::{Body, Device, Inode};

@@ -2,7 +2,7 @@
 
 use alloc::rc::Rc;
 
-use super::{Body, Listed, Metadata, erofs, tmpfs};
+use super::{Body, Generated, Listed, Metadata, erofs, tmpfs};
 use crate::memory::{Backing, Pages};
 use crate::transfer::{Sink, Source};
 use crate::{Errno, Result};
@@ -11,6 +11,7 @@ use crate::{Errno, Result};
 pub enum Node {
     Image(erofs::Inode),
     Memory(Rc<tmpfs::Inode>),
+    Generated(Rc<Generated>),
 }
 
 impl Node {
@@ -18,13 +19,14 @@ impl Node {
         match self {
             Self::Image(inode) => inode.metadata(),
             Self::Memory(inode) => inode.metadata(),
+            Self::Generated(file) => file.metadata(),
         }
     }
 
     /// The inode, if it is one that can be changed.
     pub fn writable(&self) -> Result<&Rc<tmpfs::Inode>> {
         match self {
-            Self::Image(_) => Err(Errno::EROFS),
+            Self::Image(_) | Self::Generated(_) => Err(Errno::EROFS),
             Self::Memory(inode) => Ok(inode),
         }
     }
@@ -33,12 +35,14 @@ impl Node {
         match self {
             Self::Image(inode) => inode.lookup(name).map(Self::Image),
             Self::Memory(inode) => inode.lookup(name).map(Self::Memory),
+            Self::Generated(directory) => directory.lookup(name),
         }
     }
 
     /// A directory's first entry at or after `cursor`, and the cursor that follows it.
     pub fn entry(&self, cursor: usize) -> Result<Option<Listed<Metadata>>> {
         Ok(match self {
+            Self::Generated(directory) => directory.entry(cursor)?,
             Self::Image(inode) => inode
                 .entry(cursor)?
                 .map(|(name, child, next)| (name.into(), child.metadata(), next)),
@@ -52,11 +56,19 @@ impl Node {
     pub fn target(&self) -> Option<&[u8]> {
         match self {
             Self::Image(inode) => inode.target(),
+            Self::Generated(file) => match &**file {
+                Generated::Link(target, _) => Some(target),
+                _ => None,
+            },
             Self::Memory(inode) => match &inode.body {
                 Body::Symlink(target) => Some(target),
                 _ => None,
             },
         }
+    }
+
+    pub fn generated(&self) -> Option<&Generated> {
+        if let Self::Generated(file) = self { Some(file) } else { None }
     }
 
     /// Reads a regular file.
@@ -67,6 +79,7 @@ impl Node {
                 to.put(&rest[..rest.len().min(to.room())])
             }
             Self::Memory(inode) => pages(inode)?.read(offset, to),
+            Self::Generated(file) => file.read(offset, to),
         }
     }
 
@@ -90,6 +103,7 @@ impl Node {
         match self {
             Self::Image(inode) => Ok(inode.backing()),
             Self::Memory(inode) => Ok(Backing::Memory(pages(inode)?.clone())),
+            Self::Generated(_) => Err(Errno::ENODEV),
         }
     }
 }

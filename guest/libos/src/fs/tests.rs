@@ -32,21 +32,21 @@ fn make_directory(parent: &Rc<Inode>, name: &str) -> Result<Rc<Inode>> {
 
 #[test]
 fn every_name_in_a_directory_of_many_blocks_is_listed_and_found() {
-    let tree = Simulator::new().boot().tree;
+    let tree = &Simulator::new().boot().tree;
     let files: BTreeSet<_> = (0..MANY).map(|n| format!("file-{n}")).collect();
-    let listed = names(&find(&tree, "/many").unwrap().node).unwrap();
+    let listed = names(&find(tree, "/many").unwrap().node).unwrap();
     assert_eq!(listed[..2], [".", ".."]);
     assert!(listed[2..].iter().eq(&files));
     for name in files {
-        assert!(find(&tree, &format!("/many/{name}")).is_ok());
-        assert_eq!(find(&tree, &format!("/many/{name}!")).err(), Some(Errno::ENOENT));
+        assert!(find(tree, &format!("/many/{name}")).is_ok());
+        assert_eq!(find(tree, &format!("/many/{name}!")).err(), Some(Errno::ENOENT));
     }
 }
 
 #[test]
 fn a_walk_follows_links_and_crosses_mounts_both_ways() {
-    let tree = Simulator::new().boot().tree;
-    let place = find(&tree, "/../tmp/.././link").unwrap();
+    let tree = &Simulator::new().boot().tree;
+    let place = find(tree, "/../tmp/.././link").unwrap();
     let mut contents = Vec::new();
     place.node.read(0, &mut contents).unwrap();
     assert_eq!(place.path(), b"/data");
@@ -55,7 +55,7 @@ fn a_walk_follows_links_and_crosses_mounts_both_ways() {
 
 #[test]
 fn a_bad_path_gets_the_errno_that_linux_gives() {
-    let tree = Simulator::new().boot().tree;
+    let tree = &Simulator::new().boot().tree;
     let long = "x".repeat(NAME_MAX + 1);
     for (path, errno) in [
         ("", Errno::ENOENT),
@@ -65,7 +65,7 @@ fn a_bad_path_gets_the_errno_that_linux_gives() {
         ("/loop", Errno::ELOOP),
         (&long, Errno::ENAMETOOLONG),
     ] {
-        assert_eq!(find(&tree, path).err(), Some(errno), "{path}");
+        assert_eq!(find(tree, path).err(), Some(errno), "{path}");
     }
 }
 

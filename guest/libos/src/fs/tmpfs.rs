@@ -9,6 +9,7 @@ use linux_raw_sys::general::{W_OK, X_OK};
 
 use super::{Kind, Listed, Metadata};
 use crate::clock::Clock;
+use crate::file::NamedPipe;
 use crate::memory::{PAGE_SIZE, Pages};
 use crate::{Errno, Result};
 
@@ -37,8 +38,6 @@ pub enum Device {
     Full,
     Random,
     Urandom,
-    /// One of the opener's own descriptors, as `/dev/stdout` is.
-    Descriptor(u8),
 }
 
 pub enum Body {
@@ -46,6 +45,9 @@ pub enum Body {
     Directory(RefCell<Directory>),
     Symlink(Vec<u8>),
     Device(Device),
+    Pipe(NamedPipe),
+    /// The name of a Unix socket.
+    Socket,
 }
 
 impl Body {
@@ -91,7 +93,8 @@ impl Inode {
             Body::Device(Device::Full) => (Kind::Device, (1, 7)),
             Body::Device(Device::Random) => (Kind::Device, (1, 8)),
             Body::Device(Device::Urandom) => (Kind::Device, (1, 9)),
-            Body::Device(Device::Descriptor(_)) => (Kind::Device, (0, 0)),
+            Body::Pipe(_) => (Kind::Pipe, (0, 0)),
+            Body::Socket => (Kind::Socket, (0, 0)),
         };
         let now = store.clock.unix() as i64;
         let metadata = Cell::new(Metadata {
@@ -116,7 +119,7 @@ impl Inode {
             Body::File(pages) => (pages.len(), pages.resident() * PAGE_SIZE),
             Body::Directory(_) => (PAGE_SIZE, 0),
             Body::Symlink(target) => (target.len(), 0),
-            Body::Device(_) => (0, 0),
+            Body::Device(_) | Body::Pipe(_) | Body::Socket => (0, 0),
         };
         Metadata { size, stored, ..self.metadata.get() }
     }

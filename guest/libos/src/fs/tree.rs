@@ -2,11 +2,12 @@
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
+use core::cell::RefCell;
 
 use linux_raw_sys::general::X_OK;
 
 use super::tmpfs::Store;
-use super::{Body, Device, Inode, Kind, NAME_MAX, Node, PATH_MAX, erofs};
+use super::{Body, Device, Generated, Inode, Kind, NAME_MAX, Node, PATH_MAX, erofs};
 use crate::clock::Clock;
 use crate::machine::Image;
 use crate::{Errno, Result};
@@ -14,15 +15,19 @@ use crate::{Errno, Result};
 /// The most symbolic links that one walk follows, which is Linux's limit.
 const MAX_LINKS: u32 = 40;
 
-const DEVICES: [(&str, Device); 8] = [
+const DEVICES: [(&str, Device); 5] = [
     ("null", Device::Null),
     ("zero", Device::Zero),
     ("full", Device::Full),
     ("random", Device::Random),
     ("urandom", Device::Urandom),
-    ("stdin", Device::Descriptor(0)),
-    ("stdout", Device::Descriptor(1)),
-    ("stderr", Device::Descriptor(2)),
+];
+
+const DEVICE_LINKS: [(&str, &str); 4] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
 ];
 
 /// A node, and the way by which it was reached.
@@ -34,6 +39,11 @@ pub struct Place {
 }
 
 impl Place {
+    /// The root, or a node that no path leads to.
+    pub fn detached(node: Node) -> Rc<Self> {
+        Rc::new(Self { node, parent: None, path_len: 0 })
+    }
+
     pub fn child(self: &Rc<Self>, name: &[u8], node: Node) -> Result<Rc<Self>> {
         let path_len = self.path_len + 1 + name.len();
         if path_len >= PATH_MAX {
@@ -86,53 +96,46 @@ struct Mount {
 
 pub struct Tree {
     pub root: Rc<Place>,
-    mounts: Vec<Mount>,
+    mounts: RefCell<Vec<Mount>>,
 }
 
 impl Tree {
-    /// Mounts each image at its path, the first at the root, and adds `/tmp`, `/dev` and `/proc`.
-    /// At most `max_names` files and directories can be made.
-    pub fn new(
-        images: &[(&str, Image)],
-        program: &str,
-        clock: Rc<Clock>,
-        max_names: usize,
-    ) -> Result<Self> {
+    /// Mounts each image at its path, the first at the root, and adds `/tmp` and `/dev`. At most
+    /// `max_names` files and directories can be made.
+    pub fn new(images: &[(&str, Image)], clock: Rc<Clock>, max_names: usize) -> Result<Self> {
         let ((_, first), others) = images.split_first().ok_or(Errno::ENODEV)?;
-        let node = Node::Image(erofs::Inode::root(*first, 1)?);
-        let root = Rc::new(Place { node, parent: None, path_len: 0 });
-        let mut tree = Self { root, mounts: Vec::new() };
+        let root = Place::detached(Node::Image(erofs::Inode::root(*first, 1)?));
+        let tree = Self { root, mounts: RefCell::default() };
         for (path, image) in others {
             tree.mount(path, Node::Image(erofs::Inode::root(*image, tree.next_volume())?))?;
         }
 
         let store = Store::new(clock, max_names);
-        let mut in_memory = |path| -> Result<Rc<Inode>> {
+        let in_memory = |path| -> Result<Rc<Inode>> {
             let root = Inode::root(&store, tree.next_volume(), 0o1777);
             tree.mount(path, Node::Memory(root.clone())).and(Ok(root))
         };
         in_memory("/tmp")?;
-        let (dev, proc) = (in_memory("/dev")?, in_memory("/proc")?);
-        for (name, device) in DEVICES {
-            dev.link(name.as_bytes(), dev.sibling(Body::Device(device), 0o666))?;
+        let dev = in_memory("/dev")?;
+        let devices = DEVICES.map(|(name, device)| (name, Body::Device(device), 0o666));
+        let links = DEVICE_LINKS.map(|(name, target)| (name, Body::Symlink(target.into()), 0o777));
+        let shared = [("shm", Body::directory(), 0o1777)];
+        for (name, body, permissions) in devices.into_iter().chain(links).chain(shared) {
+            dev.link(name.as_bytes(), dev.sibling(body, permissions))?;
         }
-        let own = proc.sibling(Body::directory(), 0o755);
-        proc.link(b"self", own.clone())?;
-        own.link(b"exe", own.sibling(Body::Symlink(program.into()), 0o777))?;
-        for sealed in [dev, proc, own] {
-            sealed.change(|metadata| (metadata.permissions, metadata.owned) = (0o755, false));
-        }
+        dev.change(|metadata| metadata.permissions = 0o755);
         Ok(tree)
     }
 
     fn next_volume(&self) -> u32 {
-        self.mounts.len() as u32 + 2
+        self.mounts.borrow().len() as u32 + 2
     }
 
-    fn mount(&mut self, path: &str, root: Node) -> Result<()> {
+    pub fn mount(&self, path: &str, root: Node) -> Result<()> {
         let Entry { directory, name, .. } = self.walk(&self.root, path.as_bytes(), Follow::No)?;
         let metadata = directory.node.metadata();
-        self.mounts.push(Mount { directory: (metadata.volume, metadata.number), name, root });
+        let directory = (metadata.volume, metadata.number);
+        self.mounts.borrow_mut().push(Mount { directory, name, root });
         Ok(())
     }
 
@@ -182,6 +185,12 @@ impl Tree {
         links_left: &mut u32,
     ) -> Result<Entry> {
         let found = self.lookup(&directory, name)?;
+        if let Some(Generated::Link(_, Some(place))) =
+            found.as_ref().and_then(|it| it.node.generated())
+            && follow == Follow::Yes
+        {
+            return Ok(Entry { directory, name: name.into(), found: Some(place.clone()) });
+        }
         match found.as_ref().and_then(|found| found.node.target()) {
             Some(target) if follow == Follow::Yes => {
                 *links_left = links_left.checked_sub(1).ok_or(Errno::ELOOP)?;
@@ -204,7 +213,8 @@ impl Tree {
             _ => {}
         }
         let here = (metadata.volume, metadata.number);
-        let node = match self.mounts.iter().find(|m| m.directory == here && m.name == name) {
+        let node = match self.mounts.borrow().iter().find(|m| m.directory == here && m.name == name)
+        {
             Some(mount) => mount.root.clone(),
             None => match directory.node.lookup(name) {
                 Err(Errno::ENOENT) => return Ok(None),

@@ -25,8 +25,9 @@ use quickmatch_abi::frame::{Invoke, Outcome, RUNTIME_API, ToHost};
 use crate::Result;
 use crate::file::File;
 use crate::host::Host;
+use crate::kernel::Kernel;
 use crate::memory::Physical;
-use crate::net::{Address, Family, Loopback, Socket};
+use crate::net::{Address, Family, Socket, Style};
 use crate::wait::Waker;
 
 /// The most connections that are served at once. More wait to be accepted.
@@ -60,8 +61,9 @@ pub struct RuntimeApi {
 }
 
 impl RuntimeApi {
-    pub fn new(host: Host, physical: Rc<Physical>, loopback: &Rc<Loopback>) -> Result<Self> {
-        let listener = Socket::new(loopback, Family::Inet);
+    pub fn new(kernel: &Kernel) -> Result<Self> {
+        let (host, physical) = (kernel.host, kernel.physical.clone());
+        let listener = Socket::new(&kernel.network, Family::Inet, Style::Stream);
         listener.bind(Address::Inet(RUNTIME_API.parse().expect("the address is well formed")))?;
         listener.listen()?;
         let waker = Waker::new(None);

@@ -4,12 +4,11 @@ use quickmatch_abi::frame::MAX_PAYLOAD;
 use super::http::{Event, Parser};
 use super::*;
 use crate::Errno;
-use crate::kernel::Kernel;
 use crate::simulator::{REFRESH, Simulator, seeded};
 
 struct Guest {
     machine: &'static Simulator,
-    kernel: Kernel,
+    kernel: Rc<Kernel>,
     api: RuntimeApi,
 }
 
@@ -17,12 +16,12 @@ impl Guest {
     fn new() -> Self {
         let machine = Simulator::new();
         let kernel = machine.boot();
-        let api = RuntimeApi::new(kernel.host, kernel.physical.clone(), &kernel.loopback).unwrap();
+        let api = RuntimeApi::new(&kernel).unwrap();
         Self { machine, kernel, api }
     }
 
     fn connect(&self) -> Socket {
-        let socket = Socket::new(&self.kernel.loopback, Family::Inet);
+        let socket = Socket::new(&self.kernel.network, Family::Inet, Style::Stream);
         socket.connect(Address::Inet(RUNTIME_API.parse().unwrap())).unwrap();
         socket
     }

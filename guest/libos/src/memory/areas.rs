@@ -8,6 +8,7 @@ use core::ops::Range;
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use super::{PAGE_SIZE, Pages};
+use crate::fs::Place;
 use crate::machine::Frame;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +54,8 @@ pub struct Area {
     pub shared: bool,
     /// Whether it may ever be writable. A shared mapping of a read-only file may not.
     pub may_write: bool,
+    /// The file, for `/proc`.
+    pub name: Option<Rc<Place>>,
 }
 
 impl Area {
@@ -61,7 +64,7 @@ impl Area {
     }
 
     pub fn private(backing: Backing, offset: usize, protection: Protection) -> Self {
-        Self { backing, offset, protection, shared: false, may_write: true }
+        Self { backing, offset, protection, shared: false, may_write: true, name: None }
     }
 
     /// The part that starts `bytes` in.

@@ -68,6 +68,8 @@ impl AddressSpace {
         }
         let batch = self.batch_around(at);
         let batch = batch.start.max(extent.start)..batch.end.min(extent.end);
+        // After a fork, pages that the other side has since let go of need no fault of their own.
+        self.tables.change(batch.clone(), |_, page| self.page(page.frame, page.held, &area));
         self.anticipate(batch.clone(), &area.skip(batch.start - extent.start));
         Ok(())
     }

@@ -57,8 +57,13 @@ impl AddressSpace {
         self.areas.borrow().within(start..start + HUGE_PAGE).iter().all(|(part, area)| {
             let is_whole =
                 || part.clone().step_by(PAGE_SIZE).all(|at| self.tables.get(at).is_some());
+            // To gather pages that another process shares would double them.
+            let is_forked = || {
+                let first = self.tables.get(part.start);
+                first.is_some_and(|page| page.held && !self.physical.is_exclusive(page.frame))
+            };
             let is_plain = area.protection == Protection::DATA && !area.shared;
-            is_plain && (matches!(area.backing, Backing::Zeros) || is_whole())
+            is_plain && !is_forked() && (matches!(area.backing, Backing::Zeros) || is_whole())
         })
     }
 

@@ -20,7 +20,7 @@ pub use faults::{Access, Violation};
 pub use pages::Pages;
 pub use physical::Physical;
 pub use quickmatch_abi::PAGE_SIZE;
-pub use space::{AddressSpace, Zone};
+pub use space::{AddressSpace, FutexKey, Zone};
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;

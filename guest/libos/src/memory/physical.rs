@@ -9,6 +9,8 @@ use super::{HUGE_FRAMES, MIB, PAGE_SIZE};
 use crate::machine::{Frame, Image, Machine, Resources};
 use crate::{Errno, Result};
 
+const SPARE_TABLES: usize = 128;
+
 static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
 
 pub struct Physical {
@@ -163,6 +165,13 @@ impl Physical {
     /// Takes back a table whose entries are all zero.
     pub(super) fn release_table(&self, table: Frame) {
         self.tables.borrow_mut().returned.push(table);
+    }
+
+    /// Whether so few page tables are left that they should be kept for the processes there are.
+    pub fn is_short_of_tables(&self) -> bool {
+        let tables = self.tables.borrow();
+        tables.returned.len() + tables.untouched.iter().map(Range::len).sum::<usize>()
+            < SPARE_TABLES
     }
 
     pub fn total_frames(&self) -> usize {

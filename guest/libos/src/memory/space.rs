@@ -33,6 +33,10 @@ const MAX_AREAS: usize = 65_530;
 /// nothing.
 const HEAP_SLACK: usize = MIB;
 
+/// A word of memory, the same in every process that maps it: what holds it, and where in that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct FutexKey(usize, usize);
+
 pub struct AddressSpace {
     pub(super) physical: Rc<Physical>,
     pub(super) tables: PageTables,
@@ -53,6 +57,53 @@ impl AddressSpace {
     pub fn new(physical: Rc<Physical>) -> Result<Self> {
         let tables = PageTables::new(physical.clone())?;
         Ok(Self { physical, tables, areas: RefCell::default(), heap: Cell::default() })
+    }
+
+    /// A copy, which shares each private page until either writes to it.
+    pub fn fork(&self) -> Result<Self> {
+        let copy = Self::new(self.physical.clone())?;
+        copy.areas.replace(self.areas.borrow().clone());
+        copy.heap.set(self.heap.get());
+        let mut result = Ok(());
+        for (range, area) in self.areas() {
+            self.tables.change(range, |address, page| {
+                let protection =
+                    Protection { write: page.protection.write && area.shared, ..page.protection };
+                let page = Page { protection, ..page };
+                let pages = address..address + PAGE_SIZE;
+                result =
+                    result.and_then(|()| copy.tables.fill(pages, |_, _| Ok(Some(self.hold(page)))));
+                page
+            });
+        }
+        result.and(Ok(copy))
+    }
+
+    pub fn areas(&self) -> Vec<(Range<usize>, Area)> {
+        self.areas.borrow().within(0..USER_END)
+    }
+
+    /// The pages that are mapped.
+    pub fn resident(&self) -> usize {
+        let mut count = 0;
+        self.tables.change(0..USER_END, |_, page| {
+            count += 1;
+            page
+        });
+        count
+    }
+
+    pub fn is_resident(&self, address: usize) -> bool {
+        self.tables.get(address).is_some()
+    }
+
+    pub fn futex_key(&self, address: usize) -> FutexKey {
+        match self.areas.borrow().find(address) {
+            Some((range, Area { backing: Backing::Memory(pages), shared: true, offset, .. })) => {
+                FutexKey(Rc::as_ptr(&pages).addr(), offset * PAGE_SIZE + (address - range.start))
+            }
+            _ => FutexKey(core::ptr::from_ref(self).addr(), address),
+        }
     }
 
     /// Makes this the address space in which the CPU runs.
@@ -219,7 +270,6 @@ impl AddressSpace {
         // Without room for slack the heap still works.
         let _ = self.map_heap(page_ceil(self.heap.get().end));
         self.use_huge_pages();
-        self.enter();
     }
 
     /// Makes the heap's mapping end some way past `top`.

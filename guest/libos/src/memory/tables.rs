@@ -212,7 +212,8 @@ impl PageTables {
         if old != new {
             self.physical.machine.set_entry(table, index, new);
             self.changes.update(|changes| changes + 1);
-            if old & PRESENT != 0 {
+            // A write through a stale read-only translation only faults, and is tried again.
+            if old & PRESENT != 0 && new != old | WRITABLE {
                 self.invalidate();
             }
         }

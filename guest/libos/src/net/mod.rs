@@ -1,10 +1,16 @@
-//! Stream sockets within the guest. There is no TCP/IP stack: a connection is two queues.
+//! Sockets. There is no TCP/IP stack: within the guest a connection is two queues, and one that
+//! leaves it is a flow, which the host turns into a connection of its own.
 
 mod address;
-mod loopback;
+mod datagram;
+mod flows;
+mod namespace;
 mod socket;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 pub use address::Address;
-pub use loopback::Loopback;
-pub use socket::{Family, Socket};
+pub use flows::Flows;
+pub use namespace::Network;
+pub use socket::{Family, Received, Rights, Socket, Style};

@@ -1,26 +1,26 @@
-//! A stream socket: new, bound, listening or connected.
+//! A socket: new, bound, listening or connected.
 
-use alloc::collections::BTreeMap;
-use alloc::rc::Rc;
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::rc::{Rc, Weak};
+use alloc::vec::Vec;
 use core::cell::{Cell, OnceCell, RefCell};
 use core::net::{Ipv4Addr, SocketAddrV4};
 
 use linux_raw_sys::general::POLLHUP;
 
-use super::loopback::Port;
+use super::datagram::Peer;
+use super::namespace::{Binding, facing, is_local};
 use super::stream::Stream;
-use super::{Address, Loopback};
-use crate::file::{File, READABLE, WRITABLE};
+use super::{Address, Network};
+use crate::file::{File, OpenFile, READABLE, WRITABLE};
 use crate::fs::{Kind, Metadata};
 use crate::transfer::{Sink, Source};
-use crate::wait::Waiters;
+use crate::wait::{Waiters, Waker};
 use crate::{Errno, Result};
 
 /// The connections that may wait for `accept`. Nothing retries a refused one, as TCP would, so a
 /// listener gets this whatever it asks for.
 const BACKLOG: usize = 1024;
-
-const ANY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Family {
@@ -28,11 +28,35 @@ pub enum Family {
     Unix,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Style {
+    Stream,
+    Datagrams,
+    /// Datagrams between a pair, which learn of each other's end.
+    Packets,
+}
+
+/// Open files that are passed through a Unix socket.
+pub type Rights = Vec<Rc<OpenFile>>;
+
+/// What comes with the bytes that are read.
+#[derive(Default)]
+pub struct Received {
+    pub from: Option<Address>,
+    /// How much of a datagram did not fit.
+    pub cut: usize,
+    pub rights: Rights,
+}
+
 pub struct Socket {
     pub family: Family,
-    loopback: Rc<Loopback>,
-    port: OnceCell<Rc<Port>>,
+    pub style: Style,
+    pub(super) network: Rc<Network>,
+    binding: OnceCell<Rc<Binding>>,
     stream: OnceCell<Stream>,
+    pub(super) peer: RefCell<Option<Peer>>,
+    /// The last socket that had no room for a datagram.
+    pub(super) last_full: RefCell<Option<Weak<Binding>>>,
     waiters: Rc<Waiters>,
     /// Options that tune a network, and so are only remembered, by level and name.
     pub options: RefCell<BTreeMap<(u32, u32), i32>>,
@@ -44,12 +68,15 @@ pub struct Socket {
 impl Socket {
     pub const CAPACITY: usize = Stream::CAPACITY;
 
-    pub fn new(loopback: &Rc<Loopback>, family: Family) -> Self {
+    pub fn new(network: &Rc<Network>, family: Family, style: Style) -> Self {
         Self {
             family,
-            loopback: loopback.clone(),
-            port: OnceCell::new(),
+            style,
+            network: network.clone(),
+            binding: OnceCell::new(),
             stream: OnceCell::new(),
+            peer: RefCell::default(),
+            last_full: RefCell::default(),
             waiters: Rc::default(),
             options: RefCell::default(),
             read_timeout: Cell::new(None),
@@ -58,15 +85,23 @@ impl Socket {
     }
 
     /// Two Unix sockets that are connected to each other.
-    pub fn pair(loopback: &Rc<Loopback>) -> (Self, Self) {
-        let first = Self::new(loopback, Family::Unix);
-        let second = first.join(Address::Unix, Address::Unix);
-        (first, second)
+    pub fn pair(network: &Rc<Network>, style: Style) -> Result<[Self; 2]> {
+        let first = Self::new(network, Family::Unix, style);
+        if style == Style::Stream {
+            let second = first.join(Address::UNNAMED, Address::UNNAMED);
+            return Ok([first, second]);
+        }
+        let second = Self::new(network, Family::Unix, style);
+        for (near, far) in [(&first, &second), (&second, &first)] {
+            let binding = Some(Rc::downgrade(far.binding()?));
+            near.peer.replace(Some(Peer { address: Address::UNNAMED, binding }));
+        }
+        Ok([first, second])
     }
 
     /// Connects this socket to a new one, which it returns.
     fn join(&self, local: Address, remote: Address) -> Self {
-        let peer = Self::new(&self.loopback, self.family);
+        let peer = Self::new(&self.network, self.family, self.style);
         let (near, far) = Stream::pair((local, &self.waiters), (remote, &peer.waiters));
         self.stream.get_or_init(|| near);
         peer.stream.get_or_init(|| far);
@@ -74,120 +109,180 @@ impl Socket {
         peer
     }
 
-    pub fn bind(&self, address: Address) -> Result<()> {
+    fn any_address(&self) -> Address {
+        match self.family {
+            Family::Inet => Address::Inet(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)),
+            Family::Unix => Address::UNNAMED,
+        }
+    }
+
+    pub fn check_family(&self, address: &Address) -> Result<()> {
         match (self.family, address) {
-            _ if self.port.get().is_some() || self.stream.get().is_some() => Err(Errno::EINVAL),
-            (Family::Inet, Address::Inet(address)) => self.port_or(address).map(drop),
-            (Family::Unix, Address::Unix) => Err(Errno::EOPNOTSUPP),
-            _ => Err(Errno::EAFNOSUPPORT),
+            (Family::Inet, Address::Inet(_)) | (Family::Unix, Address::Unix { .. }) => Ok(()),
+            (Family::Inet, _) => Err(Errno::EAFNOSUPPORT),
+            (Family::Unix, _) => Err(Errno::EINVAL),
         }
     }
 
-    fn port_or(&self, address: SocketAddrV4) -> Result<&Rc<Port>> {
-        if let Some(port) = self.port.get() {
-            return Ok(port);
-        }
-        let port = self.loopback.bind(address, self.waiters.clone())?;
-        Ok(self.port.get_or_init(|| port))
+    pub fn is_bound(&self) -> bool {
+        self.binding.get().is_some() || self.stream.get().is_some()
     }
 
-    pub fn listen(&self) -> Result<()> {
-        if self.family == Family::Unix || self.stream.get().is_some() {
+    pub fn bind(&self, address: Address) -> Result<()> {
+        if self.is_bound() {
             return Err(Errno::EINVAL);
         }
-        self.port_or(ANY)?.backlog.set(BACKLOG);
+        let binding = self.network.bind(self.style, address, self.waiters.clone())?;
+        self.binding.get_or_init(|| binding);
         Ok(())
     }
 
-    fn listening(&self) -> Option<&Rc<Port>> {
-        self.port.get().filter(|port| port.backlog.get() > 0)
+    pub(super) fn bound(&self) -> Option<&Rc<Binding>> {
+        self.binding.get()
+    }
+
+    /// Its binding, which is to any free address if it had none.
+    pub(super) fn binding(&self) -> Result<&Rc<Binding>> {
+        if self.bound().is_none() {
+            self.bind(self.any_address())?;
+        }
+        self.bound().ok_or(Errno::EINVAL)
+    }
+
+    pub fn listen(&self) -> Result<()> {
+        match (self.style, self.family) {
+            (Style::Datagrams | Style::Packets, _) => return Err(Errno::EOPNOTSUPP),
+            _ if self.stream.get().is_some() => return Err(Errno::EINVAL),
+            (_, Family::Unix) if !self.is_bound() => return Err(Errno::EINVAL),
+            _ => self.binding()?.waiting.borrow_mut().get_or_insert_default(),
+        };
+        Ok(())
+    }
+
+    /// Applies `action` to the queue of a socket that listens.
+    fn with_waiting<T>(&self, action: impl FnOnce(&mut VecDeque<Self>) -> T) -> Option<T> {
+        self.bound()?.waiting.borrow_mut().as_mut().map(action)
     }
 
     pub fn is_listening(&self) -> bool {
-        self.listening().is_some()
+        self.with_waiting(|_| ()).is_some()
     }
 
     pub fn accept(&self) -> Result<Self> {
-        self.listening().ok_or(Errno::EINVAL)?.waiting.borrow_mut().pop_front().ok_or(Errno::EAGAIN)
+        self.with_waiting(VecDeque::pop_front).ok_or(Errno::EINVAL)?.ok_or(Errno::EAGAIN)
     }
 
+    /// Gives `EINPROGRESS` for a peer outside the guest: see [`Self::connection`].
     pub fn connect(&self, address: Address) -> Result<()> {
-        let remote = match (self.family, address) {
-            _ if self.stream.get().is_some() || self.is_listening() => return Err(Errno::EISCONN),
-            (Family::Inet, Address::Inet(remote)) => concrete(remote),
-            (Family::Unix, Address::Unix) => return Err(Errno::ENOENT),
-            _ => return Err(Errno::EAFNOSUPPORT),
-        };
-        let listener = self.loopback.listener(remote)?;
-        if listener.waiting.borrow().len() >= listener.backlog.get() {
-            return Err(Errno::ECONNREFUSED);
+        let remote = facing(&address, &address);
+        if self.style != Style::Stream {
+            let binding =
+                (self.family == Family::Unix).then(|| self.network.find(self.style, &remote));
+            let binding = binding.transpose()?.as_ref().map(Rc::downgrade);
+            self.binding()?;
+            self.peer.replace(Some(Peer { address: remote, binding }));
+            return Ok(());
         }
-        let local = concrete(self.port_or(ANY)?.address);
-        let accepted = self.join(Address::Inet(local), Address::Inet(remote));
-        listener.waiting.borrow_mut().push_back(accepted);
+        if self.stream.get().is_some() || self.is_listening() {
+            return Err(self.connection().map_or_else(|errno| errno, |()| Errno::EISCONN));
+        }
+        if let Address::Inet(outside) = remote
+            && !is_local(outside)
+        {
+            let local = facing(&self.binding()?.address, &remote);
+            let stream = self.network.flows.connect((local, &self.waiters), outside)?;
+            self.stream.get_or_init(|| stream);
+            return Err(Errno::EINPROGRESS);
+        }
+        let listener = self.network.find(self.style, &remote)?;
+        let mut waiting = listener.waiting.borrow_mut();
+        let waiting =
+            waiting.as_mut().filter(|it| it.len() < BACKLOG).ok_or(Errno::ECONNREFUSED)?;
+        let remote = if self.family == Family::Unix { listener.address.clone() } else { remote };
+        waiting.push_back(self.join(facing(&self.binding()?.address, &remote), remote));
         listener.waiters.notify();
         Ok(())
     }
 
+    /// How a connection that was in progress has turned out. `EALREADY` means that it still is.
+    pub fn connection(&self) -> Result<()> {
+        match self.stream.get() {
+            Some(stream) if stream.is_connecting() => Err(Errno::EALREADY),
+            _ => self.take_error().map_or(Ok(()), Err),
+        }
+    }
+
+    pub fn take_error(&self) -> Option<Errno> {
+        self.stream.get().and_then(Stream::take_error).or_else(|| self.bound()?.inbox.error.take())
+    }
+
+    /// Forgets where datagrams go.
+    pub fn disconnect(&self) {
+        self.peer.take();
+    }
+
     pub fn shutdown(&self, reading: bool, writing: bool) -> Result<()> {
-        if let Some(port) = self.listening().filter(|_| reading) {
-            port.backlog.set(0);
-            port.waiting.take();
+        if reading && self.bound().is_some_and(|binding| binding.waiting.take().is_some()) {
             self.waiters.notify();
             return Ok(());
         }
-        let stream = self.stream()?;
-        if reading {
-            stream.incoming.close();
-        }
-        if writing {
-            stream.outgoing.close();
+        self.peer_address()?;
+        if let Some(stream) = self.stream.get() {
+            reading.then(|| stream.incoming.close());
+            writing.then(|| stream.outgoing.close());
         }
         Ok(())
     }
 
     pub fn local_address(&self) -> Address {
-        match (self.stream.get(), self.family) {
-            (Some(stream), _) => stream.local,
-            (None, Family::Inet) => Address::Inet(self.port.get().map_or(ANY, |port| port.address)),
-            (None, Family::Unix) => Address::Unix,
+        match (self.stream.get(), self.bound(), &*self.peer.borrow()) {
+            (Some(stream), ..) => stream.local.clone(),
+            (_, Some(binding), Some(peer)) => facing(&binding.address, &peer.address),
+            (_, Some(binding), None) => binding.address.clone(),
+            _ => self.any_address(),
         }
     }
 
     pub fn peer_address(&self) -> Result<Address> {
-        Ok(self.stream()?.peer)
+        let stream =
+            self.stream.get().filter(|it| it.link.as_ref().is_none_or(|link| link.is_up.get()));
+        let peer = || self.peer.borrow().as_ref().map(|peer| peer.address.clone());
+        stream.map(|stream| stream.peer.clone()).or_else(peer).ok_or(Errno::ENOTCONN)
     }
 
-    pub fn peek(&self, to: &mut dyn Sink) -> Result<()> {
-        self.stream()?.incoming.peek(to).map(drop)
+    /// A stream ignores the address `to`.
+    pub fn send(&self, from: &mut dyn Source, to: Option<Address>, rights: Rights) -> Result<()> {
+        match (self.style, self.stream.get(), self.family) {
+            (_, Some(stream), _) => stream.send(from, rights),
+            (Style::Stream, None, Family::Inet) => Err(Errno::EPIPE),
+            (Style::Stream, None, Family::Unix) => Err(Errno::ENOTCONN),
+            _ => self.send_datagram(from, to, rights),
+        }
     }
 
-    fn stream(&self) -> Result<&Stream> {
-        self.stream.get().ok_or(Errno::ENOTCONN)
+    pub fn receive(&self, to: &mut dyn Sink, peek: bool) -> Result<Received> {
+        if self.style != Style::Stream {
+            return self.receive_datagram(to, peek);
+        }
+        let rights = self.stream.get().ok_or(Errno::ENOTCONN)?.receive(to, peek)?;
+        Ok(Received { rights, ..Received::default() })
     }
-}
-
-/// `address`, with "any" taken to mean the loopback address.
-fn concrete(mut address: SocketAddrV4) -> SocketAddrV4 {
-    if address.ip().is_unspecified() {
-        address.set_ip(Ipv4Addr::LOCALHOST);
-    }
-    address
 }
 
 impl File for Socket {
     fn read(&self, to: &mut dyn Sink) -> Result<()> {
-        self.stream()?.incoming.read(to)
+        self.receive(to, false).map(drop)
     }
 
     fn write(&self, from: &mut dyn Source) -> Result<()> {
-        self.stream()?.outgoing.write(from)
+        self.send(from, None, Rights::new())
     }
 
     fn readiness(&self) -> u32 {
-        match (self.stream.get(), self.listening()) {
+        match (self.stream.get(), self.with_waiting(|waiting| waiting.len())) {
+            _ if self.style != Style::Stream => self.datagram_readiness(),
             (Some(stream), _) => stream.readiness(),
-            (None, Some(port)) if port.waiting.borrow().is_empty() => 0,
+            (None, Some(0)) => 0,
             (None, Some(_)) => READABLE,
             (None, None) => WRITABLE | POLLHUP,
         }
@@ -197,8 +292,14 @@ impl File for Socket {
         Some(&self.waiters)
     }
 
+    fn subscribe(&self, waker: &Rc<Waker>) {
+        self.waiters.subscribe(waker);
+        self.recipient().inspect(|recipient| recipient.inbox.senders.subscribe(waker));
+    }
+
     fn unread(&self) -> Result<usize> {
-        Ok(self.stream.get().map_or(0, |stream| stream.incoming.len()))
+        let next_datagram = || self.bound().map_or(0, |binding| binding.inbox.next_len());
+        Ok(self.stream.get().map_or_else(next_datagram, |stream| stream.incoming.len()))
     }
 
     fn metadata(&self) -> Metadata {

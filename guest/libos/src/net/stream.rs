@@ -1,18 +1,33 @@
 //! One end of a connection.
 
+use alloc::collections::VecDeque;
 use alloc::rc::Rc;
+use core::cell::RefCell;
 
-use linux_raw_sys::general::{POLLHUP, POLLRDHUP};
+use linux_raw_sys::general::{POLLERR, POLLHUP, POLLRDHUP};
 
-use super::Address;
+use super::flows::Link;
+use super::{Address, Rights};
 use crate::file::{READABLE, Reader, WRITABLE, Writer, queue};
+use crate::transfer::{Sink, Source};
 use crate::wait::Waiters;
+use crate::{Errno, Result};
+
+/// Files in passing, each batch under the position of the byte that it goes with.
+type Parcels = Rc<RefCell<VecDeque<(u64, Rights)>>>;
+
+/// The most batches of files in passing in one direction.
+const MAX_PARCELS: usize = 256;
 
 pub struct Stream {
     pub incoming: Reader,
     pub outgoing: Writer,
     pub local: Address,
     pub peer: Address,
+    /// Those that come in, and those that go out.
+    parcels: [Parcels; 2],
+    /// Present if the peer is outside the guest.
+    pub link: Option<Rc<Link>>,
 }
 
 impl Stream {
@@ -23,23 +38,72 @@ impl Stream {
     pub fn pair(a: (Address, &Rc<Waiters>), b: (Address, &Rc<Waiters>)) -> (Self, Self) {
         let (a_in, b_out) = queue(Self::CAPACITY, a.1.clone(), b.1.clone());
         let (b_in, a_out) = queue(Self::CAPACITY, b.1.clone(), a.1.clone());
-        (
-            Self { incoming: a_in, outgoing: a_out, local: a.0, peer: b.0 },
-            Self { incoming: b_in, outgoing: b_out, local: b.0, peer: a.0 },
-        )
+        let [to_a, to_b]: [Parcels; 2] = Default::default();
+        let end = |incoming, outgoing, local: &Address, peer: &Address, parcels| Self {
+            incoming,
+            outgoing,
+            local: local.clone(),
+            peer: peer.clone(),
+            parcels,
+            link: None,
+        };
+        let first = end(a_in, a_out, &a.0, &b.0, [to_a.clone(), to_b.clone()]);
+        (first, end(b_in, b_out, &b.0, &a.0, [to_b, to_a]))
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.is_connecting.get())
+    }
+
+    /// Why the connection failed. It is told once.
+    pub fn take_error(&self) -> Option<Errno> {
+        self.link.as_ref()?.error.take()
+    }
+
+    pub fn receive(&self, to: &mut dyn Sink, peek: bool) -> Result<Rights> {
+        if self.incoming.len() == 0 {
+            self.take_error().map_or(Ok(()), Err)?;
+        }
+        if peek {
+            return self.incoming.peek(to).and(Ok(Rights::new()));
+        }
+        self.incoming.read(to)?;
+        let mut parcels = self.parcels[0].borrow_mut();
+        let arrived = parcels.partition_point(|&(position, _)| position < self.incoming.position());
+        Ok(parcels.drain(..arrived).flat_map(|(_, rights)| rights).collect())
+    }
+
+    pub fn send(&self, from: &mut dyn Source, rights: Rights) -> Result<()> {
+        self.take_error().map_or(Ok(()), Err)?;
+        if self.is_connecting() {
+            return Err(Errno::EAGAIN);
+        }
+        let (mut parcels, position) = (self.parcels[1].borrow_mut(), self.outgoing.position());
+        if !rights.is_empty() && parcels.len() == MAX_PARCELS {
+            return Err(Errno::ETOOMANYREFS);
+        }
+        let result = self.outgoing.write(from);
+        if !rights.is_empty() && self.outgoing.position() > position {
+            parcels.push_back((position, rights));
+        }
+        result
     }
 
     pub fn readiness(&self) -> u32 {
+        if self.is_connecting() {
+            return 0;
+        }
         let bits = |on, bits| if on { bits } else { 0 };
         let ended = self.incoming.is_closed();
         // TCP cannot tell a peer that has closed from one that has only stopped writing.
-        let hung_up = match self.local {
-            Address::Inet(_) => self.outgoing.has_finished(),
-            Address::Unix => self.outgoing.is_closed(),
+        let hung_up = match (&self.local, &self.link) {
+            (Address::Inet(_), None) => self.outgoing.has_finished(),
+            _ => self.outgoing.is_closed(),
         };
         bits(self.incoming.len() > 0 || ended, READABLE)
             | bits(self.outgoing.has_room() || self.outgoing.is_closed(), WRITABLE)
             | bits(ended, POLLRDHUP)
             | bits(ended && hung_up, POLLHUP)
+            | bits(self.link.as_ref().is_some_and(|link| link.error.get().is_some()), POLLERR)
     }
 }

@@ -67,3 +67,15 @@ pub(super) fn set_umask(c: &Call, mask: u32) -> u32 {
 pub(super) fn extended(_: Rc<Place>) -> Result<()> {
     Err(Errno::EOPNOTSUPP)
 }
+
+/// Makes the file long enough. Its pages still get their frames when they are written.
+pub(super) fn allocate(c: &Call, fd: Fd, mode: u32, offset: i64, len: i64) -> Result<()> {
+    let (open, end) = (c.file(fd)?, unsigned(offset)? + unsigned(len)?);
+    match open.kind::<NodeFile>() {
+        _ if len == 0 => Err(Errno::EINVAL),
+        _ if !open.is_writable() => Err(Errno::EBADF),
+        _ if mode != 0 => Err(Errno::EOPNOTSUPP),
+        Some(file) => file.place.node.resize(end.max(open.file.metadata().size)),
+        None => Err(Errno::ESPIPE),
+    }
+}

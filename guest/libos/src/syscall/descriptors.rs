@@ -5,8 +5,9 @@ use alloc::rc::Rc;
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX, FIONREAD};
 
-use super::Call;
+use super::{Call, Stop, locks};
 use crate::file::{self, EventCounter, Fd, File, OpenFile};
+use crate::fs::Kind;
 use crate::{Errno, Result};
 
 const CLOSE_RANGE_CLOEXEC: u32 = 1 << 2;
@@ -39,6 +40,10 @@ impl Call<'_> {
     }
 }
 
+pub(super) fn close(c: &Call, fd: Fd) -> Result<()> {
+    c.process.files.close(fd).map(|open| c.kernel.locks.release_records(c.process.pid, &open))
+}
+
 pub(super) fn close_range(c: &Call, first: u32, last: u32, flags: u32) -> Result<()> {
     let files = &c.process.files;
     let at_exec = only(flags, CLOSE_RANGE_CLOEXEC)? != 0;
@@ -46,9 +51,7 @@ pub(super) fn close_range(c: &Call, first: u32, last: u32, flags: u32) -> Result
         return Err(Errno::EINVAL);
     }
     let mut open = files.within(first as usize..=last as usize).into_iter();
-    open.try_for_each(
-        |fd| if at_exec { files.set_close_on_exec(fd, true) } else { files.close(fd) },
-    )
+    open.try_for_each(|fd| if at_exec { files.set_close_on_exec(fd, true) } else { close(c, fd) })
 }
 
 pub(super) fn duplicate(c: &Call, fd: Fd, floor: usize, close_on_exec: bool) -> Result<Fd> {
@@ -69,25 +72,22 @@ pub(super) fn duplicate_to(c: &Call, fd: Fd, to: Fd, flags: Option<u32>) -> Resu
     }
 }
 
-pub(super) fn control(c: &Call, fd: Fd, command: u32, argument: usize) -> Result<i32> {
-    let (open, files) = (c.file(fd)?, &c.process.files);
-    let number = argument as u32;
+pub(super) fn control(c: &Call, fd: Fd, command: u32, argument: usize) -> Result<i32, Stop> {
+    let (open, files, number) = (c.file(fd)?, &c.process.files, argument as u32);
     match command {
-        F_DUPFD => return duplicate(c, fd, number as usize, false),
-        F_DUPFD_CLOEXEC => return duplicate(c, fd, number as usize, true),
-        F_GETFD => return files.closes_on_exec(fd).map(i32::from),
+        F_DUPFD => return Ok(duplicate(c, fd, number as usize, false)?),
+        F_DUPFD_CLOEXEC => return Ok(duplicate(c, fd, number as usize, true)?),
+        F_GETFD => return Ok(files.closes_on_exec(fd)?.into()),
         F_GETFL => return Ok((open.flags() | O_LARGEFILE) as i32),
+        F_GETPIPE_SZ if open.file.metadata().kind == Kind::Pipe => {
+            return Ok(file::PIPE_CAPACITY as i32);
+        }
         F_SETFD => files.set_close_on_exec(fd, number & FD_CLOEXEC != 0)?,
         F_SETFL => open.set_flags(number),
-        // Record locks belong to a process, and with one process none can conflict.
-        F_GETLK => c.space.write(argument, &(F_UNLCK as u16))?,
-        F_SETLK | F_SETLKW => match c.space.read::<u16>(argument)?.into() {
-            F_RDLCK if !open.is_readable() => return Err(Errno::EBADF),
-            F_WRLCK if !open.is_writable() => return Err(Errno::EBADF),
-            F_RDLCK | F_WRLCK | F_UNLCK => {}
-            _ => return Err(Errno::EINVAL),
-        },
-        _ => return Err(Errno::EINVAL),
+        F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW => {
+            locks::record(c, &open, command, argument)?;
+        }
+        _ => return Err(Errno::EINVAL.into()),
     }
     Ok(0)
 }

@@ -137,6 +137,26 @@ pub(super) fn send_file(c: &Call, to: Fd, from: Fd, offset_at: usize, len: usize
     Ok(sent)
 }
 
+/// `copy_file_range`, whose offsets are pointers that may be null.
+pub(super) fn copy_range(
+    c: &Call,
+    from: Fd,
+    from_at: usize,
+    to: Fd,
+    to_at: usize,
+    len: usize,
+) -> Reply {
+    let open = c.file(to)?;
+    let file = seekable(&open, open.is_writable()).or(Err(Errno::EINVAL))?;
+    let Some(offset) = c.space.read_optional(to_at)?.map(unsigned).transpose()? else {
+        return send_file(c, to, from, from_at, len);
+    };
+    let position = file.position.replace(offset);
+    let reply = send_file(c, to, from, from_at, len);
+    c.space.write(to_at, &file.position.replace(position))?;
+    reply
+}
+
 pub(super) fn seek(c: &Call, fd: Fd, offset: i64, whence: u32) -> Result<usize> {
     let open = c.file(fd)?;
     if open.kind::<DeviceFile>().is_some() {

@@ -42,7 +42,7 @@ pub(super) fn map(
         Some((_, false)) if shared && protection.write => return Err(Errno::EACCES),
         Some((backing, writable)) => {
             let (offset, may_write) = (offset / PAGE_SIZE, writable || !shared);
-            Area { backing, offset, protection, shared, may_write }
+            Area { backing, offset, protection, shared, may_write, name: c.place(fd).ok() }
         }
         None if protection.write && flags & MAP_NORESERVE == 0 && !c.space.could_commit(len) => {
             return Err(Errno::ENOMEM);
@@ -122,4 +122,15 @@ pub(super) fn advise(c: &Call, at: usize, len: usize, advice: u32) -> Result<()>
 
 pub(super) fn check_mapped(c: &Call, at: usize, len: usize) -> Result<()> {
     c.space.mapped(AddressSpace::pages(at, len)?).map(drop)
+}
+
+pub(super) fn residence(c: &Call, at: usize, len: usize, out: usize) -> Result<()> {
+    check_mapped(c, at, len)?;
+    let mut pages = AddressSpace::pages(at, len)?.step_by(PAGE_SIZE).zip(out..);
+    pages.try_for_each(|(page, out)| c.space.write(out, &u8::from(c.space.is_resident(page))))
+}
+
+/// Nothing is ever paged out, so locking has only to check its range.
+pub(super) fn lock(c: &Call, at: usize, len: usize) -> Result<()> {
+    check_mapped(c, at - at % PAGE_SIZE, len.saturating_add(at % PAGE_SIZE))
 }

@@ -4,10 +4,15 @@
 
 mod attributes;
 mod descriptors;
+mod futex;
 mod io;
+mod locks;
 mod memory;
+mod messages;
+mod open;
 mod paths;
 mod poll;
+mod processes;
 mod signals;
 mod sockets;
 mod status;
@@ -17,6 +22,8 @@ mod table;
 mod tests;
 mod threads;
 mod time;
+mod timers;
+mod trace;
 
 use alloc::rc::Rc;
 use core::cell::Cell;
@@ -38,7 +45,6 @@ const SYSCALL_LEN: usize = 2;
 const MAX_LOGGED: usize = 128;
 
 /// Why a handler gave no value.
-#[derive(Debug)]
 enum Stop {
     Failed(Errno),
     /// It will be tried again when the thread is woken.
@@ -155,20 +161,19 @@ pub fn make(kernel: &Kernel, thread: &Thread) -> bool {
     let r = thread.context.borrow().registers;
     let (number, arguments) = (r.rax, [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9]);
     let earlier = thread.blocked.take();
+    let space = thread.process.space();
     let call = Call {
         kernel,
         thread,
         process: &thread.process,
-        space: &thread.process.space,
+        space: &space,
         resumed: earlier.is_some(),
         progress: Cell::new(earlier.unwrap_or_default()),
         yields: Cell::new(false),
     };
+    let traced = kernel.trace.then(|| trace::call(&call, number, arguments));
     let reply = table::dispatch(&call, number, arguments);
-    if kernel.trace && !matches!(reply, Err(Stop::Blocked)) {
-        let (tid, name) = (thread.tid, name(number));
-        kernel.host.log(format_args!("[{tid}] {name}{arguments:x?} = {reply:x?}"));
-    }
+    traced.inspect(|line| trace::finish(&call, line, &reply));
 
     let registers = &mut thread.context.borrow_mut().registers;
     let failure = |errno: Errno| -errno.into_raw() as usize;

@@ -1,4 +1,4 @@
-//! Opening files, and changing the names in directories.
+//! Finding files, and changing the names in directories.
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
@@ -7,8 +7,8 @@ use linux_raw_sys::general::*;
 
 use super::Call;
 use super::descriptors::only;
-use crate::file::{DeviceFile, Fd, NodeFile};
-use crate::fs::{Body, Device, Entry, Follow, Inode, Kind, Metadata, Node, PATH_MAX, Place};
+use crate::file::{Fd, NamedPipe, NodeFile};
+use crate::fs::{Body, Entry, Follow, Inode, Kind, Metadata, Node, PATH_MAX, Place};
 use crate::memory::Pages;
 use crate::{Errno, Result};
 
@@ -17,7 +17,7 @@ pub(super) const CWD: Fd = AT_FDCWD;
 /// The descriptor that a path is relative to, and the path's address.
 type At = (Fd, usize);
 
-fn follow_unless(no_follow: bool) -> Follow {
+pub(super) fn follow_unless(no_follow: bool) -> Follow {
     if no_follow { Follow::No } else { Follow::Yes }
 }
 
@@ -30,7 +30,7 @@ impl Call<'_> {
         }
     }
 
-    fn path(&self, address: usize) -> Result<Vec<u8>> {
+    pub(super) fn path(&self, address: usize) -> Result<Vec<u8>> {
         self.space.read_string(address, PATH_MAX)
     }
 
@@ -43,7 +43,7 @@ impl Call<'_> {
         self.resolve(at, &self.path(path)?, flags)
     }
 
-    fn resolve(&self, at: Fd, path: &[u8], flags: u32) -> Result<Rc<Place>> {
+    pub(super) fn resolve(&self, at: Fd, path: &[u8], flags: u32) -> Result<Rc<Place>> {
         let origin = self.origin(at, path)?;
         if path.is_empty() && flags & AT_EMPTY_PATH != 0 {
             return Ok(origin);
@@ -60,24 +60,32 @@ impl Call<'_> {
         Ok(self.resolve(at, &path, flags)?.node.metadata())
     }
 
-    fn entry(&self, (at, path): At, follow: Follow) -> Result<Entry> {
-        let path = self.path(path)?;
-        self.kernel.tree.walk(&self.origin(at, &path)?, &path, follow)
+    pub(super) fn entry(&self, (at, path): At, follow: Follow) -> Result<Entry> {
+        self.walk(at, &self.path(path)?, follow)
+    }
+
+    fn walk(&self, at: Fd, path: &[u8], follow: Follow) -> Result<Entry> {
+        self.kernel.tree.walk(&self.origin(at, path)?, path, follow)
+    }
+
+    /// Makes the file that names a Unix socket.
+    pub(super) fn make_socket(&self, path: &[u8]) -> Result<Rc<Place>> {
+        self.create(&self.walk(CWD, path, Follow::No)?, Body::Socket, self.permissions(0o777))
     }
 
     /// Makes a file under the name of `entry`.
-    fn create(&self, entry: &Entry, body: Body, permissions: u32) -> Result<Rc<Place>> {
+    pub(super) fn create(&self, entry: &Entry, body: Body, permissions: u32) -> Result<Rc<Place>> {
         let directory = vacant(entry)?;
         let inode = directory.sibling(body, permissions);
         let place = entry.directory.child(&entry.name, Node::Memory(inode.clone()))?;
         directory.link(&entry.name, inode).and(Ok(place))
     }
 
-    fn permissions(&self, mode: u32) -> u32 {
+    pub(super) fn permissions(&self, mode: u32) -> u32 {
         mode & 0o7777 & !self.process.umask.get()
     }
 
-    fn empty_file(&self) -> Body {
+    pub(super) fn empty_file(&self) -> Body {
         Body::File(Pages::new(self.kernel.physical.clone(), 0))
     }
 }
@@ -92,50 +100,14 @@ fn changeable(entry: &Entry) -> Result<&Rc<Inode>> {
     if entry.is_fixed() { Err(Errno::EBUSY) } else { entry.directory.node.writable() }
 }
 
-pub(super) fn open(c: &Call, at: Fd, path: usize, flags: u32, mode: u32) -> Result<Fd> {
-    let has = |bits| flags & bits == bits;
-    // Before anything is made or truncated.
-    c.process.files.lowest_free(0)?;
-    let exclusive = has(O_CREAT | O_EXCL);
-    let entry = c.entry((at, path), follow_unless(has(O_NOFOLLOW) || exclusive))?;
-    let place = match &entry.found {
-        Some(directory) if has(O_TMPFILE) => {
-            let inode = directory.node.writable()?.sibling(c.empty_file(), c.permissions(mode));
-            let place = directory.child(b"#", Node::Memory(inode))?;
-            return c.install(NodeFile::new(place), flags & !O_DIRECTORY);
-        }
-        Some(place) if !exclusive => place.clone(),
-        _ if has(O_CREAT) => {
-            let place = c.create(&entry, c.empty_file(), c.permissions(mode))?;
-            return c.install(NodeFile::new(place), flags);
-        }
-        _ => return Err(Errno::ENOENT),
+pub(super) fn make_node(c: &Call, at: Fd, path: usize, mode: u32) -> Result<()> {
+    let body = match mode & S_IFMT {
+        0 | S_IFREG => c.empty_file(),
+        S_IFIFO => Body::Pipe(NamedPipe::default()),
+        S_IFSOCK => Body::Socket,
+        _ => return Err(Errno::EPERM),
     };
-
-    let metadata = place.node.metadata();
-    let reads = if flags & O_ACCMODE == O_WRONLY { 0 } else { R_OK };
-    let writes = flags & O_ACCMODE != O_RDONLY || has(O_TRUNC);
-    match (metadata.kind, &place.node) {
-        (kind, _) if has(O_DIRECTORY) && kind != Kind::Directory => return Err(Errno::ENOTDIR),
-        _ if has(O_PATH) => {}
-        (Kind::Symlink, _) => return Err(Errno::ELOOP),
-        (Kind::Directory, _) if writes || has(O_CREAT) => return Err(Errno::EISDIR),
-        (_, Node::Image(_)) if writes => return Err(Errno::EROFS),
-        (_, Node::Image(_)) => {}
-        _ if !metadata.allows(reads | if writes { W_OK } else { 0 }) => return Err(Errno::EACCES),
-        (_, Node::Memory(inode)) => match inode.body {
-            Body::Device(Device::Descriptor(fd)) => {
-                return c.process.files.add(c.file(fd.into())?, has(O_CLOEXEC));
-            }
-            Body::Device(device) => {
-                let entropy = c.kernel.entropy.clone();
-                return c.install(DeviceFile { device, metadata, entropy }, flags);
-            }
-            _ if has(O_TRUNC) => place.node.resize(0)?,
-            _ => {}
-        },
-    }
-    c.install(NodeFile::new(place), flags)
+    c.create(&c.entry((at, path), Follow::No)?, body, c.permissions(mode)).map(drop)
 }
 
 pub(super) fn make_directory(c: &Call, at: Fd, path: usize, mode: u32) -> Result<()> {

@@ -98,18 +98,28 @@ fn info(c: &Call, signal: u32, code: i32) -> Result<Option<Info>> {
 }
 
 pub(super) fn send_to_process(c: &Call, pid: i32, signal: u32) -> Result<()> {
-    if pid != 0 && pid.unsigned_abs() != c.process.pid {
-        return Err(Errno::ESRCH);
-    }
-    if let Some(info) = info(c, signal, SI_USER as i32)? {
-        c.process.signal(&c.kernel.scheduler.threads_of(c.process), info);
-    }
+    let info = info(c, signal, SI_USER as i32)?;
+    let targets = c.kernel.processes.matching(|process| match pid {
+        1.. => process.pid == pid as Tid,
+        0 => process.group == c.process.group,
+        -1 => process.pid != c.process.pid,
+        _ => process.group.get() == pid.unsigned_abs(),
+    });
+    info.inspect(|&info| targets.iter().for_each(|target| c.kernel.signal(target, None, info)));
+    if targets.is_empty() { Err(Errno::ESRCH) } else { Ok(()) }
+}
+
+/// `pid` is zero for `tkill`, which names no process.
+pub(super) fn send_to_thread(c: &Call, pid: Tid, tid: Tid, signal: u32) -> Result<()> {
+    let thread = c.kernel.scheduler.thread(tid).filter(|it| pid == 0 || it.process.pid == pid);
+    let thread = thread.ok_or(Errno::ESRCH)?;
+    info(c, signal, SI_TKILL)?
+        .inspect(|&info| c.kernel.signal(&thread.process, Some(&thread), info));
     Ok(())
 }
 
-pub(super) fn send_to_thread(c: &Call, pid: Tid, tid: Tid, signal: u32) -> Result<()> {
-    let thread = c.kernel.scheduler.thread(tid).filter(|thread| thread.process.pid == pid);
-    let thread = thread.ok_or(Errno::ESRCH)?;
-    info(c, signal, SI_TKILL)?.inspect(|&info| thread.signal(info));
-    Ok(())
+pub(super) fn queue(c: &Call, pid: Tid, signal: u32, info: usize) -> Result<()> {
+    let mut info: Info = c.space.read(info)?;
+    info.signal = Signal::new(signal)?;
+    c.process_of(pid).map(|process| c.kernel.signal(&process, None, info))
 }

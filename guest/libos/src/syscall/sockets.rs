@@ -1,44 +1,41 @@
-//! Sockets.
+//! Making, naming, connecting and tuning sockets.
+
+use alloc::rc::Rc;
 
 use linux_raw_sys::general::{O_CLOEXEC, O_NONBLOCK, O_RDWR};
 use linux_raw_sys::net::*;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::descriptors::only;
 use super::io::Patience;
+use super::paths::CWD;
 use super::time::Timespec;
-use super::{Call, Reply, Stop};
+use super::{Call, Stop};
 use crate::file::{Fd, File, OpenFile};
-use crate::memory::Buffers;
-use crate::net::{Address, Family, Socket};
-use crate::transfer::Sink;
-use crate::{Errno, Result};
+use crate::fs::Place;
+use crate::net::{Address, Family, Socket, Style};
+use crate::{Errno, GID, Result, UID};
 
 const CREATION_FLAGS: u32 = O_CLOEXEC | O_NONBLOCK;
 const TCP: u32 = IPPROTO_TCP as u32;
+const UDP: u32 = IPPROTO_UDP as u32;
 const IP: u32 = IPPROTO_IP as u32;
 
 /// Options are numbered below this at every level, which bounds those remembered.
 const OPTION_NAMES: u32 = 80;
 
-/// A `msghdr`.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Message {
-    address: usize,
-    address_len: u64,
-    vectors: usize,
-    count: usize,
-    control: usize,
-    control_len: usize,
-    flags: u64,
-}
-
-fn socket(open: &OpenFile) -> Result<&Socket> {
+pub(super) fn socket(open: &OpenFile) -> Result<&Socket> {
     open.kind().ok_or(Errno::ENOTSOCK)
 }
 
 impl Call<'_> {
+    /// The address of another socket, with the file that it names looked up.
+    pub(super) fn read_peer(&self, socket: &Socket, address: usize, len: u32) -> Result<Address> {
+        let address = self.read_address(address, len)?;
+        socket.check_family(&address)?;
+        with_file(address, |path| self.resolve(CWD, path, 0))
+    }
+
     fn read_address(&self, address: usize, len: u32) -> Result<Address> {
         let mut bytes = [0; Address::MAX_LEN];
         let bytes = bytes.get_mut(..len as usize).ok_or(Errno::EINVAL)?;
@@ -47,25 +44,35 @@ impl Call<'_> {
     }
 
     /// Writes as much of `bytes` as the length at `len` allows, and puts their length there.
-    fn write_sized(&self, bytes: &[u8], address: usize, len: usize) -> Result<()> {
+    pub(super) fn write_sized(&self, bytes: &[u8], address: usize, len: usize) -> Result<()> {
         let room = usize::try_from(self.space.read::<i32>(len)?).or(Err(Errno::EINVAL))?;
         self.space.write_bytes(address, &bytes[..bytes.len().min(room)])?;
         self.space.write(len, &(bytes.len() as u32))
     }
 }
 
-fn family(family: u32, kind: u32, protocol: u32) -> Result<Family> {
+fn with_file(address: Address, find: impl FnOnce(&[u8]) -> Result<Rc<Place>>) -> Result<Address> {
+    let Some(path) = address.path() else { return Ok(address) };
+    let metadata = find(path)?.node.metadata();
+    Ok(Address::Unix { name: path.into(), file: Some((metadata.volume, metadata.number)) })
+}
+
+fn classify(family: u32, kind: u32, protocol: u32) -> Result<(Family, Style)> {
     match (family, kind & !CREATION_FLAGS, protocol) {
-        (AF_INET, SOCK_STREAM, 0 | TCP) => Ok(Family::Inet),
-        (AF_UNIX, SOCK_STREAM, 0) => Ok(Family::Unix),
+        (AF_INET, SOCK_STREAM, 0 | TCP) => Ok((Family::Inet, Style::Stream)),
+        (AF_INET, SOCK_DGRAM, 0 | UDP) => Ok((Family::Inet, Style::Datagrams)),
+        (AF_UNIX, SOCK_STREAM, 0) => Ok((Family::Unix, Style::Stream)),
+        (AF_UNIX, SOCK_DGRAM, 0) => Ok((Family::Unix, Style::Datagrams)),
+        (AF_UNIX, SOCK_SEQPACKET, 0) => Ok((Family::Unix, Style::Packets)),
+        (AF_INET, SOCK_RAW, _) => Err(Errno::EPERM),
         (AF_INET | AF_UNIX, ..) => Err(Errno::EPROTONOSUPPORT),
         _ => Err(Errno::EAFNOSUPPORT),
     }
 }
 
 pub(super) fn create(c: &Call, domain: u32, kind: u32, protocol: u32) -> Result<Fd> {
-    let socket = Socket::new(&c.kernel.loopback, family(domain, kind, protocol)?);
-    c.install(socket, kind & CREATION_FLAGS | O_RDWR)
+    let (family, style) = classify(domain, kind, protocol)?;
+    c.install(Socket::new(&c.kernel.network, family, style), kind & CREATION_FLAGS | O_RDWR)
 }
 
 pub(super) fn create_pair(
@@ -75,24 +82,51 @@ pub(super) fn create_pair(
     protocol: u32,
     out: usize,
 ) -> Result<()> {
-    if family(domain, kind, protocol)? != Family::Unix {
+    let (Family::Unix, style) = classify(domain, kind, protocol)? else {
         return Err(Errno::EOPNOTSUPP);
-    }
-    let flags = kind & CREATION_FLAGS | O_RDWR;
-    let pair: [Socket; 2] = Socket::pair(&c.kernel.loopback).into();
+    };
+    let (pair, flags) = (Socket::pair(&c.kernel.network, style)?, kind & CREATION_FLAGS | O_RDWR);
     c.install_pair(pair.map(|socket| OpenFile::new(socket, flags)), flags, out)
 }
 
 pub(super) fn bind(c: &Call, fd: Fd, address: usize, len: u32) -> Result<()> {
-    socket(&*c.file(fd)?)?.bind(c.read_address(address, len)?)
+    let open = c.file(fd)?;
+    let (socket, mut address) = (socket(&open)?, c.read_address(address, len)?);
+    socket.check_family(&address)?;
+    if socket.is_bound() {
+        return Err(Errno::EINVAL);
+    }
+    if address == Address::UNNAMED {
+        let name = alloc::format!("\0{:05x}", socket.metadata().number >> 4 & 0xfffff);
+        address = Address::Unix { name: name.into(), file: None };
+    }
+    let in_use = |errno| if errno == Errno::EEXIST { Errno::EADDRINUSE } else { errno };
+    socket.bind(with_file(address, |path| c.make_socket(path).map_err(in_use))?)
 }
 
 pub(super) fn listen(c: &Call, fd: Fd) -> Result<()> {
     socket(&*c.file(fd)?)?.listen()
 }
 
-pub(super) fn connect(c: &Call, fd: Fd, address: usize, len: u32) -> Result<()> {
-    socket(&*c.file(fd)?)?.connect(c.read_address(address, len)?)
+pub(super) fn connect(c: &Call, fd: Fd, address: usize, len: u32) -> Result<(), Stop> {
+    let open = c.file(fd)?;
+    let socket = socket(&open)?;
+    if socket.style == Style::Datagrams && c.space.read::<u16>(address)? == AF_UNSPEC as u16 {
+        socket.disconnect();
+        return Ok(());
+    }
+    let outcome = match c.resumed {
+        true => socket.connection(),
+        false => socket.connect(c.read_peer(socket, address, len)?),
+    };
+    let Err(errno @ (Errno::EINPROGRESS | Errno::EALREADY)) = outcome else { return Ok(outcome?) };
+    match c.await_file(&open, Patience::of(&open, |socket| socket.write_timeout.get())) {
+        Stop::Failed(Errno::EAGAIN) => {
+            Err(if c.resumed { Errno::EINPROGRESS } else { errno }.into())
+        }
+        Stop::Interrupted => Err(Errno::EINTR.into()),
+        stop => Err(stop),
+    }
 }
 
 pub(super) fn accept(c: &Call, fd: Fd, address: usize, len: usize, flags: u32) -> Result<Fd, Stop> {
@@ -125,66 +159,6 @@ pub(super) fn peer_address(c: &Call, fd: Fd, address: usize, len: usize) -> Resu
     c.write_sized(&socket(&*c.file(fd)?)?.peer_address()?.to_bytes(), address, len)
 }
 
-fn patience(open: &OpenFile, flags: u32, timeout: Option<u64>) -> Result<Patience> {
-    match flags {
-        _ if flags & MSG_OOB != 0 => Err(Errno::EOPNOTSUPP),
-        _ if flags & MSG_DONTWAIT != 0 => Ok(Patience::None),
-        _ => Ok(Patience::of(open, |_| timeout)),
-    }
-}
-
-pub(super) fn send(c: &Call, fd: Fd, from: Buffers, flags: u32) -> Reply {
-    let open = c.file(fd)?;
-    let socket = socket(&open)?;
-    let patience = patience(&open, flags, socket.write_timeout.get())?;
-    let reply = c.transfer(&open, from, patience, |from| socket.write(from));
-    if flags & MSG_NOSIGNAL == 0 { c.signal_broken_pipe(reply) } else { reply }
-}
-
-pub(super) fn send_message(c: &Call, fd: Fd, message: usize, flags: u32) -> Reply {
-    let message: Message = c.space.read(message)?;
-    if message.control_len != 0 {
-        return Err(Errno::EOPNOTSUPP.into());
-    }
-    send(c, fd, Buffers::many(c.space, message.vectors, message.count)?, flags)
-}
-
-fn receive(c: &Call, fd: Fd, to: Buffers, flags: u32) -> Reply {
-    let open = c.file(fd)?;
-    let socket = socket(&open)?;
-    c.transfer(&open, to, patience(&open, flags, socket.read_timeout.get())?, |to| {
-        if flags & MSG_PEEK != 0 {
-            return socket.peek(to);
-        }
-        socket.read(to)?;
-        // Reading again finds either the end of the stream or `EAGAIN`.
-        if flags & MSG_WAITALL != 0 && to.room() > 0 { socket.read(to) } else { Ok(()) }
-    })
-}
-
-/// A stream names no sender, so the length of its address is zero.
-pub(super) fn receive_from(
-    c: &Call,
-    fd: Fd,
-    to: Buffers,
-    flags: u32,
-    from: usize,
-    len: usize,
-) -> Reply {
-    let received = receive(c, fd, to, flags)?;
-    if from != 0 {
-        c.space.write(len, &0u32)?;
-    }
-    Ok(received)
-}
-
-pub(super) fn receive_message(c: &Call, fd: Fd, address: usize, flags: u32) -> Reply {
-    let message: Message = c.space.read(address)?;
-    let received = receive(c, fd, Buffers::many(c.space, message.vectors, message.count)?, flags)?;
-    c.space.write(address, &Message { address_len: 0, control_len: 0, flags: 0, ..message })?;
-    Ok(received)
-}
-
 fn timeout_option(socket: &Socket, option: (u32, u32)) -> Option<&core::cell::Cell<Option<u64>>> {
     match option {
         (SOL_SOCKET, SO_RCVTIMEO_OLD) => Some(&socket.read_timeout),
@@ -211,10 +185,19 @@ pub(super) fn option(c: &Call, fd: Fd, option: (u32, u32), out: usize, len: usiz
     check_option(socket, option)?;
     let is_inet = socket.family == Family::Inet;
     let value = match option {
-        (SOL_SOCKET, SO_TYPE) => SOCK_STREAM,
+        (SOL_SOCKET, SO_TYPE) => match socket.style {
+            Style::Stream => SOCK_STREAM,
+            Style::Datagrams => SOCK_DGRAM,
+            Style::Packets => SOCK_SEQPACKET,
+        },
+        (SOL_SOCKET, SO_ERROR) => socket.take_error().map_or(0, |errno| errno.into_raw() as u32),
+        (SOL_SOCKET, SO_PEERCRED) => {
+            return c.write_sized([c.process.pid, UID, GID].as_bytes(), out, len);
+        }
         (SOL_SOCKET, SO_DOMAIN) if is_inet => AF_INET,
         (SOL_SOCKET, SO_DOMAIN) => AF_UNIX,
-        (SOL_SOCKET, SO_PROTOCOL) if is_inet => TCP,
+        (SOL_SOCKET, SO_PROTOCOL) if is_inet && socket.style == Style::Stream => TCP,
+        (SOL_SOCKET, SO_PROTOCOL) if is_inet => UDP,
         (SOL_SOCKET, SO_ACCEPTCONN) => socket.is_listening().into(),
         (SOL_SOCKET, SO_SNDBUF | SO_RCVBUF) => Socket::CAPACITY as u32,
         _ => socket.options.borrow().get(&option).map_or(0, |&value| value as u32),

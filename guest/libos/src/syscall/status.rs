@@ -123,6 +123,7 @@ pub(super) fn volume(c: &Call, node: &Node, out: usize) -> Result<()> {
     let physical = &c.kernel.physical;
     let (magic, blocks, free, flags) = match node {
         Node::Image(_) => (EROFS_SUPER_MAGIC_V1, 0, 0, MS_RDONLY),
+        Node::Generated(_) => (PROC_SUPER_MAGIC, 0, 0, MS_RDONLY),
         Node::Memory(_) => (TMPFS_MAGIC, physical.total_frames(), physical.free_frames(), 0),
     };
     let statfs = Statfs {
@@ -146,7 +147,7 @@ pub(super) fn access(c: &Call, at: Fd, path: usize, wanted: u32, flags: u32) -> 
         Node::Image(_) if wanted & W_OK != 0 => return Err(Errno::EROFS),
         // Everything in an image can be read, however its author's umask was set.
         Node::Image(_) => wanted & X_OK == 0 || metadata.permissions & 0o111 != 0,
-        Node::Memory(_) => metadata.allows(wanted),
+        Node::Memory(_) | Node::Generated(_) => metadata.allows(wanted),
     };
     if allowed { Ok(()) } else { Err(Errno::EACCES) }
 }

@@ -14,7 +14,7 @@ const SCRATCH_LEN: usize = 0x4_0000;
 
 struct Guest {
     machine: &'static Simulator,
-    kernel: Kernel,
+    kernel: Rc<Kernel>,
     main: Rc<Thread>,
 }
 
@@ -24,12 +24,12 @@ impl Guest {
         let kernel = machine.boot();
         let main = kernel.scheduler.next().unwrap();
         let scratch = Area::anonymous(Protection::DATA);
-        main.process.space.map(SCRATCH..SCRATCH + SCRATCH_LEN, scratch).unwrap();
+        main.process.space().map(SCRATCH..SCRATCH + SCRATCH_LEN, scratch).unwrap();
         Self { machine, kernel, main }
     }
 
-    fn space(&self) -> &AddressSpace {
-        &self.main.process.space
+    fn space(&self) -> Rc<AddressSpace> {
+        self.main.process.space()
     }
 
     /// The call's result, or `None` if it blocked.
@@ -219,6 +219,7 @@ proptest! {
             }
             guest.call_on(&guest.main, number, &arguments);
             guest.main.blocked.take();
+            guest.kernel.futexes.cancel(&guest.main);
             guest.main.deliver_signals(guest.machine);
         }
         let physical = guest.kernel.physical.clone();

@@ -1,18 +1,26 @@
-//! Starting and ending threads, and futexes.
+//! Starting and ending threads.
 
 use linux_raw_sys::general::*;
-use linux_raw_sys::prctl::{PR_GET_NAME, PR_SET_NAME};
+use linux_raw_sys::prctl::*;
 use quickmatch_abi::frame::ExitCause;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::time::Timespec;
-use super::{Call, Reply, Stop};
+use super::descriptors::only;
+use super::{Call, Stop};
 use crate::machine::USER_END;
 use crate::wait::Tid;
 use crate::{Errno, Result};
 
 /// What makes a clone a thread. Anything less is a new process.
 const THREAD: u32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
+
+/// Flags that say how to set the new thread up, and two that change nothing here.
+const SET_UP: u32 = CLONE_SETTLS
+    | CLONE_PARENT_SETTID
+    | CLONE_CHILD_SETTID
+    | CLONE_CHILD_CLEARTID
+    | CLONE_SYSVSEM
+    | CLONE_DETACHED;
 
 const ARCH_SET_GS: u32 = 0x1001;
 const ARCH_GET_FS: u32 = 0x1003;
@@ -27,9 +35,12 @@ pub(super) fn clone(
     tls: usize,
 ) -> Result<Tid, Stop> {
     let has = |bits| flags & bits == bits;
-    if !has(THREAD) {
-        return Err(Stop::Unsupported);
+    if c.resumed {
+        return c.await_vfork(c.progress.get().done as Tid);
     }
+    // Other ways to share, and namespaces, are refused. The low byte is the child's exit signal.
+    let shared = if has(THREAD) { THREAD } else { CLONE_VM | CLONE_VFORK | CSIGNAL };
+    only(flags, shared | SET_UP)?;
     c.kernel.machine.save_extended(&mut c.thread.context.borrow_mut());
     let mut context = c.thread.context.borrow().clone();
     context.registers.rax = 0;
@@ -39,19 +50,27 @@ pub(super) fn clone(
     if has(CLONE_SETTLS) {
         context.fs_base = segment(tls)?;
     }
-    let child = c.kernel.scheduler.spawn(c.thread.process.clone(), context)?;
+
+    let tid = c.kernel.scheduler.new_tid()?;
+    let process = if has(THREAD) { c.thread.process.clone() } else { c.fork(tid, has(CLONE_VM))? };
+    let child = c.kernel.scheduler.spawn(tid, process.clone(), context);
     child.mask.set(c.thread.mask.get());
     child.name.set(c.thread.name.get());
     if has(CLONE_CHILD_CLEARTID) {
         child.exit_word.set(child_word);
     }
-    for (flag, word) in [(CLONE_PARENT_SETTID, parent_word), (CLONE_CHILD_SETTID, child_word)] {
-        if has(flag) {
-            // As on Linux, the thread exists whether or not its id could be stored.
-            let _ = c.space.write(word, &child.tid);
-        }
+    // As on Linux, the thread exists whether or not its id could be stored.
+    let _ = has(CLONE_PARENT_SETTID).then(|| c.space.write(parent_word, &tid));
+    let _ = has(CLONE_CHILD_SETTID).then(|| process.space().write(child_word, &tid));
+    if has(THREAD) {
+        return Ok(tid);
     }
-    Ok(child.tid)
+    if !has(CLONE_VM) {
+        child.alternate_stack.set(c.thread.alternate_stack.get());
+    }
+    process.holds_parent.set(has(CLONE_VFORK));
+    c.kernel.processes.add(&process);
+    c.await_vfork(tid)
 }
 
 pub(super) fn clone3(c: &Call, address: usize, len: usize) -> Result<Tid, Stop> {
@@ -72,16 +91,13 @@ pub(super) fn clone3(c: &Call, address: usize, len: usize) -> Result<Tid, Stop> 
         return Err(Errno::EINVAL.into());
     }
     let a: Arguments = c.space.read(address)?;
-    let stack = a.stack.wrapping_add(a.stack_size);
-    clone(c, a.flags as u32, stack, a.parent_word, a.child_word, a.tls)
+    let (flags, stack) =
+        (a.flags.try_into().or(Err(Errno::EINVAL))?, a.stack.wrapping_add(a.stack_size));
+    clone(c, flags, stack, a.parent_word, a.child_word, a.tls)
 }
 
 pub(super) fn exit(c: &Call, code: u32) {
-    let word = c.thread.exit_word.get();
-    if c.space.write(word, &0u32).is_ok() {
-        c.process.futexes.wake(word, FUTEX_BITSET_MATCH_ANY, 1);
-    }
-    c.kernel.scheduler.remove(c.thread);
+    c.kernel.end_thread(c.thread);
     if c.kernel.scheduler.threads_of(c.process).is_empty() {
         exit_process(c, code);
     }
@@ -94,65 +110,6 @@ pub(super) fn exit_process(c: &Call, code: u32) {
 pub(super) fn set_exit_word(c: &Call, word: usize) -> Tid {
     c.thread.exit_word.set(word);
     c.thread.tid
-}
-
-/// `limit` is the address of a timeout or, for a requeue, a count.
-pub(super) fn futex(
-    c: &Call,
-    word: usize,
-    action: u32,
-    value: u32,
-    limit: usize,
-    other: usize,
-    extra: u32,
-) -> Reply {
-    let futexes = &c.process.futexes;
-    let timeout = || c.space.read_optional(limit)?.map(Timespec::to_ns).transpose();
-    if !word.is_multiple_of(4) {
-        return Err(Errno::EINVAL.into());
-    }
-    match action & FUTEX_CMD_MASK as u32 {
-        FUTEX_WAIT_BITSET | FUTEX_WAKE_BITSET if extra == 0 => Err(Errno::EINVAL.into()),
-        FUTEX_WAIT => {
-            c.set_timeout(timeout)?;
-            futex_wait(c, word, value, FUTEX_BITSET_MATCH_ANY)
-        }
-        FUTEX_WAIT_BITSET => {
-            let is_unix = action & FUTEX_CLOCK_REALTIME != 0;
-            let monotonic = |at| if is_unix { c.kernel.clock.monotonic_at(at) } else { at };
-            c.set_deadline(|| Ok(timeout()?.map(monotonic)))?;
-            futex_wait(c, word, value, extra)
-        }
-        FUTEX_WAKE => Ok(futexes.wake(word, FUTEX_BITSET_MATCH_ANY, value as usize)),
-        FUTEX_WAKE_BITSET => Ok(futexes.wake(word, extra, value as usize)),
-        FUTEX_CMP_REQUEUE if c.space.read::<u32>(word)? != extra => Err(Errno::EAGAIN.into()),
-        FUTEX_REQUEUE | FUTEX_CMP_REQUEUE => {
-            let woken = futexes.wake(word, FUTEX_BITSET_MATCH_ANY, value as usize);
-            Ok(woken + futexes.requeue(word, other, limit as u32 as usize))
-        }
-        _ => Err(Stop::Unsupported),
-    }
-}
-
-fn futex_wait(c: &Call, word: usize, expected: u32, bits: u32) -> Reply {
-    let futexes = &c.process.futexes;
-    if !c.resumed {
-        if c.space.read::<u32>(word)? != expected {
-            return Err(Errno::EAGAIN.into());
-        }
-        futexes.enqueue(c.thread, word, bits);
-    } else if !futexes.is_queued(c.thread) {
-        return Ok(0);
-    }
-    let stop = match c.time_left() {
-        Some(0) => Errno::ETIMEDOUT.into(),
-        Some(_) => c.block_once(),
-        None => c.block(),
-    };
-    if !matches!(stop, Stop::Blocked) {
-        futexes.cancel(c.thread);
-    }
-    Err(stop)
 }
 
 fn segment(base: usize) -> Result<usize> {
@@ -173,6 +130,8 @@ pub(super) fn segment_base(c: &Call, action: u32, address: usize) -> Result<()> 
 
 pub(super) fn control(c: &Call, action: u32, argument: usize) -> Result<()> {
     match action {
+        // There are no core dumps, tracers or privileges to gain.
+        PR_SET_DUMPABLE | PR_SET_NO_NEW_PRIVS | PR_SET_TIMERSLACK => Ok(()),
         PR_GET_NAME => c.space.write(argument, &c.thread.name.get()),
         PR_SET_NAME => {
             let mut name = [0; 16];

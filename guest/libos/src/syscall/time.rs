@@ -1,11 +1,10 @@
-//! Clocks, sleeps and the interval timer.
+//! Clocks and sleeps.
 
 use linux_raw_sys::general::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Call, Reply, Stop};
 use crate::clock::NS_PER_SECOND;
-use crate::task::Alarm;
 use crate::{Errno, Result};
 
 const SECOND: i64 = NS_PER_SECOND as i64;
@@ -76,7 +75,7 @@ impl Span {
     }
 }
 
-fn now(c: &Call, clock: i32) -> Result<u64> {
+pub(super) fn now(c: &Call, clock: i32) -> Result<u64> {
     let scheduler = &c.kernel.scheduler;
     // A negative id names the CPU clock of a process or, with bit 2, of a thread.
     let (is_thread, id) = match clock as u32 {
@@ -132,36 +131,4 @@ pub(super) fn sleep(c: &Call, clock: i32, flags: u32, time: usize, left: usize) 
         Span::Timespec(left).write_left(c)?;
     }
     Err(stop)
-}
-
-/// Sets the timer if there is a `new` interval and value, and returns what they were.
-fn exchange_timer(c: &Call, new: Option<[u64; 2]>) -> [u64; 2] {
-    let now = c.kernel.clock.now();
-    let old = c.process.alarm.get();
-    if let Some([interval, value]) = new {
-        c.process
-            .alarm
-            .set((value > 0).then(|| Alarm { due: now.saturating_add(value), interval }));
-    }
-    old.map_or([0, 0], |alarm| [alarm.interval, alarm.due.saturating_sub(now).max(1000)])
-}
-
-pub(super) fn alarm(c: &Call, seconds: u32) -> usize {
-    let [_, left] = exchange_timer(c, Some([0, u64::from(seconds) * NS_PER_SECOND]));
-    left.div_ceil(NS_PER_SECOND) as usize
-}
-
-pub(super) fn set_timer(c: &Call, which: u32, new: usize, old: usize) -> Result<(), Stop> {
-    match which {
-        ITIMER_REAL => {}
-        ITIMER_VIRTUAL | ITIMER_PROF => return Err(Stop::Unsupported),
-        _ => return Err(Errno::EINVAL.into()),
-    }
-    let ns = |timeval: Timespec| timeval.of_microseconds().to_ns();
-    let new = match c.space.read_optional::<[Timespec; 2]>(new)? {
-        Some([interval, value]) => Some([ns(interval)?, ns(value)?]),
-        None => None,
-    };
-    let previous = exchange_timer(c, new).map(|ns| Timespec::from_ns(ns).in_microseconds());
-    Ok(c.space.write_optional(old, &previous)?)
 }

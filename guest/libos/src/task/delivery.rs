@@ -89,7 +89,7 @@ impl Thread {
     pub fn deliver_signals(&self, machine: &dyn Machine) {
         while let Some(info) = self.take_signal(self.mask.get()) {
             let fatal = match self.process.actions.disposition(info.signal) {
-                Disposition::Ignore => continue,
+                Disposition::Ignore | Disposition::Stop => continue,
                 Disposition::Terminate => info.signal,
                 Disposition::Handle(action) => match self.enter_handler(machine, action, info) {
                     Ok(()) => continue,
@@ -123,7 +123,7 @@ impl Thread {
         context.extended[XMM].copy_from_slice(&context.xmm);
         let size = XSAVE_SIZE as u32;
         context.put(SOFTWARE, &[XSTATE_MAGIC[0], size + 4, XSAVE_COMPONENTS as u32, 0, size]);
-        let space = &self.process.space;
+        let space = self.process.space();
         space.write(extended, &context.extended)?;
         space.write(extended + XSAVE_SIZE, &XSTATE_MAGIC[1])?;
         let mask = self.saved_mask.take().unwrap_or(self.mask.get());
@@ -163,7 +163,7 @@ impl Thread {
     /// Goes back to what a handler interrupted. On an error the thread's state is undefined.
     pub fn leave_handler(&self, machine: &dyn Machine) -> Result<()> {
         let context = &mut **self.context.borrow_mut();
-        let space = &self.process.space;
+        let space = self.process.space();
         let user: UserContext = space.read(context.registers.rsp)?;
         if user.registers.rip >= USER_END {
             return Err(Errno::EFAULT);
@@ -198,7 +198,7 @@ impl Thread {
                     _ if error & WRITE != 0 => Access::Write,
                     _ => Access::Read,
                 };
-                match self.process.space.fault(address, access) {
+                match self.process.space().fault(address, access) {
                     Ok(()) | Err(Violation::OutOfMemory) => return,
                     Err(Violation::Unmapped) => (Signal::SEGMENTATION, SEGV_MAPERR, address),
                     Err(Violation::Forbidden) => (Signal::SEGMENTATION, SEGV_ACCERR, address),

@@ -1,11 +1,12 @@
 //! Mapping an ELF file into an address space.
 
+use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::fs::{Node, PATH_MAX};
+use crate::fs::{Node, PATH_MAX, Place};
 use crate::machine::USER_END;
 use crate::memory::{AddressSpace, Area, PAGE_SIZE, Protection, Zone, page_ceil, page_floor};
 use crate::{Errno, Result};
@@ -66,7 +67,7 @@ impl Segment {
 
 /// A file whose headers have been checked.
 pub struct Elf {
-    node: Node,
+    place: Rc<Place>,
     header: Header,
     loads: Vec<Segment>,
     pub interpreter: Option<Vec<u8>>,
@@ -90,9 +91,10 @@ fn read_exactly(node: &Node, offset: usize, mut bytes: &mut [u8]) -> Result<()> 
 impl Elf {
     pub const SEGMENT_SIZE: usize = size_of::<Segment>();
 
-    pub fn parse(node: Node) -> Result<Self> {
+    pub fn parse(place: Rc<Place>) -> Result<Self> {
+        let node = &place.node;
         let mut header = Header::new_zeroed();
-        read_exactly(&node, 0, header.as_mut_bytes())?;
+        read_exactly(node, 0, header.as_mut_bytes())?;
         if !header.identity.starts_with(&IDENTITY)
             || !matches!((header.machine, header.kind), (X86_64, FIXED | RELOCATABLE))
             || usize::from(header.segment_size) != Self::SEGMENT_SIZE
@@ -101,12 +103,12 @@ impl Elf {
             return Err(Errno::ENOEXEC);
         }
         let mut segments = alloc::vec![Segment::new_zeroed(); header.segment_count.into()];
-        read_exactly(&node, header.segments_offset, segments.as_mut_bytes())?;
+        read_exactly(node, header.segments_offset, segments.as_mut_bytes())?;
 
         let named = segments.iter().find(|segment| segment.kind == INTERPRETER);
         let interpreter = named.map(|segment| {
             let mut path = alloc::vec![0; segment.file_size.min(PATH_MAX)];
-            read_exactly(&node, segment.offset, &mut path)?;
+            read_exactly(node, segment.offset, &mut path)?;
             path.pop_if(|last| *last == 0).and(Some(path)).ok_or(Errno::ENOEXEC)
         });
         let interpreter = interpreter.transpose()?;
@@ -119,7 +121,7 @@ impl Elf {
         {
             return Err(Errno::ENOEXEC);
         }
-        Ok(Self { node, header, loads: segments, interpreter })
+        Ok(Self { place, header, loads: segments, interpreter })
     }
 
     /// Maps the file; at `hint`, or else wherever it fits, if it may be relocated.
@@ -148,7 +150,9 @@ impl Elf {
         let (data_end, end) = (address + segment.file_size, address + segment.memory_size);
         let mut zeros_start = page_floor(address);
         if segment.file_size > 0 {
-            let area = Area::private(self.node.backing()?, segment.offset / PAGE_SIZE, protection);
+            let area =
+                Area::private(self.place.node.backing()?, segment.offset / PAGE_SIZE, protection);
+            let area = Area { name: Some(self.place.clone()), ..area };
             zeros_start = page_ceil(data_end);
             space.map(page_floor(address)..zeros_start, area)?;
             if end > data_end && protection.write {

@@ -1,16 +1,19 @@
-//! Processes and threads: loading, scheduling, futexes and signals.
+//! Processes and threads: loading, scheduling, futexes, timers and signals.
 
 mod delivery;
 mod elf;
+mod family;
 mod futex;
 mod load;
 mod process;
 mod scheduler;
 pub mod signal;
 mod thread;
+mod timer;
 
-use futex::Futexes;
-pub use load::{STACK_SIZE, load};
-pub use process::{Alarm, Process};
+pub use futex::Futexes;
+pub use load::{Command, Loaded, MAX_STRINGS, Program, STACK_SIZE};
+pub use process::{Change, Heritage, INIT, Process, Processes};
 pub use scheduler::Scheduler;
 pub use thread::{Progress, Thread};
+pub use timer::{Setting, Timer, Timers};

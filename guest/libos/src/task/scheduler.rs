@@ -45,26 +45,43 @@ impl Scheduler {
         }
     }
 
-    /// Starts a thread.
-    pub fn spawn(&self, process: Rc<Process>, context: Box<Context>) -> Result<Rc<Thread>> {
-        let mut threads = self.threads.borrow_mut();
-        let tid = self.next_tid.get();
+    /// An id for a new thread, if there is room for one.
+    pub fn new_tid(&self) -> Result<Tid> {
         // A futex word has 30 bits for its owner.
-        if threads.len() >= Self::MAX_THREADS || tid >= 1 << 30 {
+        if self.threads.borrow().len() >= Self::MAX_THREADS || self.next_tid.get() >= 1 << 30 {
             return Err(Errno::EAGAIN);
         }
-        self.next_tid.set(tid + 1);
+        Ok(self.next_tid.replace(self.next_tid.get() + 1))
+    }
+
+    pub fn spawn(&self, tid: Tid, process: Rc<Process>, context: Box<Context>) -> Rc<Thread> {
         let waker = Waker::new(Some((tid, self.runnable.clone())));
         let thread = Rc::new(Thread::new(tid, process, waker, context));
         thread.waker.wake();
-        threads.insert(tid, thread.clone());
-        Ok(thread)
+        self.threads.borrow_mut().insert(tid, thread.clone());
+        thread
     }
 
-    /// Ends the running thread.
     pub fn remove(&self, thread: &Thread) {
         self.threads.borrow_mut().remove(&thread.tid);
+        self.runnable.borrow_mut().retain(|&tid| tid != thread.tid);
+        self.forget_deadline(thread);
         thread.waker.sleep();
+    }
+
+    fn forget_deadline(&self, thread: &Thread) {
+        if let Some(Progress { deadline: Some(deadline), .. }) = thread.blocked.get() {
+            self.deadlines.borrow_mut().remove(&(deadline, thread.tid));
+        }
+    }
+
+    /// The thread that has the CPU, if it is still alive.
+    pub fn running(&self) -> Option<Rc<Thread>> {
+        self.thread(self.resident.borrow().as_ref()?.tid)
+    }
+
+    pub fn has_others(&self) -> bool {
+        self.threads.borrow().len() > 1
     }
 
     pub fn thread(&self, tid: Tid) -> Option<Rc<Thread>> {
@@ -79,16 +96,16 @@ impl Scheduler {
     /// Takes the next runnable thread, and gives it the CPU.
     pub fn next(&self) -> Option<Rc<Thread>> {
         let mut runnable = self.runnable.borrow_mut();
-        let thread =
-            core::iter::from_fn(|| runnable.pop_front()).find_map(|tid| self.thread(tid))?;
-        if self.resident.borrow().as_ref().is_none_or(|resident| resident.tid != thread.tid) {
+        // A stale wake may have queued an id that has since ended, or gone to a new program.
+        let mut queued =
+            core::iter::from_fn(|| runnable.pop_front()).filter_map(|tid| self.thread(tid));
+        let thread = queued.find(|thread| !thread.waker.is_asleep())?;
+        if self.resident.borrow().as_ref().is_none_or(|resident| !Rc::ptr_eq(resident, &thread)) {
             self.evict();
             self.machine.load_extended(&thread.context.borrow());
             self.resident.replace(Some(thread.clone()));
         }
-        if let Some(Progress { deadline: Some(deadline), .. }) = thread.blocked.get() {
-            self.deadlines.borrow_mut().remove(&(deadline, thread.tid));
-        }
+        self.forget_deadline(&thread);
         Some(thread)
     }
 

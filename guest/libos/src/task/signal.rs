@@ -24,6 +24,7 @@ impl Signal {
     pub const ALARM: Self = Self(SIGALRM);
     pub const ARITHMETIC: Self = Self(SIGFPE);
     pub const BUS: Self = Self(SIGBUS);
+    pub const CHILD: Self = Self(SIGCHLD);
     pub const ILLEGAL: Self = Self(SIGILL);
     pub const PIPE: Self = Self(SIGPIPE);
     pub const SEGMENTATION: Self = Self(SIGSEGV);
@@ -39,11 +40,6 @@ impl Signal {
 
     pub fn is_catchable(self) -> bool {
         !matches!(self.0, SIGKILL | SIGSTOP)
-    }
-
-    /// There is no job control, so the signals that would stop a process do nothing.
-    fn is_harmless(self) -> bool {
-        matches!(self.0, SIGCHLD | SIGURG | SIGWINCH | SIGCONT..=SIGTTOU)
     }
 }
 
@@ -87,12 +83,18 @@ pub struct Info {
     _padding: u32,
     /// A fault's address, or the sender's process and user.
     pub detail: usize,
-    _rest: [u64; 13],
+    /// A queued value, or a child's status.
+    value: u64,
+    _rest: [u64; 12],
 }
 
 impl Info {
     pub fn new(signal: Signal, code: i32, detail: usize) -> Self {
         Self { signal, code, detail, ..Self::new_zeroed() }
+    }
+
+    pub fn with_value(self, value: u64) -> Self {
+        Self { value, ..self }
     }
 
     pub fn sent_by(signal: Signal, code: i32, pid: Tid) -> Self {
@@ -111,6 +113,11 @@ pub struct Action {
 }
 
 impl Action {
+    /// Whether it is `SIG_IGN`.
+    pub fn is_ignore(&self) -> bool {
+        self.handler == 1
+    }
+
     pub fn has(&self, flag: u32) -> bool {
         self.flags & u64::from(flag) != 0
     }
@@ -118,6 +125,7 @@ impl Action {
 
 pub enum Disposition {
     Ignore,
+    Stop,
     Terminate,
     Handle(Action),
 }
@@ -138,10 +146,18 @@ impl Actions {
 
     pub fn disposition(&self, signal: Signal) -> Disposition {
         let action = self.of(signal).get();
-        match action.handler {
-            0 if !signal.is_harmless() => Disposition::Terminate,
-            0 | 1 => Disposition::Ignore,
+        match (action.handler, signal.0) {
+            (1, _) | (0, SIGCHLD | SIGCONT | SIGURG | SIGWINCH) => Disposition::Ignore,
+            (0, SIGSTOP..=SIGTTOU) => Disposition::Stop,
+            (0, _) => Disposition::Terminate,
             _ => Disposition::Handle(action),
+        }
+    }
+
+    /// For `exec`, after which only what is ignored stays so.
+    pub fn reset_handlers(&self) {
+        for action in &self.0 {
+            action.update(|old| Action { handler: old.is_ignore().into(), ..Action::default() });
         }
     }
 
@@ -226,11 +242,15 @@ impl Thread {
         let mut due = self.pending_signals().without(self.mask.get());
         while let Some(signal) = due.first() {
             match self.process.actions.disposition(signal) {
-                Disposition::Ignore => due = due.without(SignalSet::of(signal)),
+                Disposition::Ignore | Disposition::Stop => due = due.without(SignalSet::of(signal)),
                 disposition => return Some(disposition),
             }
         }
         None
+    }
+
+    pub fn is_doomed(&self) -> bool {
+        matches!(self.interruption(), Some(Disposition::Terminate))
     }
 
     pub fn signal(&self, info: Info) {
@@ -253,7 +273,7 @@ impl Thread {
 
 impl Process {
     /// Sends a signal to whichever of `threads`, which are this process's, will take it.
-    pub fn signal(&self, threads: &[Rc<Thread>], info: Info) {
+    pub(super) fn signal(&self, threads: &[Rc<Thread>], info: Info) {
         match threads.iter().find(|thread| !thread.mask.get().contains(info.signal)) {
             Some(_) if self.actions.ignores(info.signal) => return,
             Some(thread) => thread.waker.wake(),

@@ -32,6 +32,8 @@ pub struct Thread {
     pub alternate_stack: Cell<AlternateStack>,
     /// The futex word that is cleared when it exits, which is how it is joined.
     pub exit_word: Cell<usize>,
+    /// The head of its list of locks that must not be lost if it dies.
+    pub robust_list: Cell<usize>,
     pub name: Cell<[u8; 16]>,
     pub cpu_ns: Cell<u64>,
 }
@@ -49,6 +51,7 @@ impl Thread {
             pending: Pending::default(),
             alternate_stack: Cell::default(),
             exit_word: Cell::new(0),
+            robust_list: Cell::new(0),
             name: Cell::default(),
             cpu_ns: Cell::new(0),
         }

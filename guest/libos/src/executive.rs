@@ -1,0 +1,211 @@
+//! The loop that runs threads between the host's frames.
+
+use alloc::rc::Rc;
+
+use quickmatch_abi::frame::{Boot, ExitCause, ToGuest, ToHost};
+
+use crate::host::{Host, Inbox};
+use crate::kernel::Kernel;
+use crate::lambda::RuntimeApi;
+use crate::machine::{Machine, Resources, Trap};
+use crate::task::{Process, Thread};
+use crate::{Result, syscall};
+
+/// Runs the program that the host names, and returns once it has told the host how that ended.
+pub fn run(machine: &'static dyn Machine, resources: Resources) {
+    let mut inbox = Inbox::default();
+    let mut started = loop {
+        match inbox.poll(machine) {
+            Some(ToGuest::Boot(boot)) => break Executive::new(machine, resources, &boot),
+            Some(_) => panic!("the first frame is not Boot"),
+            None => machine.wait(None),
+        }
+    };
+    let (cause, peak_mib) = match &mut started {
+        Ok(executive) => (executive.run(&mut inbox), executive.kernel.physical.peak_mib()),
+        Err(errno) => (ExitCause::NotStarted(errno.into_raw() as u16), 0),
+    };
+    Host(machine).send(&ToHost::Exit { cause, peak_mib });
+    machine.wait(Some(0));
+    // The VM is about to end, and freeing it all would only make that later.
+    core::mem::forget(started);
+}
+
+struct Executive {
+    kernel: Rc<Kernel>,
+    /// The guest ends when this process does.
+    first: Rc<Process>,
+    /// Present for a function.
+    api: Option<RuntimeApi>,
+    has_served: bool,
+    is_ticking: bool,
+}
+
+impl Executive {
+    fn new(machine: &'static dyn Machine, resources: Resources, boot: &Boot) -> Result<Self> {
+        let kernel = Kernel::new(machine, resources, boot)?;
+        let first = kernel.start(boot)?;
+        let api = boot.is_function.then(|| RuntimeApi::new(&kernel)).transpose()?;
+        Ok(Self { kernel, first, api, has_served: false, is_ticking: false })
+    }
+
+    fn run(&mut self, inbox: &mut Inbox) -> ExitCause {
+        let kernel = self.kernel.clone();
+        loop {
+            self.serve();
+            if kernel.physical.is_exhausted() {
+                return ExitCause::OutOfMemory;
+            }
+            if let Some(cause) = self.first.ended() {
+                return cause;
+            }
+            if self.is_idle() {
+                self.await_invocation(inbox);
+            } else if kernel.network.flows.are_open() {
+                self.listen(inbox, 0);
+            }
+            self.serve();
+            self.expire();
+            match kernel.scheduler.next() {
+                Some(thread) => {
+                    self.take_turn(&thread);
+                    thread.process.ended().inspect(|&cause| kernel.bury(&thread.process, cause));
+                }
+                None => self.sleep(inbox),
+            }
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.api.as_ref().is_some_and(RuntimeApi::is_idle)
+    }
+
+    /// Gives the kernel's own users of sockets their turn.
+    fn serve(&mut self) {
+        self.api.iter_mut().for_each(RuntimeApi::serve);
+        self.kernel.network.flows.serve();
+    }
+
+    /// Acts on the frames that have come. The clock read `stopped` when the guest became idle.
+    fn listen(&mut self, inbox: &mut Inbox, stopped: u64) {
+        let kernel = &self.kernel;
+        while let Some(message) = inbox.poll(kernel.machine) {
+            match (message, &mut self.api) {
+                (ToGuest::Flow(id, flow), _) => kernel.network.flows.receive(id, flow),
+                (ToGuest::Invoke(invoke), Some(api)) if api.is_idle() => {
+                    kernel.clock.resume(stopped, &invoke.refresh);
+                    kernel.entropy.rekey(invoke.refresh.entropy);
+                    api.begin(&invoke);
+                }
+                _ => panic!("the host sent a frame out of turn"),
+            }
+        }
+    }
+
+    /// Stops every thread until the host has work. A template is a guest that stands here, and
+    /// whatever its clones must not share is replaced before a thread runs again.
+    fn await_invocation(&mut self, inbox: &mut Inbox) {
+        let kernel = self.kernel.clone();
+        if !core::mem::replace(&mut self.has_served, true) {
+            let spaces =
+                kernel.processes.matching(|_| true).into_iter().filter_map(|it| it.try_space());
+            spaces.for_each(|space| space.settle());
+            kernel.scheduler.running().inspect(|thread| thread.process.space().enter());
+            kernel.physical.scrub();
+        }
+        self.set_ticking(false);
+        kernel.scheduler.suspend(|| {
+            if self.api.as_ref().is_some_and(RuntimeApi::is_ready) {
+                kernel.host.send(&ToHost::Ready);
+            }
+            let stopped = kernel.clock.now();
+            while self.is_idle() {
+                kernel.machine.wait(None);
+                self.listen(inbox, stopped);
+            }
+        });
+    }
+
+    /// Runs one thread until it blocks, exits or is preempted.
+    fn take_turn(&mut self, thread: &Thread) {
+        let (kernel, process) = (self.kernel.clone(), &thread.process);
+        let must_stop = || kernel.physical.is_exhausted() || process.ended().is_some();
+        loop {
+            if process.is_stopped.get() {
+                return thread.waker.sleep();
+            }
+            // A thread that was woken in a system call goes straight back into it.
+            let trap = if thread.blocked.get().is_some() {
+                Trap::Syscall
+            } else {
+                thread.deliver_signals(kernel.machine);
+                if must_stop() {
+                    return;
+                }
+                if self.needs_ticks() {
+                    self.set_ticking(true);
+                }
+                process.space().enter();
+                kernel.machine.run(&mut thread.context.borrow_mut())
+            };
+            let yields = match trap {
+                Trap::Syscall => syscall::make(&kernel, thread),
+                Trap::Exception { vector, error, address } => {
+                    thread.take_exception(vector, error, address);
+                    false
+                }
+                Trap::Interrupt => {
+                    self.set_ticking(self.needs_ticks());
+                    true
+                }
+            };
+            if thread.waker.is_asleep() || must_stop() {
+                return;
+            }
+            self.serve();
+            if yields || self.is_idle() {
+                self.expire();
+                return kernel.scheduler.requeue(thread);
+            }
+        }
+    }
+
+    fn sleep(&mut self, inbox: &mut Inbox) {
+        self.set_ticking(false);
+        let kernel = &self.kernel;
+        let timeout = self.next_deadline().map(|at| at.saturating_sub(kernel.clock.now()));
+        kernel.scheduler.suspend(|| kernel.machine.wait(timeout));
+        self.listen(inbox, 0);
+    }
+
+    fn next_deadline(&self) -> Option<u64> {
+        self.kernel.timers.earliest().into_iter().chain(self.kernel.scheduler.next_deadline()).min()
+    }
+
+    /// Acts on every timer that is due.
+    fn expire(&self) {
+        let (kernel, now) = (&self.kernel, self.kernel.clock.now());
+        kernel.scheduler.expire(now);
+        for (pid, tid, info) in kernel.timers.expire(now) {
+            let thread = tid.and_then(|tid| kernel.scheduler.thread(tid));
+            kernel
+                .processes
+                .get(pid)
+                .inspect(|process| kernel.signal(process, thread.as_deref(), info));
+        }
+    }
+
+    /// Programming the timer leaves the guest, so a thread that has no rival runs without it.
+    fn needs_ticks(&self) -> bool {
+        let Kernel { scheduler, network, .. } = &*self.kernel;
+        scheduler.has_runnable()
+            || self.next_deadline().is_some()
+            || network.flows.are_open() && scheduler.has_others()
+    }
+
+    fn set_ticking(&mut self, on: bool) {
+        if core::mem::replace(&mut self.is_ticking, on) != on {
+            self.kernel.machine.set_ticking(on);
+        }
+    }
+}

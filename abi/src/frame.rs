@@ -52,7 +52,7 @@ pub struct Boot<'a> {
     /// the others, and `/tmp`, `/dev` and `/proc`, need no directory in it.
     #[serde(borrow)]
     pub mounts: Vec<&'a str>,
-    /// The program's absolute path, then its arguments.
+    /// The program's path, or a name to find in its `PATH`, then its arguments.
     pub argv: Vec<&'a str>,
     /// `NAME=value` pairs.
     pub env: Vec<&'a str>,

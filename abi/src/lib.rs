@@ -24,5 +24,5 @@ pub const VSOCK_PORT: u32 = 52;
 /// The RAM to give a VM whose program may use `memory_mib`. The rest is the kernel's: its code,
 /// its page tables and its heap, which holds events and results in passing.
 pub const fn ram_mib(memory_mib: u32) -> u32 {
-    memory_mib.saturating_add(28 + memory_mib / 32)
+    memory_mib.saturating_add(34 + memory_mib / 32)
 }

@@ -31,7 +31,7 @@ pub struct Layout {
 impl Layout {
     pub fn of(ram: impl Iterator<Item = Range<u64>>) -> Self {
         let size: u64 = ram.map(|range| range.end - range.start).sum();
-        let tables_end = (TABLES + MIB + size / 128).next_multiple_of(MIB / 4);
+        let tables_end = (TABLES + 7 * MIB + size / 128).next_multiple_of(MIB / 4);
         let heap_end = (tables_end + 23 * MIB + size / 64).next_multiple_of(MIB / 4);
         assert!(heap_end < size, "the VM has too little memory");
         Self { tables: TABLES..tables_end, heap: tables_end..heap_end }

@@ -1,6 +1,7 @@
 //! The kernel's state, and the start of its first process.
 
 use alloc::collections::BTreeSet;
+use alloc::format;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::RefCell;
@@ -17,7 +18,7 @@ use crate::machine::{Machine, Resources};
 use crate::memory::Physical;
 use crate::net::{Flows, Network};
 use crate::task::{Command, Futexes, Heritage, INIT, Process, Processes, Scheduler, Timers};
-use crate::{Result, proc};
+use crate::{Errno, Result, proc};
 
 /// The files and directories that may be made, for each MiB of the function's memory.
 const NAMES_PER_MIB: usize = 64;
@@ -88,7 +89,15 @@ impl Kernel {
 
         let [argv, env] = [&boot.argv, &boot.env]
             .map(|list| Vec::from_iter(list.iter().map(|&it| Vec::from(it))));
-        let path = argv.first().cloned().unwrap_or_default();
+        let name = boot.argv.first().copied().unwrap_or_default();
+        let search = boot.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
+        let path = match search.filter(|_| !name.contains('/')) {
+            None => Vec::from(name),
+            Some(folders) => {
+                let mut paths = folders.split(':').map(|it| format!("{it}/{name}").into_bytes());
+                paths.find(|path| find(path).is_ok()).ok_or(Errno::ENOENT)?
+            }
+        };
         let loaded = self.load(&cwd, Command { file: find(&path)?, path, argv, env })?;
         let heritage = Heritage::first(files, cwd, loaded.program);
         let process = Process::new(self.scheduler.new_tid()?, INIT, loaded.space, heritage);

@@ -92,7 +92,7 @@ impl Socket {
     ) -> Result<()> {
         let peer = to.map(|address| Peer { address, binding: None }).or(self.peer.borrow().clone());
         let (missing, limit) = match self.family {
-            Family::Inet => (Errno::EDESTADDRREQ, MAX_UDP),
+            Family::Inet | Family::Inet6 => (Errno::EDESTADDRREQ, MAX_UDP),
             Family::Unix => (Errno::ENOTCONN, Self::CAPACITY),
         };
         let (peer, own) = (peer.ok_or(missing)?, self.binding()?);

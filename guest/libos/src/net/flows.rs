@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
-use core::net::SocketAddrV4;
+use core::net::SocketAddr;
 
 use quickmatch_abi::flow::{Flow, FlowId, MAX_DATA, MAX_FLOWS, STDIN, Transport, WINDOW};
 use quickmatch_abi::frame::ToHost;
@@ -47,7 +47,7 @@ struct Pump {
 
 enum Entry {
     Stream(Pump),
-    Datagrams(Weak<Binding>, SocketAddrV4),
+    Datagrams(Weak<Binding>, SocketAddr),
 }
 
 pub struct Flows {
@@ -82,21 +82,21 @@ impl Flows {
         self.host.send(&ToHost::Flow(id, flow));
     }
 
-    fn add(&self, transport: Transport, peer: SocketAddrV4, entry: Entry) -> Result<FlowId> {
+    fn add(&self, transport: Transport, peer: SocketAddr, entry: Entry) -> Result<FlowId> {
         let mut open = self.open.borrow_mut();
         if open.len() >= MAX_FLOWS {
             return Err(Errno::ENOBUFS);
         }
         self.last_id.update(|id| id + 1);
         open.insert(self.last_id.get(), entry);
-        self.send(self.last_id.get(), Flow::Connect(transport, peer.into()));
+        self.send(self.last_id.get(), Flow::Connect(transport, peer));
         Ok(self.last_id.get())
     }
 
     pub(super) fn connect(
         &self,
         local: (Address, &Rc<Waiters>),
-        peer: SocketAddrV4,
+        peer: SocketAddr,
     ) -> Result<Stream> {
         let waiters = [local.1.clone(), self.waiters.clone()];
         let (is_connecting, is_up, error) = (Cell::new(true), Cell::new(false), Cell::new(None));
@@ -114,7 +114,7 @@ impl Flows {
     pub(super) fn send_datagram(
         &self,
         from: &Rc<Binding>,
-        to: SocketAddrV4,
+        to: SocketAddr,
         bytes: &[u8],
     ) -> Result<()> {
         let is_it = |entry: &Entry| matches!(entry, Entry::Datagrams(own, peer) if own.as_ptr() == Rc::as_ptr(from) && *peer == to);

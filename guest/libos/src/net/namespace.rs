@@ -4,7 +4,7 @@ use alloc::collections::{BTreeMap, VecDeque};
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
-use core::net::{Ipv4Addr, SocketAddrV4};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use core::ops::RangeInclusive;
 
 use super::datagram::Inbox;
@@ -19,18 +19,26 @@ const OWN: Ipv4Addr = Ipv4Addr::new(169, 254, 100, 6);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Name {
-    Port(Style, u16),
+    /// Whether it is one of IPv6, and its number.
+    Port(Style, bool, u16),
     File((u32, u64)),
     Abstract(Vec<u8>),
 }
 
 impl Name {
-    fn of(style: Style, address: &Address) -> Option<Self> {
-        match address {
-            Address::Inet(address) => Some(Self::Port(style, address.port())),
-            Address::Unix { file: Some(file), .. } => Some(Self::File(*file)),
-            Address::Unix { name, .. } => (!name.is_empty()).then(|| Self::Abstract(name.clone())),
-        }
+    /// The names that `address` takes. A socket that is `dual` takes its port for IPv4 as well.
+    fn all(style: Style, address: &Address, dual: bool) -> impl Iterator<Item = Self> + use<> {
+        let names = match address {
+            Address::Inet(address) => {
+                let port = |is_v6| Self::Port(style, is_v6, address.port());
+                [Some(port(address.is_ipv6())), dual.then(|| port(false))]
+            }
+            Address::Unix { file: Some(file), .. } => [Some(Self::File(*file)), None],
+            Address::Unix { name, .. } => {
+                [(!name.is_empty()).then(|| Self::Abstract(name.clone())), None]
+            }
+        };
+        names.into_iter().flatten()
     }
 }
 
@@ -45,6 +53,8 @@ pub(super) struct Binding {
     network: Rc<Network>,
     pub style: Style,
     pub address: Address,
+    /// Whether it is bound to every address of both IP versions.
+    dual: bool,
     /// The connections that wait to be accepted, if it listens.
     pub waiting: RefCell<Option<VecDeque<Socket>>>,
     pub inbox: Inbox,
@@ -53,16 +63,20 @@ pub(super) struct Binding {
 }
 
 /// Whether `address` is the guest's own.
-pub(super) fn is_local(address: SocketAddrV4) -> bool {
-    address.ip().is_loopback() || address.ip().is_unspecified() || *address.ip() == OWN
+pub(super) fn is_local(address: SocketAddr) -> bool {
+    address.ip().is_loopback() || address.ip().is_unspecified() || address.ip() == OWN
 }
 
 /// `address`, with "any" replaced by the one that faces `peer`.
 pub(super) fn facing(address: &Address, peer: &Address) -> Address {
     match (address, peer) {
         (Address::Inet(own), Address::Inet(peer)) if own.ip().is_unspecified() => {
-            let ip = if is_local(*peer) { Ipv4Addr::LOCALHOST } else { OWN };
-            Address::Inet(SocketAddrV4::new(ip, own.port()))
+            let ip: IpAddr = match peer {
+                SocketAddr::V4(_) if is_local(*peer) => Ipv4Addr::LOCALHOST.into(),
+                SocketAddr::V4(_) => OWN.into(),
+                SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+            };
+            Address::Inet((ip, own.port()).into())
         }
         _ => address.clone(),
     }
@@ -77,33 +91,37 @@ impl Network {
         self: &Rc<Self>,
         style: Style,
         mut address: Address,
+        v6_only: bool,
         waiters: Rc<Waiters>,
     ) -> Result<Rc<Binding>> {
         let mut bound = self.bound.borrow_mut();
-        match &mut address {
-            Address::Inet(inet) if !is_local(*inet) => return Err(Errno::EADDRNOTAVAIL),
+        let dual =
+            !v6_only && matches!(address, Address::Inet(it) if it.ip() == Ipv6Addr::UNSPECIFIED);
+        let is_free =
+            |address: &Address| Name::all(style, address, dual).all(|it| !bound.contains_key(&it));
+        match address {
+            Address::Inet(inet) if !is_local(inet) => return Err(Errno::EADDRNOTAVAIL),
             Address::Inet(inet) if inet.port() == 0 => {
                 let newer =
                     self.last_ephemeral.get().max(*EPHEMERAL.start() - 1) + 1..=*EPHEMERAL.end();
-                let is_free = |&port: &u16| !bound.contains_key(&Name::Port(style, port));
-                inet.set_port(newer.chain(EPHEMERAL).find(is_free).ok_or(Errno::EADDRINUSE)?);
-                self.last_ephemeral.set(inet.port());
+                let with_port = |port| Address::Inet((inet.ip(), port).into());
+                let free = newer.chain(EPHEMERAL).find(|&port| is_free(&with_port(port)));
+                self.last_ephemeral.set(free.ok_or(Errno::EADDRINUSE)?);
+                address = with_port(self.last_ephemeral.get());
             }
+            _ if !is_free(&address) => return Err(Errno::EADDRINUSE),
             _ => {}
         }
-        let name = Name::of(style, &address);
-        if name.as_ref().is_some_and(|name| bound.contains_key(name)) {
-            return Err(Errno::EADDRINUSE);
-        }
-        let (network, (waiting, inbox)) = (self.clone(), Default::default());
-        let binding = Rc::new(Binding { network, style, address, waiting, inbox, waiters });
-        bound.extend(name.map(|name| (name, Rc::downgrade(&binding))));
+        let (names, (waiting, inbox)) = (Name::all(style, &address, dual), Default::default());
+        let network = self.clone();
+        let binding = Rc::new(Binding { network, style, address, dual, waiting, inbox, waiters });
+        bound.extend(names.map(|name| (name, Rc::downgrade(&binding))));
         Ok(binding)
     }
 
     /// The socket of this style that is bound to a local `address`.
     pub(super) fn find(&self, style: Style, address: &Address) -> Result<Rc<Binding>> {
-        let name = Name::of(style, address).ok_or(Errno::EINVAL)?;
+        let name = Name::all(style, address, false).next().ok_or(Errno::EINVAL)?;
         let binding = self.bound.borrow().get(&name).and_then(Weak::upgrade);
         match (binding.ok_or(Errno::ECONNREFUSED)?, address) {
             (binding, _) if binding.style != style => Err(Errno::EPROTOTYPE),
@@ -118,8 +136,9 @@ impl Network {
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        Name::of(self.style, &self.address)
-            .map(|name| self.network.bound.borrow_mut().remove(&name));
+        for name in Name::all(self.style, &self.address, self.dual) {
+            self.network.bound.borrow_mut().remove(&name);
+        }
         self.inbox.senders.notify();
     }
 }

@@ -4,9 +4,10 @@ use alloc::collections::{BTreeMap, VecDeque};
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, OnceCell, RefCell};
-use core::net::{Ipv4Addr, SocketAddrV4};
+use core::net::{Ipv4Addr, Ipv6Addr};
 
 use linux_raw_sys::general::POLLHUP;
+use linux_raw_sys::net::{IPPROTO_IPV6, IPV6_V6ONLY};
 
 use super::datagram::Peer;
 use super::namespace::{Binding, facing, is_local};
@@ -25,6 +26,7 @@ const BACKLOG: usize = 1024;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Family {
     Inet,
+    Inet6,
     Unix,
 }
 
@@ -111,16 +113,9 @@ impl Socket {
 
     fn any_address(&self) -> Address {
         match self.family {
-            Family::Inet => Address::Inet(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)),
+            Family::Inet => Address::Inet((Ipv4Addr::UNSPECIFIED, 0).into()),
+            Family::Inet6 => Address::Inet((Ipv6Addr::UNSPECIFIED, 0).into()),
             Family::Unix => Address::UNNAMED,
-        }
-    }
-
-    pub fn check_family(&self, address: &Address) -> Result<()> {
-        match (self.family, address) {
-            (Family::Inet, Address::Inet(_)) | (Family::Unix, Address::Unix { .. }) => Ok(()),
-            (Family::Inet, _) => Err(Errno::EAFNOSUPPORT),
-            (Family::Unix, _) => Err(Errno::EINVAL),
         }
     }
 
@@ -132,7 +127,12 @@ impl Socket {
         if self.is_bound() {
             return Err(Errno::EINVAL);
         }
-        let binding = self.network.bind(self.style, address, self.waiters.clone())?;
+        let v6_only = self
+            .options
+            .borrow()
+            .get(&(IPPROTO_IPV6 as u32, IPV6_V6ONLY))
+            .is_some_and(|&on| on != 0);
+        let binding = self.network.bind(self.style, address, v6_only, self.waiters.clone())?;
         self.binding.get_or_init(|| binding);
         Ok(())
     }
@@ -254,7 +254,7 @@ impl Socket {
     pub fn send(&self, from: &mut dyn Source, to: Option<Address>, rights: Rights) -> Result<()> {
         match (self.style, self.stream.get(), self.family) {
             (_, Some(stream), _) => stream.send(from, rights),
-            (Style::Stream, None, Family::Inet) => Err(Errno::EPIPE),
+            (Style::Stream, None, Family::Inet | Family::Inet6) => Err(Errno::EPIPE),
             (Style::Stream, None, Family::Unix) => Err(Errno::ENOTCONN),
             _ => self.send_datagram(from, to, rights),
         }

@@ -90,3 +90,24 @@ fn a_port_is_taken_until_its_socket_closes_and_tcp_and_udp_have_their_own() {
     drop(first);
     assert!(bind(Style::Stream).is_ok());
 }
+
+#[test]
+fn a_listener_on_every_ipv6_address_takes_ipv4_too_unless_told_not_to() {
+    for (v6_only, outcome) in [(0, Ok(())), (1, Err(Errno::ECONNREFUSED))] {
+        let (_, network) = network();
+        let listener = Socket::new(&network, Family::Inet6, Style::Stream);
+        listener.options.borrow_mut().insert((41, 26), v6_only);
+        listener.bind(inet("[::]:80")).and(listener.listen()).unwrap();
+        let connect = |family, to| Socket::new(&network, family, Style::Stream).connect(inet(to));
+        assert_eq!(connect(Family::Inet6, "[::1]:80"), Ok(()));
+        assert_eq!(connect(Family::Inet, "127.0.0.1:80"), outcome);
+    }
+}
+
+#[test]
+fn an_ipv4_address_is_mapped_for_an_ipv6_socket_and_read_back_as_itself() {
+    let bytes = inet(OUTSIDE).to_bytes(Family::Inet6);
+    assert_eq!((bytes.len(), &bytes[18..24]), (28, &[255, 255, 192, 0, 2, 1][..]));
+    assert_eq!(Address::parse(&bytes, Family::Inet6), Ok(inet(OUTSIDE)));
+    assert_eq!(Address::parse(&bytes, Family::Inet), Err(Errno::EAFNOSUPPORT));
+}

@@ -102,7 +102,8 @@ pub(super) fn send_message(c: &Call, fd: Fd, message: usize, flags: u32) -> Repl
     send(c, fd, from, flags, (m.address, m.address_len), (m.control, m.control_len))
 }
 
-fn receive(c: &Call, fd: Fd, to: Buffers, flags: u32) -> Result<(usize, Received), Stop> {
+/// Gives the count, the `sockaddr` of the sender if it has a name, and the rest.
+fn receive(c: &Call, fd: Fd, to: Buffers, flags: u32) -> Result<(usize, Vec<u8>, Received), Stop> {
     let open = c.file(fd)?;
     let (socket, mut received) = (socket(&open)?, Received::default());
     let wants_all =
@@ -115,12 +116,9 @@ fn receive(c: &Call, fd: Fd, to: Buffers, flags: u32) -> Result<(usize, Received
         }
         Ok(())
     })?;
-    Ok((if flags & MSG_TRUNC == 0 { len } else { len + received.cut }, received))
-}
-
-fn sender(received: &Received) -> Vec<u8> {
-    let named = received.from.as_ref().filter(|&from| *from != Address::UNNAMED);
-    named.map(Address::to_bytes).unwrap_or_default()
+    let sender = received.from.take().filter(|from| *from != Address::UNNAMED);
+    let sender = sender.map(|from| from.to_bytes(socket.family)).unwrap_or_default();
+    Ok((if flags & MSG_TRUNC == 0 { len } else { len + received.cut }, sender, received))
 }
 
 pub(super) fn receive_from(
@@ -131,17 +129,18 @@ pub(super) fn receive_from(
     from: usize,
     len: usize,
 ) -> Reply {
-    let (count, received) = receive(c, fd, to, flags)?;
+    let (count, sender, _) = receive(c, fd, to, flags)?;
     if from != 0 {
-        c.write_sized(&sender(&received), from, len)?;
+        c.write_sized(&sender, from, len)?;
     }
     Ok(count)
 }
 
 pub(super) fn receive_message(c: &Call, fd: Fd, address: usize, flags: u32) -> Reply {
     let mut m: Message = c.space.read(address)?;
-    let (count, received) = receive(c, fd, Buffers::many(c.space, m.vectors, m.count)?, flags)?;
-    let from = if m.address == 0 { Vec::new() } else { sender(&received) };
+    let (count, sender, received) =
+        receive(c, fd, Buffers::many(c.space, m.vectors, m.count)?, flags)?;
+    let from = if m.address == 0 { Vec::new() } else { sender };
     c.space.write_bytes(m.address, &from[..from.len().min(m.address_len as usize)])?;
 
     let (passed, room) =

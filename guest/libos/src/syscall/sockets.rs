@@ -19,6 +19,7 @@ use crate::{Errno, GID, Result, UID};
 const CREATION_FLAGS: u32 = O_CLOEXEC | O_NONBLOCK;
 const TCP: u32 = IPPROTO_TCP as u32;
 const UDP: u32 = IPPROTO_UDP as u32;
+const IPV6: u32 = IPPROTO_IPV6 as u32;
 const IP: u32 = IPPROTO_IP as u32;
 
 /// Options are numbered below this at every level, which bounds those remembered.
@@ -31,16 +32,14 @@ pub(super) fn socket(open: &OpenFile) -> Result<&Socket> {
 impl Call<'_> {
     /// The address of another socket, with the file that it names looked up.
     pub(super) fn read_peer(&self, socket: &Socket, address: usize, len: u32) -> Result<Address> {
-        let address = self.read_address(address, len)?;
-        socket.check_family(&address)?;
-        with_file(address, |path| self.resolve(CWD, path, 0))
+        with_file(self.read_address(socket, address, len)?, |path| self.resolve(CWD, path, 0))
     }
 
-    fn read_address(&self, address: usize, len: u32) -> Result<Address> {
+    fn read_address(&self, socket: &Socket, address: usize, len: u32) -> Result<Address> {
         let mut bytes = [0; Address::MAX_LEN];
         let bytes = bytes.get_mut(..len as usize).ok_or(Errno::EINVAL)?;
         self.space.read_bytes(address, bytes)?;
-        Address::parse(bytes)
+        Address::parse(bytes, socket.family)
     }
 
     /// Writes as much of `bytes` as the length at `len` allows, and puts their length there.
@@ -58,15 +57,18 @@ fn with_file(address: Address, find: impl FnOnce(&[u8]) -> Result<Rc<Place>>) ->
 }
 
 fn classify(family: u32, kind: u32, protocol: u32) -> Result<(Family, Style)> {
-    match (family, kind & !CREATION_FLAGS, protocol) {
-        (AF_INET, SOCK_STREAM, 0 | TCP) => Ok((Family::Inet, Style::Stream)),
-        (AF_INET, SOCK_DGRAM, 0 | UDP) => Ok((Family::Inet, Style::Datagrams)),
-        (AF_UNIX, SOCK_STREAM, 0) => Ok((Family::Unix, Style::Stream)),
-        (AF_UNIX, SOCK_DGRAM, 0) => Ok((Family::Unix, Style::Datagrams)),
-        (AF_UNIX, SOCK_SEQPACKET, 0) => Ok((Family::Unix, Style::Packets)),
-        (AF_INET, SOCK_RAW, _) => Err(Errno::EPERM),
-        (AF_INET | AF_UNIX, ..) => Err(Errno::EPROTONOSUPPORT),
-        _ => Err(Errno::EAFNOSUPPORT),
+    let family = match family {
+        AF_INET => Family::Inet,
+        AF_INET6 => Family::Inet6,
+        AF_UNIX => Family::Unix,
+        _ => return Err(Errno::EAFNOSUPPORT),
+    };
+    match (family == Family::Unix, kind & !CREATION_FLAGS, protocol) {
+        (_, SOCK_STREAM, 0) | (false, SOCK_STREAM, TCP) => Ok((family, Style::Stream)),
+        (_, SOCK_DGRAM, 0) | (false, SOCK_DGRAM, UDP) => Ok((family, Style::Datagrams)),
+        (true, SOCK_SEQPACKET, 0) => Ok((family, Style::Packets)),
+        (false, SOCK_RAW, _) => Err(Errno::EPERM),
+        _ => Err(Errno::EPROTONOSUPPORT),
     }
 }
 
@@ -91,8 +93,8 @@ pub(super) fn create_pair(
 
 pub(super) fn bind(c: &Call, fd: Fd, address: usize, len: u32) -> Result<()> {
     let open = c.file(fd)?;
-    let (socket, mut address) = (socket(&open)?, c.read_address(address, len)?);
-    socket.check_family(&address)?;
+    let socket = socket(&open)?;
+    let mut address = c.read_address(socket, address, len)?;
     if socket.is_bound() {
         return Err(Errno::EINVAL);
     }
@@ -139,7 +141,7 @@ pub(super) fn accept(c: &Call, fd: Fd, address: usize, len: usize, flags: u32) -
         _ => errno.into(),
     })?;
     if address != 0 {
-        c.write_sized(&accepted.peer_address()?.to_bytes(), address, len)?;
+        c.write_sized(&accepted.peer_address()?.to_bytes(accepted.family), address, len)?;
     }
     Ok(c.install(accepted, flags | O_RDWR)?)
 }
@@ -151,12 +153,17 @@ pub(super) fn shutdown(c: &Call, fd: Fd, how: u32) -> Result<()> {
     socket(&*c.file(fd)?)?.shutdown(how != SHUT_WR, how != SHUT_RD)
 }
 
-pub(super) fn local_address(c: &Call, fd: Fd, address: usize, len: usize) -> Result<()> {
-    c.write_sized(&socket(&*c.file(fd)?)?.local_address().to_bytes(), address, len)
-}
-
-pub(super) fn peer_address(c: &Call, fd: Fd, address: usize, len: usize) -> Result<()> {
-    c.write_sized(&socket(&*c.file(fd)?)?.peer_address()?.to_bytes(), address, len)
+/// `getsockname` and `getpeername`.
+pub(super) fn name(
+    c: &Call,
+    fd: Fd,
+    which: fn(&Socket) -> Result<Address>,
+    out: usize,
+    len: usize,
+) -> Result<()> {
+    let open = c.file(fd)?;
+    let socket = socket(&open)?;
+    c.write_sized(&which(socket)?.to_bytes(socket.family), out, len)
 }
 
 fn timeout_option(socket: &Socket, option: (u32, u32)) -> Option<&core::cell::Cell<Option<u64>>> {
@@ -169,8 +176,9 @@ fn timeout_option(socket: &Socket, option: (u32, u32)) -> Option<&core::cell::Ce
 
 fn check_option(socket: &Socket, option: (u32, u32)) -> Result<()> {
     match (socket.family, option) {
-        (_, (SOL_SOCKET, ..OPTION_NAMES)) | (Family::Inet, (IP | TCP, ..OPTION_NAMES)) => Ok(()),
-        (Family::Unix, (IP | TCP, _)) => Err(Errno::EOPNOTSUPP),
+        (_, (SOL_SOCKET, ..OPTION_NAMES)) => Ok(()),
+        (Family::Unix, _) => Err(Errno::EOPNOTSUPP),
+        (_, (IP | TCP, ..OPTION_NAMES)) | (Family::Inet6, (IPV6, ..OPTION_NAMES)) => Ok(()),
         _ => Err(Errno::ENOPROTOOPT),
     }
 }
@@ -183,7 +191,7 @@ pub(super) fn option(c: &Call, fd: Fd, option: (u32, u32), out: usize, len: usiz
         return c.write_sized(timeval.as_bytes(), out, len);
     }
     check_option(socket, option)?;
-    let is_inet = socket.family == Family::Inet;
+    let is_inet = socket.family != Family::Unix;
     let value = match option {
         (SOL_SOCKET, SO_TYPE) => match socket.style {
             Style::Stream => SOCK_STREAM,
@@ -194,8 +202,11 @@ pub(super) fn option(c: &Call, fd: Fd, option: (u32, u32), out: usize, len: usiz
         (SOL_SOCKET, SO_PEERCRED) => {
             return c.write_sized([c.process.pid, UID, GID].as_bytes(), out, len);
         }
-        (SOL_SOCKET, SO_DOMAIN) if is_inet => AF_INET,
-        (SOL_SOCKET, SO_DOMAIN) => AF_UNIX,
+        (SOL_SOCKET, SO_DOMAIN) => match socket.family {
+            Family::Inet => AF_INET,
+            Family::Inet6 => AF_INET6,
+            Family::Unix => AF_UNIX,
+        },
         (SOL_SOCKET, SO_PROTOCOL) if is_inet && socket.style == Style::Stream => TCP,
         (SOL_SOCKET, SO_PROTOCOL) if is_inet => UDP,
         (SOL_SOCKET, SO_ACCEPTCONN) => socket.is_listening().into(),

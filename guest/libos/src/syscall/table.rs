@@ -11,6 +11,7 @@ use super::{
     timers,
 };
 use crate::memory::Buffers;
+use crate::net::Socket;
 use crate::{Errno, GID, Result, UID};
 
 /// Makes `dispatch`, which binds each call's registers to its named arguments, whose types the
@@ -161,8 +162,8 @@ calls! { c;
     accept4(fd, address, len, flags) => sockets::accept(c, fd, address, len, flags),
     connect(fd, address, len) => sockets::connect(c, fd, address, len),
     shutdown(fd, how) => sockets::shutdown(c, fd, how),
-    getsockname(fd, address, len) => sockets::local_address(c, fd, address, len),
-    getpeername(fd, address, len) => sockets::peer_address(c, fd, address, len),
+    getsockname(fd, address, len) => sockets::name(c, fd, |it| Ok(it.local_address()), address, len),
+    getpeername(fd, address, len) => sockets::name(c, fd, Socket::peer_address, address, len),
     sendto(fd, buffer, len, flags, to, to_len) => messages::send_to(c, fd, Buffers::one(c.space, buffer, len), flags, to, to_len),
     sendmmsg(fd, list, count, flags) => messages::many(c, messages::send_message, fd, list, count, flags),
     recvmmsg(fd, list, count, flags) => messages::many(c, messages::receive_message, fd, list, count, flags),

@@ -191,6 +191,85 @@ fn an_edge_triggered_watch_reports_each_arrival_once() {
     }
 }
 
+impl Guest {
+    fn fork(&self) -> Rc<Thread> {
+        let pid = self.call(Sysno::fork, &[]).unwrap();
+        self.kernel.scheduler.thread(pid as u32).unwrap()
+    }
+
+    fn exit(&self, thread: &Thread, status: usize) {
+        self.call_on(thread, Sysno::exit_group as usize, &[status]);
+        self.kernel.bury(&thread.process, thread.process.ended().unwrap());
+    }
+}
+
+#[test]
+fn after_a_fork_neither_side_sees_the_others_writes_and_the_child_leaves_no_frame() {
+    let guest = Guest::new();
+    guest.space().write(SCRATCH, b"both").unwrap();
+    let free = guest.kernel.physical.free_frames();
+    let child = guest.fork();
+    guest.space().write(SCRATCH, b"mine").unwrap();
+    child.process.space().write(SCRATCH + 4096, b"kid!").unwrap();
+    assert_eq!(child.process.space().read(SCRATCH), Ok(*b"both"));
+    assert_eq!(guest.space().read(SCRATCH + 4096), Ok([0u8; 4]));
+
+    assert_eq!(guest.call(Sysno::wait4, &[usize::MAX, SCRATCH]), None);
+    guest.exit(&child, 3);
+    assert_eq!(guest.retry(&guest.main), Some(child.tid as isize));
+    assert_eq!(guest.space().read(SCRATCH), Ok(3u32 << 8));
+    assert_eq!(guest.call(Sysno::wait4, &[usize::MAX]), failed(Errno::ECHILD));
+    assert_eq!(guest.kernel.physical.free_frames(), free);
+}
+
+#[test]
+fn a_lock_blocks_another_process_only_where_it_is_held_and_ends_with_its_owner() {
+    let guest = Guest::new();
+    guest.space().write(SCRATCH, "file\0").unwrap();
+    let fd = guest.call(Sysno::open, &[SCRATCH, (O_CREAT | O_RDWR) as usize, 0o600]).unwrap();
+    let child = guest.fork();
+    let lock = |thread: &Thread, command: u32, kind: u32, start: u64, len: u64| {
+        thread.process.space().write(SCRATCH, &[kind.into(), start, len, 0]).unwrap();
+        guest.call_on(thread, Sysno::fcntl as usize, &[fd as usize, command as usize, SCRATCH])
+    };
+    assert_eq!(lock(&child, F_SETLK, F_WRLCK, 0, 0), Some(0));
+    assert_eq!(lock(&child, F_SETLK, F_UNLCK, 10, 10), Some(0));
+    assert_eq!(lock(&guest.main, F_SETLK, F_WRLCK, 10, 10), Some(0));
+    assert_eq!(lock(&guest.main, F_SETLK, F_RDLCK, 10, 11), failed(Errno::EAGAIN));
+    assert_eq!(lock(&guest.main, F_SETLKW, F_RDLCK, 0, 1), None);
+    guest.exit(&child, 0);
+    assert!(!guest.main.waker.is_asleep());
+    assert_eq!(guest.retry(&guest.main), Some(0));
+}
+
+#[test]
+fn a_failed_exec_leaves_the_caller_as_it_was() {
+    let guest = Guest::new();
+    guest.space().write(SCRATCH, "bad\0").unwrap();
+    let fd = guest.call(Sysno::creat, &[SCRATCH, 0o700]).unwrap() as usize;
+    // Every way of cutting a sound program short.
+    for byte in crate::simulator::program() {
+        assert_eq!(guest.call(Sysno::execve, &[SCRATCH]), failed(Errno::ENOEXEC));
+        guest.space().write(SCRATCH + 8, &byte).unwrap();
+        guest.call(Sysno::write, &[fd, SCRATCH + 8, 1]);
+    }
+    let old = guest.space();
+    assert_eq!(guest.call(Sysno::execve, &[SCRATCH]), Some(0));
+    assert!(!Rc::ptr_eq(&old, &guest.space()));
+}
+
+#[test]
+fn a_periodic_timer_counts_the_expirations_that_nobody_read() {
+    let guest = Guest::new();
+    let fd = guest.call(Sysno::timerfd_create, &[CLOCK_MONOTONIC as usize]).unwrap() as usize;
+    guest.space().write(SCRATCH, &[0i64, 100, 0, 1000]).unwrap();
+    guest.call(Sysno::timerfd_settime, &[fd, 0, SCRATCH]);
+    assert_eq!(guest.call(Sysno::read, &[fd, SCRATCH, 8]), None);
+    guest.machine.timestamp.set(1350);
+    guest.kernel.timers.expire(guest.kernel.clock.now());
+    assert_eq!((guest.retry(&guest.main), guest.space().read(SCRATCH)), (Some(8), Ok(4u64)));
+}
+
 /// Values that calls have a use for: descriptors and flags, pointers, and extremes.
 fn argument() -> impl Strategy<Value = usize> {
     prop_oneof![
@@ -217,7 +296,10 @@ proptest! {
             for (n, path) in ["a\0", "a/b\0", "/data\0", ".\0"].into_iter().enumerate() {
                 let _ = guest.space().write(SCRATCH + 64 * n, path);
             }
-            guest.call_on(&guest.main, number, &arguments);
+            // The kernel makes no call for a thread that has ended.
+            if number != Sysno::exit as usize {
+                guest.call_on(&guest.main, number, &arguments);
+            }
             guest.main.blocked.take();
             guest.kernel.futexes.cancel(&guest.main);
             guest.main.deliver_signals(guest.machine);

@@ -80,6 +80,17 @@ gate_leave:
     mov rax, [rax + {RAX}]
     iretq
 
+    // The program's stack is not ours to push on, so the flags go through the kernel's.
+    .global gate_jump
+gate_jump:
+    mov [rip + {scratch}], rax
+    mov rax, [rip + {context}]
+    mov [rax + {RSP}], rsp
+    mov rsp, [rip + {kernel_rsp}]
+    pushfq
+    pop r11
+    jmp 6f
+
     .global gate_syscall
 gate_syscall:
     mov [rip + {scratch}], rax
@@ -96,9 +107,9 @@ gate_syscall:
     mov r11, [rip + {scratch} + 16]
 3:  mov rax, [rip + {context}]
     mov [rax + {RSP}], rsp
-    mov [rax + {RIP}], rcx
-    mov [rax + {RFLAGS}], r11
     mov rsp, [rip + {kernel_rsp}]
+6:  mov [rax + {RIP}], rcx
+    mov [rax + {RFLAGS}], r11
     cld
     push 1
     jmp 4f
@@ -144,6 +155,12 @@ gate_trap:
 unsafe extern "C" {
     /// Returns whether the thread came back by a system call.
     fn gate_leave(context: *mut Context, by_jump: bool) -> bool;
+    static gate_jump: u8;
+}
+
+/// Where a program may jump, with its return address in RCX, in place of `syscall`.
+pub fn direct_entry() -> usize {
+    (&raw const gate_jump).addr()
 }
 
 pub fn take_interrupt() -> bool {

@@ -68,6 +68,7 @@ extern "C" fn start(parameters: u64) -> ! {
         kernel_root: Frame::at(layout.tables.start),
         images,
         vdso: vdso::frame(),
+        gate: gate::direct_entry(),
     };
     quickmatch_libos::run(Box::leak(Box::new(machine::Cpu::new(layout))), resources);
     ports::power_off()

@@ -95,6 +95,7 @@ impl Executive {
                 (ToGuest::Invoke(invoke), Some(api)) if api.is_idle() => {
                     kernel.clock.resume(stopped, &invoke.refresh);
                     kernel.entropy.rekey(invoke.refresh.entropy);
+                    kernel.calls.set(0);
                     api.begin(&invoke);
                 }
                 _ => panic!("the host sent a frame out of turn"),

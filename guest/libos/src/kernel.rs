@@ -4,7 +4,7 @@ use alloc::collections::BTreeSet;
 use alloc::format;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{O_RDONLY, O_WRONLY};
 use quickmatch_abi::frame::{Boot, Stream};
@@ -36,6 +36,10 @@ pub struct Kernel {
     pub processes: Processes,
     pub futexes: Futexes,
     pub timers: Timers,
+    /// Where a rewritten call site jumps to.
+    pub gate: usize,
+    /// The system calls made since the invocation began.
+    pub calls: Cell<u32>,
     pub trace: bool,
     /// The unsupported system calls that have been logged.
     pub unsupported: RefCell<BTreeSet<usize>>,
@@ -52,6 +56,8 @@ impl Kernel {
         let tree = Tree::new(&mounts, clock.clone(), NAMES_PER_MIB * boot.memory_mib as usize)?;
         let kernel = Rc::new(Self {
             machine,
+            gate: resources.gate,
+            calls: Cell::new(0),
             host: Host(machine),
             entropy: Rc::new(Entropy::new(boot.refresh.entropy)),
             physical: Rc::new(Physical::new(machine, resources, boot.memory_mib)),

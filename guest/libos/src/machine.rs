@@ -130,6 +130,8 @@ pub struct Resources {
     pub images: Vec<Image>,
     /// A shared object of one page, which reads the clocks from the published [`TimeBase`].
     pub vdso: Frame,
+    /// An address that makes a system call when it is jumped to, and returns to that in RCX.
+    pub gate: usize,
 }
 
 /// One x86-64 CPU, its memory, and the channel to the host.

@@ -75,6 +75,8 @@ static TEST_IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         std::fs::write(root.join(format!("many/file-{n}")), "").unwrap();
     }
     std::fs::write(root.join("data"), (0..20_000).map(data_byte).collect::<Vec<_>>()).unwrap();
+    // syscall; cmp rax, -4096; then the same with a second `syscall` too close behind.
+    std::fs::write(root.join("code"), b"\x0f\x05\x48\x3d\x00\xf0\x0f\x05\x90\x0f\x05\xc3").unwrap();
     std::fs::write(root.join("program"), program()).unwrap();
     std::fs::set_permissions(root.join("program"), PermissionsExt::from_mode(0o755)).unwrap();
     for (link, target) in [("link", "many/../data"), ("loop", "loop")] {
@@ -106,7 +108,14 @@ impl Simulator {
 
     fn resources() -> Resources {
         let (frames, images) = (vec![FRAMES], vec![image()]);
-        Resources { frames, tables: TABLES, kernel_root: KERNEL_ROOT, images, vdso: VDSO }
+        Resources {
+            frames,
+            tables: TABLES,
+            kernel_root: KERNEL_ROOT,
+            images,
+            vdso: VDSO,
+            gate: USER_END,
+        }
     }
 
     pub fn physical(&'static self) -> Rc<Physical> {

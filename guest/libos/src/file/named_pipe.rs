@@ -9,13 +9,15 @@ use crate::transfer::{Sink, Source};
 use crate::wait::{Waiters, Waker};
 use crate::{Errno, Result};
 
+type Ends = (Option<Rc<Reader>>, Option<Rc<Writer>>);
+
 /// The pipe behind a name. Its openers share one pair of ends, which lasts while any has it open.
 #[derive(Default)]
 pub struct NamedPipe {
     reader: RefCell<Weak<Reader>>,
     writer: RefCell<Weak<Writer>>,
     /// The end that nobody has yet opened, of a pipe whose other end is open.
-    spare: RefCell<(Option<Rc<Reader>>, Option<Rc<Writer>>)>,
+    spare: RefCell<Ends>,
     /// Those who wait in `open` for the other end.
     pub waiters: Waiters,
     /// How many threads wait so, to read and to write.

@@ -34,6 +34,8 @@ impl Protection {
 #[derive(Clone)]
 pub enum Backing {
     Zeros,
+    /// Zeros, over which the kernel writes the code that leads call sites to the gate.
+    Trampolines,
     /// A file in an image, which is mapped where it lies.
     Image {
         first: Frame,

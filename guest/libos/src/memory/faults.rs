@@ -113,7 +113,9 @@ impl AddressSpace {
     fn load(&self, area: &Area, index: usize) -> Result<Option<Page>> {
         let index = area.offset + index;
         let (frame, held) = match &area.backing {
-            Backing::Zeros => return Ok(Some(self.page(self.physical.allocate()?, true, area))),
+            Backing::Zeros | Backing::Trampolines => {
+                return Ok(Some(self.page(self.physical.allocate()?, true, area)));
+            }
             Backing::Image { first, pages } if index < *pages => {
                 (Frame(first.0 + index as u32), false)
             }

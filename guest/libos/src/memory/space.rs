@@ -14,8 +14,9 @@ use crate::{Errno, Result};
 /// The lowest address that may be mapped, so that a null pointer faults.
 const MAP_BOTTOM: usize = 64 * KIB;
 
-/// Mappings are placed downwards from here. The first thread's stack lies above.
-pub(super) const MAP_TOP: usize = USER_END - 16 * MIB;
+/// Mappings are placed downwards from here. Above lie the first thread's stack, and room for
+/// trampolines, which may have to be up to 2 GiB beyond a library.
+pub(super) const MAP_TOP: usize = USER_END - 2048 * MIB - 16 * MIB;
 const DATA_TOP: usize = MAP_TOP - 512 * MIB;
 
 /// Where a mapping is placed.

@@ -106,7 +106,7 @@ impl Socket {
         let lost = if self.style == Style::Packets { Errno::EPIPE } else { Errno::ECONNREFUSED };
         match (&peer.address, peer.binding) {
             (&Address::Inet(remote), _) if !is_local(remote) => {
-                self.network.flows.send_datagram(&own, remote, &datagram.bytes)?;
+                self.network.flows.send_datagram(own, remote, &datagram.bytes)?;
             }
             (Address::Inet(_), _) => {
                 match self.network.find(self.style, &facing(&peer.address, &peer.address)) {

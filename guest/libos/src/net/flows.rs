@@ -132,7 +132,8 @@ impl Flows {
             (Some(Entry::Stream(pump)), _) => pump.receive(flow),
             (Some(Entry::Datagrams(own, peer)), Flow::Data(bytes)) => {
                 let (from, bytes) = (Address::Inet(*peer), bytes.into());
-                own.upgrade().map(|own| own.deliver(Datagram { from, bytes, rights: Vec::new() }));
+                own.upgrade()
+                    .inspect(|own| own.deliver(Datagram { from, bytes, rights: Vec::new() }));
             }
             (Some(Entry::Datagrams(own, _)), Flow::Close(errno @ 1..)) => {
                 own.upgrade().inspect(|own| own.fail(Errno::new(errno.into())));

@@ -13,6 +13,7 @@ mod open;
 mod paths;
 mod poll;
 mod processes;
+mod shortcut;
 mod signals;
 mod sockets;
 mod status;
@@ -162,6 +163,11 @@ pub fn make(kernel: &Kernel, thread: &Thread) -> bool {
     let (number, arguments) = (r.rax, [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9]);
     let earlier = thread.blocked.take();
     let space = thread.process.space();
+    kernel.calls.update(|count| count.wrapping_add(1));
+    if shortcut::is_due(kernel.calls.get()) {
+        // A site that cannot be rewritten still works.
+        let _ = shortcut::rewrite(&space, r.rip, kernel.gate);
+    }
     let call = Call {
         kernel,
         thread,

@@ -270,6 +270,27 @@ fn a_periodic_timer_counts_the_expirations_that_nobody_read() {
     assert_eq!((guest.retry(&guest.main), guest.space().read(SCRATCH)), (Some(8), Ok(4u64)));
 }
 
+#[test]
+fn a_rewritten_site_changes_two_bytes_and_jumps_to_code_that_returns_after_them() {
+    const CODE: usize = 0x2000_0000;
+    let guest = Guest::new();
+    let space = guest.space();
+    space.write(SCRATCH, "/code\0").unwrap();
+    let fd = guest.call(Sysno::open, &[SCRATCH]).unwrap() as usize;
+    guest
+        .call(Sysno::mmap, &[CODE, 12, (PROT_READ | PROT_EXEC) as usize, MAP_PRIVATE as usize, fd]);
+    let before: [u8; 12] = space.read(CODE).unwrap();
+
+    assert_eq!(shortcut::rewrite(&space, CODE + 8, 77), Err(Errno::EINVAL));
+    assert_eq!(shortcut::rewrite(&space, CODE + 2, 77), Ok(()));
+    let after: [u8; 12] = space.read(CODE).unwrap();
+    assert_eq!((after[0], &after[2..]), (0xe9, &before[2..]));
+    let target = |end: usize| end.wrapping_add_signed(space.read::<i32>(end - 4).unwrap() as isize);
+    let trampoline = target(CODE + 5);
+    assert_eq!((target(trampoline + 7), space.read(trampoline + 9)), (CODE + 2, Ok(77usize)));
+    assert_eq!([CODE, trampoline].map(|at| space.write(at, &0u8)), [Err(Errno::EFAULT); 2]);
+}
+
 /// Values that calls have a use for: descriptors and flags, pointers, and extremes.
 fn argument() -> impl Strategy<Value = usize> {
     prop_oneof![

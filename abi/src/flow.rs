@@ -8,7 +8,8 @@
 //!  Close    ◀────────────▶   Close            from either side; it is not answered
 //! ```
 //!
-//! The guest never uses an id twice, and each side ignores news of a flow that it does not have.
+//! Each side ignores news of a flow that it does not have. The host ends a guest whose ids do not
+//! increase, or that sends or grants more than [`WINDOW`] allows.
 
 use core::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 

@@ -82,8 +82,9 @@ impl Executive {
 
     /// Gives the kernel's own users of sockets their turn.
     fn serve(&mut self) {
-        self.api.iter_mut().for_each(RuntimeApi::serve);
+        // First, so that what a handler sent is not left behind by a rewind after its reply.
         self.kernel.network.flows.serve();
+        self.api.iter_mut().for_each(RuntimeApi::serve);
     }
 
     /// Acts on the frames that have come. The clock read `stopped` when the guest became idle.

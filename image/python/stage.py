@@ -65,6 +65,7 @@ def main(lang: Path, runtime: Path) -> None:
     copy_standard(extensions, library / extensions.name)
 
     shutil.rmtree(runtime / "simplejson" / "tests", ignore_errors=True)
+    shutil.rmtree(runtime / "bin", ignore_errors=True)  # Scripts that name the host's Python.
     for folder, mount in ((lang, Path("/var/lang")), (runtime, Path("/var/runtime"))):
         for source in sorted(folder.rglob("*.py")):
             compile_file(source, mount / source.relative_to(folder))

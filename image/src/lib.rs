@@ -13,8 +13,8 @@ mod runtime;
 pub use code::{CodeError, MAX_UNZIPPED_BYTES, MAX_ZIP_BYTES, build_code_image, write_code_image};
 pub use erofs::PathError;
 pub use runtime::{
-    FunctionSpec, Launch, Runtime, RuntimeError, RuntimeImage, RuntimeStore, UnknownRuntime,
-    is_reserved_variable,
+    Addition, FunctionSpec, Launch, Runtime, RuntimeError, RuntimeImage, RuntimeStore, SEARCH_PATH,
+    UnknownRuntime, is_reserved_variable,
 };
 
 /// Where a function's code is mounted. It is also the working directory.

@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, LazyLock};
 use std::thread;
 
-use quickmatch_image::{FunctionSpec, Runtime, RuntimeError, RuntimeImage, RuntimeStore};
+use quickmatch_image::{Addition, FunctionSpec, Runtime, RuntimeError, RuntimeImage, RuntimeStore};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -24,10 +24,10 @@ fn function<'a>(name: &'a str, variables: &'a BTreeMap<String, String>) -> Funct
     FunctionSpec { name, version, handler, region, memory_mib: 128, variables }
 }
 
-fn extract(image: &RuntimeImage) -> TempDir {
+fn extract(image: &Path) -> TempDir {
     let out = TempDir::new().unwrap();
     let mut fsck = Command::new("fsck.erofs");
-    fsck.arg(format!("--extract={}", out.path().display())).arg(image.path());
+    fsck.arg(format!("--extract={}", out.path().display())).arg(image);
     assert!(fsck.status().expect("erofs-utils is installed").success());
     out
 }
@@ -101,10 +101,26 @@ fn callers_that_race_after_a_killed_build_get_one_image() {
 
 #[test]
 fn a_python_image_has_the_standard_library_and_nothing_else_of_the_hosts() {
-    let out = extract(&PYTHON);
+    let out = extract(PYTHON.path());
     let list = |path: &str| names(out.path().join(path));
-    assert_eq!(list(""), ["dev", "etc", "lib", "lib64", "opt", "proc", "tmp", "usr", "var"]);
-    assert_eq!(list("etc"), ["group", "hosts", "nsswitch.conf", "passwd"]);
+    assert_eq!(
+        list(""),
+        ["bin", "dev", "etc", "lib", "lib64", "opt", "proc", "sys", "tmp", "usr", "var"]
+    );
+    assert_eq!(
+        list("etc"),
+        [
+            "group",
+            "hosts",
+            "nsswitch.conf",
+            "passwd",
+            "pki",
+            "protocols",
+            "resolv.conf",
+            "services",
+            "ssl"
+        ]
+    );
     assert_eq!(fs::read_to_string(out.path().join("etc/passwd")).unwrap().lines().count(), 2);
 
     let lib = list("var/lang").into_iter().find(|name| name.starts_with("lib")).unwrap();
@@ -112,6 +128,52 @@ fn a_python_image_has_the_standard_library_and_nothing_else_of_the_hosts() {
     let has = |prefix| library.iter().any(|name| name.starts_with(prefix));
     assert!(["ssl.py", "__pycache__", "lib-dynload"].into_iter().all(has));
     assert!(!["site-packages", "sitecustomize", "test", "config-"].into_iter().any(has));
+}
+
+#[test]
+fn extra_certificates_come_without_their_keys_and_stay_until_they_are_withdrawn() {
+    const CERTIFICATE: &str = "-----BEGIN CERTIFICATE-----\nb3Vycw==\n-----END CERTIFICATE-----\n";
+    const KEY: &str = "-----BEGIN PRIVATE KEY-----\nc2VjcmV0\n-----END PRIVATE KEY-----\n";
+    let folder = TempDir::new().unwrap();
+    let (store, pem) = (|| RuntimeStore::new(folder.path()), [folder.path().join("ca.pem")]);
+    let bundle = |store: RuntimeStore| {
+        let out = extract(store.image(Runtime::ProvidedAl2).unwrap().path());
+        fs::read_to_string(out.path().join("etc/ssl/certs/ca-certificates.crt")).unwrap()
+    };
+
+    fs::write(&pem[0], KEY).unwrap();
+    let refusal = store().with_certificates(&pem).unwrap_err().to_string();
+    assert!(refusal.ends_with("ca.pem: it holds no PEM certificate"), "{refusal}");
+
+    fs::write(&pem[0], [KEY, CERTIFICATE, KEY].concat()).unwrap();
+    let extended = bundle(store().with_certificates(&pem).unwrap());
+    assert!(bundle(store()) == extended);
+    assert!(bundle(store().with_certificates(&[]).unwrap()) + CERTIFICATE == extended);
+}
+
+#[test]
+fn additions_merge_into_an_image_through_its_links() {
+    let folder = TempDir::new().unwrap();
+    let image = RuntimeStore::new(folder.path()).image(Runtime::ProvidedAl2).unwrap();
+    let (etc, variant) = (folder.path().join("etc"), folder.path().join("variant"));
+    fs::create_dir_all(etc.join("empty")).unwrap();
+    fs::write(etc.join("hosts"), "ours").unwrap();
+    let add = |host: &Path, guest: &str| Addition { host: host.into(), guest: guest.into() };
+
+    let additions = [add(&etc, "/etc/"), add(&etc.join("hosts"), "/bin/new")];
+    image.write_with(&additions, File::create(&variant).unwrap()).unwrap();
+    let out = extract(&variant);
+    for path in ["etc/hosts", "usr/bin/new"] {
+        assert_eq!(fs::read_to_string(out.path().join(path)).unwrap(), "ours");
+    }
+    assert!(out.path().join("etc/empty").is_dir() && out.path().join("etc/passwd").is_file());
+
+    for (guest, cause) in
+        [("etc", "absolute"), ("/usr/../tmp/x", "its own"), ("/etc/passwd/x", "inside a file")]
+    {
+        let error = image.write_with(&[add(&etc, guest)], Vec::new()).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
 }
 
 #[test]

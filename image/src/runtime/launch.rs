@@ -6,12 +6,14 @@ use std::process::Command;
 
 use quickmatch_abi::frame::RUNTIME_API;
 
+use super::manifest::CLIENT;
 use super::python::WRAPPER_PYC;
 use super::{Runtime, RuntimeImage};
 use crate::TASK_ROOT;
 
 const RUNTIME_DIR: &str = "/var/runtime";
-const PATH: &str = "/var/lang/bin:/usr/local/bin:/usr/bin/:/bin:/opt/bin";
+/// The `PATH` of a guest.
+pub const SEARCH_PATH: &str = "/var/lang/bin:/usr/local/bin:/usr/bin/:/bin:/opt/bin";
 const LIBRARY_PATH: &str = "/var/lang/lib:/lib64:/usr/lib64:/var/runtime:/var/runtime/lib:/var/task:/var/task/lib:/opt/lib";
 
 /// No user site directory, and no attempts to write `.pyc` files to a read-only image.
@@ -106,15 +108,21 @@ struct Place<'a> {
     library_path: &'a str,
 }
 
+const GUEST: Place = Place {
+    task_root: TASK_ROOT,
+    runtime_dir: RUNTIME_DIR,
+    runtime_api: RUNTIME_API,
+    library_path: LIBRARY_PATH,
+};
+
 impl RuntimeImage {
+    /// The `NAME=value` pairs for a guest's program that is not a function.
+    pub fn environment(&self) -> Vec<String> {
+        pairs(&self.basics(&GUEST))
+    }
+
     /// How a guest starts `function`, with this image and its code mounted at [`crate::MOUNTS`].
     pub fn launch(&self, function: &FunctionSpec) -> Launch {
-        let place = Place {
-            task_root: TASK_ROOT,
-            runtime_dir: RUNTIME_DIR,
-            runtime_api: RUNTIME_API,
-            library_path: LIBRARY_PATH,
-        };
         let argv = match self.runtime {
             Runtime::Python(_) => vec![
                 format!("/var/lang/bin/{}", self.runtime),
@@ -125,33 +133,33 @@ impl RuntimeImage {
                 vec![format!("{TASK_ROOT}/bootstrap")]
             }
         };
-        let env = self.environment(function, &place);
-        Launch { argv, env: env.iter().map(|(name, value)| format!("{name}={value}")).collect() }
+        Launch { argv, env: pairs(&self.variables(function, &GUEST)) }
     }
 
     /// The same interpreter, wrapper and client as a host process, with no isolation: a baseline
     /// for benchmarks. The absolute path `task_root` holds the function's unpacked code, and
     /// `runtime_api` is the `host:port` of a Runtime API.
     pub fn native(&self, function: &FunctionSpec, task_root: &Path, runtime_api: &str) -> Command {
+        let client = self.folder.join(CLIENT);
         let place = Place {
             task_root: &task_root.to_string_lossy(),
-            runtime_dir: &self.client.to_string_lossy(),
+            runtime_dir: &client.to_string_lossy(),
             runtime_api,
             library_path: "",
         };
         let mut command = match &self.interpreter {
             Some(interpreter) => {
                 let mut python = Command::new(interpreter);
-                python.arg(PYTHON_FLAGS).arg(self.client.join(WRAPPER_PYC));
+                python.arg(PYTHON_FLAGS).arg(client.join(WRAPPER_PYC));
                 python
             }
             None => Command::new(task_root.join("bootstrap")),
         };
-        command.current_dir(task_root).env_clear().envs(self.environment(function, &place));
+        command.current_dir(task_root).env_clear().envs(self.variables(function, &place));
         command
     }
 
-    fn environment(&self, function: &FunctionSpec, place: &Place) -> Environment {
+    fn variables(&self, function: &FunctionSpec, place: &Place) -> Environment {
         let mut env = owned([
             ("AWS_DEFAULT_REGION", function.region),
             ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", &function.memory_mib.to_string()),
@@ -164,22 +172,28 @@ impl RuntimeImage {
             ("AWS_REGION", function.region),
             ("LAMBDA_RUNTIME_DIR", place.runtime_dir),
             ("LAMBDA_TASK_ROOT", place.task_root),
-            ("LANG", "en_US.UTF-8"),
-            ("LD_LIBRARY_PATH", place.library_path),
-            ("PATH", PATH),
-            ("TZ", ":UTC"),
             ("_HANDLER", function.handler),
         ]);
-        let is_python = matches!(self.runtime, Runtime::Python(_));
-        if is_python {
-            env.extend(owned([
-                ("AWS_EXECUTION_ENV", &format!("AWS_Lambda_{}", self.runtime)),
-                ("PYTHONPATH", place.runtime_dir),
-            ]));
+        env.extend(self.basics(place));
+        if self.interpreter.is_some() {
+            env.insert("AWS_EXECUTION_ENV".into(), format!("AWS_Lambda_{}", self.runtime));
         }
         let variables = function.variables.clone();
         env.extend(variables.into_iter().filter(|(name, _)| !is_reserved_variable(name)));
-        if is_python { packed(env) } else { env }
+        if let Runtime::Python(_) = self.runtime { packed(env) } else { env }
+    }
+
+    fn basics(&self, place: &Place) -> Environment {
+        let mut env = owned([
+            ("LANG", "en_US.UTF-8"),
+            ("LD_LIBRARY_PATH", place.library_path),
+            ("PATH", SEARCH_PATH),
+            ("TZ", ":UTC"),
+        ]);
+        if let Runtime::Python(_) = self.runtime {
+            env.insert("PYTHONPATH".into(), place.runtime_dir.into());
+        }
+        env
     }
 }
 
@@ -195,6 +209,10 @@ fn packed(mut env: Environment) -> Environment {
     env.entry("LD_BIND_NOW".into()).or_insert("1".into());
     env.insert(PACKED.into(), json);
     env
+}
+
+fn pairs(env: &Environment) -> Vec<String> {
+    env.iter().map(|(name, value)| format!("{name}={value}")).collect()
 }
 
 fn owned<const N: usize>(pairs: [(&str, &str); N]) -> Environment {

@@ -1,9 +1,12 @@
 //! Lambda's runtimes, as images built from what the host has installed.
 
 mod launch;
+mod manifest;
 mod python;
 mod root;
 mod store;
+mod system;
+mod trust;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -12,7 +15,8 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
-pub use launch::{FunctionSpec, Launch, is_reserved_variable};
+pub use launch::{FunctionSpec, Launch, SEARCH_PATH, is_reserved_variable};
+pub use root::Addition;
 pub use store::{RuntimeImage, RuntimeStore};
 
 /// A runtime, by Lambda's name for it.
@@ -34,6 +38,26 @@ impl Runtime {
         let pythons = python::installed().into_iter().map(Self::Python);
         pythons.chain([Self::ProvidedAl2023, Self::ProvidedAl2]).collect()
     }
+
+    fn all() -> impl Iterator<Item = Self> {
+        python::MINORS.map(Self::Python).chain([Self::ProvidedAl2, Self::ProvidedAl2023])
+    }
+
+    /// The host's best interpreter for this runtime.
+    fn find(self) -> Option<PathBuf> {
+        match self {
+            Self::Python(minor) => python::find(minor),
+            Self::ProvidedAl2 | Self::ProvidedAl2023 => None,
+        }
+    }
+
+    /// The interpreter for this runtime that is in `folder`, or in its `bin`.
+    fn find_in(self, folder: &Path) -> Option<PathBuf> {
+        [folder.join("bin"), folder.into()].iter().find_map(|folder| match self {
+            Self::Python(minor) => python::probe(minor, folder),
+            Self::ProvidedAl2 | Self::ProvidedAl2023 => None,
+        })
+    }
 }
 
 impl fmt::Display for Runtime {
@@ -50,9 +74,7 @@ impl FromStr for Runtime {
     type Err = UnknownRuntime;
 
     fn from_str(name: &str) -> Result<Self, UnknownRuntime> {
-        let mut known =
-            python::MINORS.map(Self::Python).chain([Self::ProvidedAl2, Self::ProvidedAl2023]);
-        known
+        Self::all()
             .find(|runtime| runtime.to_string() == name)
             .ok_or_else(|| UnknownRuntime(name.chars().take(64).collect()))
     }
@@ -83,15 +105,22 @@ impl From<Runtime> for String {
 )]
 pub struct UnknownRuntime(String);
 
-/// Why there is no image of a runtime. Only [`RuntimeError::Missing`] is the caller's to fix.
+/// Why there is no image of a runtime.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum RuntimeError {
     #[error(
-        "The runtime {runtime} is not installed on this host. Install it, or use one of: {}",
+        "The runtime {runtime} is not installed on this host. Install it, add it with \
+         `quickmatch runtime add {runtime} --from DIR`, or use one of: {}",
         available.iter().map(Runtime::to_string).collect::<Vec<_>>().join(", ")
     )]
     Missing { runtime: Runtime, available: Vec<Runtime> },
+    #[error("There is no interpreter for {runtime} in {} or its bin folder", folder.display())]
+    NotIn { runtime: Runtime, folder: PathBuf },
+    #[error("Could not use the certificates in {}: {cause}", path.display())]
+    Certificates { path: PathBuf, cause: io::Error },
+    #[error("Could not add {path:?} to an image: {cause}")]
+    Place { path: String, cause: &'static str },
     #[error("A Python runtime needs pip, and this host has none. Install python3-pip")]
     NoPip,
     #[error("Could not {task}: {cause}")]

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use super::root::Root;
-use super::{Runtime, RuntimeError, at, run};
+use super::{Runtime, RuntimeError, at, run, trust};
 
 /// The versions that awslambdaric supports.
 pub const MINORS: RangeInclusive<u8> = 10..=15;
@@ -16,8 +16,19 @@ pub const WRAPPER_PYC: &str = "bootstrap.pyc";
 
 const WRAPPER: &str = include_str!("../../python/bootstrap.py");
 const STAGE: &str = include_str!("../../python/stage.py");
-const PACKAGES: [&str; 3] =
-    ["awslambdaric==4.2.3", "simplejson==4.3.0", "snapshot-restore-py==1.0.0"];
+/// Lambda's client and the AWS SDK, with all that they need.
+const PACKAGES: [&str; 10] = [
+    "awslambdaric==4.2.3",
+    "boto3==1.45.8",
+    "botocore==1.45.8",
+    "jmespath==1.1.0",
+    "python-dateutil==2.9.0.post0",
+    "s3transfer==0.19.5",
+    "simplejson==4.3.0",
+    "six==1.17.0",
+    "snapshot-restore-py==1.0.0",
+    "urllib3==2.8.1",
+];
 
 /// Distributions build their Python with profile-guided optimisation, and pyenv does not.
 const DISTRIBUTION: &str = "/usr/bin";
@@ -42,11 +53,15 @@ pub fn installed() -> Vec<u8> {
 pub fn find(minor: u8) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = [DISTRIBUTION.into()].into_iter().chain(env::split_paths(&path));
-    let folders = folders.chain(pyenv_folders()).filter(|folder| folder.is_absolute());
-    folders.map(|folder| folder.join(Runtime::Python(minor).to_string())).find_map(|candidate| {
-        let answer = run("probe", Command::new(candidate).args(["-I", "-S", "-c", PROBE])).ok()?;
-        answer.trim_end().strip_prefix(&format!("cpython-3{minor} ")).map(PathBuf::from)
-    })
+    let folders = folders.chain(pyenv_folders());
+    folders.filter(|folder| folder.is_absolute()).find_map(|folder| probe(minor, &folder))
+}
+
+/// The interpreter of this version that `folder` has or leads to.
+pub fn probe(minor: u8, folder: &Path) -> Option<PathBuf> {
+    let candidate = folder.join(Runtime::Python(minor).to_string());
+    let answer = run("probe", Command::new(candidate).args(["-I", "-S", "-c", PROBE])).ok()?;
+    answer.trim_end().strip_prefix(&format!("cpython-3{minor} ")).map(PathBuf::from)
 }
 
 /// pyenv's shims run only the selected version, so the others are looked for directly.
@@ -62,14 +77,14 @@ fn pyenv_folders() -> Vec<PathBuf> {
 }
 
 /// Adds `interpreter` to `root`. The empty folders `lang` and `runtime` become `/var/lang` and
-/// `/var/runtime`, and must last until the image is written.
+/// `/var/runtime`. Returns the host's files that they were made from.
 pub fn install(
     root: &mut Root,
     minor: u8,
     interpreter: &Path,
     lang: &Path,
     runtime: &Path,
-) -> Result<(), RuntimeError> {
+) -> Result<Vec<PathBuf>, RuntimeError> {
     install_client(minor, interpreter, runtime)?;
     let wrapper = runtime.join(WRAPPER_PYC).with_extension("py");
     fs::write(&wrapper, WRAPPER).map_err(at(&wrapper))?;
@@ -83,11 +98,13 @@ pub fn install(
     originals.extend(copied.lines().map(PathBuf::from));
 
     let name = Runtime::Python(minor).to_string();
-    root.add_file(&format!("var/lang/bin/{name}"), interpreter)?;
-    root.add_symlink("var/lang/bin/python3", &name)?;
-    root.add_symlink("var/lang/bin/python", &name)?;
-    root.add_folder("var/lang", lang)?;
-    let client = root.add_folder("var/runtime", runtime)?;
+    root.add_file(&format!("var/lang/bin/{name}"), interpreter);
+    root.add_symlink("var/lang/bin/python3", &name);
+    root.add_symlink("var/lang/bin/python", &name);
+    root.add_symlink("usr/bin/python3", "/var/lang/bin/python3");
+    root.add("var/lang", lang)?;
+    let client = root.add("var/runtime", runtime)?;
+    root.add_symlink("var/runtime/botocore/cacert.pem", trust::BUNDLE);
 
     // The originals, because an extension may find its libraries relative to itself.
     root.add_dependencies(interpreter)?;
@@ -96,8 +113,7 @@ pub fn install(
             root.add_dependencies(file)?;
         }
     }
-    root.inputs.extend(originals);
-    Ok(())
+    Ok(originals)
 }
 
 /// Installs wheels for `python3.{minor}` with any pip, whichever Python that pip belongs to.
@@ -117,5 +133,5 @@ fn install_client(minor: u8, interpreter: &Path, target: &Path) -> Result<(), Ru
     install.args(["install", "--quiet", "--disable-pip-version-check", "--no-input", "--no-user"]);
     install.args(["--no-deps", "--no-compile", "--only-binary=:all:", "--implementation=cp"]);
     install.arg(format!("--python-version=3.{minor}")).arg("--target").arg(target).args(PACKAGES);
-    run("install awslambdaric with pip", &mut install).map(drop)
+    run("install awslambdaric and boto3 with pip", &mut install).map(drop)
 }

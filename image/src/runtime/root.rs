@@ -1,196 +1,201 @@
-//! The root file system that every runtime shares: the host's C library, and a made-up `/etc`.
-//!
-//! Host files enter only by name or as a dependency of one that did, and never from `/etc`.
+//! The plan of a root file system: what is at each path, and where its bytes are on the host.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde::{Deserialize, Serialize};
+
 use super::{RuntimeError, at, run};
-use crate::erofs::{Attributes, PathError, Tree};
+use crate::erofs::{Attributes, Tree};
 
 /// The x86-64 ABI fixes this path, on the host and in the guest.
-const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+pub const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 
-/// What wheels and prebuilt programs take for granted. Those that the host lacks are left out.
-const LIBRARIES: &[&str] = &[
-    "libanl.so.1",
-    "libc.so.6",
-    "libcrypt.so.1",
-    "libdl.so.2",
-    "libgcc_s.so.1",
-    "libm.so.6",
-    "libmvec.so.1",
-    "libnss_files.so.2",
-    "libpthread.so.0",
-    "libresolv.so.2",
-    "librt.so.1",
-    "libssl.so.3",
-    "libstdc++.so.6",
-    "libutil.so.1",
-    "libz.so.1",
-];
+/// The guest mounts its own file systems on these.
+pub const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sys", "tmp"];
 
-const DIRECTORIES: &[&str] = &["dev", "opt", "proc", "tmp", "var/runtime", "var/task"];
+/// Linux's limit on the symbolic links in one path.
+const MAX_LINKS: usize = 40;
 
-/// Where the C library and Python look for time zones, on the host and in the guest.
-const ZONES: &str = "usr/share/zoneinfo";
-
-/// Libraries live in `/usr/lib`, and every distribution's loader finds them there by these.
-const SYMLINKS: &[(&str, &str)] = &[
-    ("lib", "usr/lib"),
-    ("lib64", "usr/lib"),
-    ("usr/lib64", "lib"),
-    ("usr/lib/x86_64-linux-gnu", "."),
-    ("usr/lib/locale/en_US.utf8", "C.utf8"),
-];
-
-const TEXTS: &[(&str, &str)] = &[
-    ("etc/group", "root:x:0:\nsbx_user1051:x:990:\n"),
-    ("etc/hosts", "127.0.0.1 localhost\n"),
-    ("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n"),
-    (
-        "etc/passwd",
-        "root:x:0:0:root:/root:/sbin/nologin\n\
-         sbx_user1051:x:993:990::/home/sbx_user1051:/sbin/nologin\n",
-    ),
-];
-
-/// Changes whenever the tables above do.
-pub fn recipe() -> String {
-    format!("{LIBRARIES:?}{DIRECTORIES:?}{SYMLINKS:?}{TEXTS:?}{ZONES}")
+/// A file or folder of the host's, and its place in an image.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Addition {
+    /// What to add.
+    pub host: PathBuf,
+    /// Its absolute path in the guest.
+    pub guest: String,
 }
 
-enum Source {
-    Text(&'static str),
+#[derive(Clone, Serialize, Deserialize)]
+enum Entry {
+    Directory,
+    Symlink(PathBuf),
+    Text(String),
     Host(PathBuf),
 }
 
-/// A runtime image in the making.
+/// A runtime image in the making. Paths have no leading `/`, and the later of two entries wins.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Root {
-    tree: Tree<Source>,
-    libraries: BTreeSet<String>,
-    /// The host's files that the image is made from.
-    pub inputs: BTreeSet<PathBuf>,
+    entries: BTreeMap<String, Entry>,
 }
 
 impl Root {
-    pub fn new() -> Self {
-        Self { tree: Tree::new(), libraries: BTreeSet::new(), inputs: BTreeSet::new() }
+    pub fn add_directory(&mut self, path: &str) {
+        self.entries.insert(path.into(), Entry::Directory);
     }
 
-    /// Adds what every runtime has. Call it last: a library that an interpreter brought along
-    /// takes the place of the system's.
-    pub fn add_system(&mut self) -> Result<(), RuntimeError> {
-        for path in DIRECTORIES {
-            self.tree.add_directory(path, Attributes::EXECUTABLE).map_err(refused(path))?;
-        }
-        for (path, target) in SYMLINKS {
-            self.tree.add_symlink(path, target.as_bytes(), 0).map_err(refused(path))?;
-        }
-        for (path, text) in TEXTS {
-            let (size, source) = (text.len() as u64, Source::Text(text));
-            self.tree.add_file(path, Attributes::READABLE, size, source).map_err(refused(path))?;
-        }
-
-        self.add_library("ld-linux-x86-64.so.2", Path::new(LOADER))?;
-        // The loader knows where this host keeps each: ask it, as if a shell needed them all.
-        let wanted = LIBRARIES.join(" ");
-        for (name, path) in trace(Command::new(LOADER).args(["--preload", &wanted, "/bin/sh"]))? {
-            if LIBRARIES.contains(&name.as_str()) {
-                self.add_library(&name, &path)?;
-                self.add_dependencies(&path)?;
-            }
-        }
-
-        let locales = ["/usr/lib/locale/C.utf8", "/usr/lib/locale/C.UTF-8"].map(Path::new);
-        if let Some(locale) = locales.into_iter().find(|locale| locale.is_dir()) {
-            let files = self.add_folder("usr/lib/locale/C.utf8", locale)?;
-            self.inputs.extend(files);
-        }
-        self.add_time_zones()
+    pub fn add_symlink(&mut self, path: &str, target: impl Into<PathBuf>) {
+        self.entries.insert(path.into(), Entry::Symlink(target.into()));
     }
 
-    /// Only zones have capitalised names. The rest are tables, variants and a link into `/etc`.
-    fn add_time_zones(&mut self) -> Result<(), RuntimeError> {
-        let folder = Path::new("/").join(ZONES);
-        for entry in fs::read_dir(&folder).into_iter().flatten() {
-            let entry = entry.map_err(at(&folder))?;
-            let (name, source) = (entry.file_name().display().to_string(), entry.path());
-            if !name.starts_with(char::is_uppercase) {
-                continue;
-            }
-            let path = format!("{ZONES}/{name}");
-            if source.is_dir() {
-                let files = self.add_folder(&path, &source)?;
-                self.inputs.extend(files);
+    pub fn add_text(&mut self, path: &str, text: impl Into<String>) {
+        self.entries.insert(path.into(), Entry::Text(text.into()));
+    }
+
+    pub fn add_file(&mut self, path: &str, file: &Path) {
+        self.entries.insert(path.into(), Entry::Host(file.into()));
+    }
+
+    /// Adds the host's file or folder `source` at `path`, and lists its files. A link to a file
+    /// outside `source` becomes a copy; other links stay links.
+    pub fn add(&mut self, path: &str, source: &Path) -> Result<Vec<PathBuf>, RuntimeError> {
+        let top = source.canonicalize().map_err(at(source))?;
+        let (mut files, mut pending) = (Vec::new(), vec![(path.to_owned(), top.clone())]);
+        while let Some((path, source)) = pending.pop() {
+            let leaves = |target: &PathBuf| {
+                target.is_absolute() || source.canonicalize().is_ok_and(|it| !it.starts_with(&top))
+            };
+            let link = source.read_link().ok();
+            if let Some(target) = link.filter(|target| !(source.is_file() && leaves(target))) {
+                self.add_symlink(&path, target);
+            } else if source.is_dir() {
+                let path = self.resolve(&path);
+                self.add_directory(&path);
+                for entry in fs::read_dir(&source).map_err(at(&source))? {
+                    let entry = entry.map_err(at(&source))?;
+                    let name = entry.file_name().display().to_string();
+                    pending.push((format!("{path}/{name}").trim_matches('/').into(), entry.path()));
+                }
+            } else if source.is_file() {
+                self.add_file(&path, &source);
+                files.push(source);
             } else {
-                self.add_file(&path, &source)?;
-                self.inputs.insert(source);
-            }
-        }
-        Ok(())
-    }
-
-    /// Adds the host's `file` at `path`.
-    pub fn add_file(&mut self, path: &str, file: &Path) -> Result<(), RuntimeError> {
-        let metadata = fs::metadata(file).map_err(at(file))?;
-        let executable = metadata.permissions().mode() & 0o100 != 0;
-        let attributes = if executable { Attributes::EXECUTABLE } else { Attributes::READABLE };
-        let source = Source::Host(file.to_owned());
-        self.tree.add_file(path, attributes, metadata.len(), source).map_err(refused(path))
-    }
-
-    /// Adds the files under the host's `folder` at `path`, and lists them.
-    pub fn add_folder(&mut self, path: &str, folder: &Path) -> Result<Vec<PathBuf>, RuntimeError> {
-        let mut files = Vec::new();
-        for entry in fs::read_dir(folder).map_err(at(folder))? {
-            let entry = entry.map_err(at(folder))?;
-            let path = format!("{path}/{}", entry.file_name().display());
-            if entry.file_type().map_err(at(entry.path()))?.is_dir() {
-                files.extend(self.add_folder(&path, &entry.path())?);
-            } else {
-                self.add_file(&path, &entry.path())?;
-                files.push(entry.path());
+                return Err(at(source)(io::Error::other("it is not a file, folder or link")));
             }
         }
         Ok(files)
     }
 
-    pub fn add_symlink(&mut self, path: &str, target: &str) -> Result<(), RuntimeError> {
-        self.tree.add_symlink(path, target.as_bytes(), 0).map_err(refused(path))
+    /// Adds what a user asked for, with the libraries that its programs need.
+    pub fn merge(&mut self, Addition { host, guest }: &Addition) -> Result<(), RuntimeError> {
+        let refuse = |cause| Err(RuntimeError::Place { path: guest.clone(), cause });
+        let Some((folder, name)) = guest.rsplit_once('/').filter(|_| guest.starts_with('/')) else {
+            return refuse("the path must be absolute");
+        };
+        let path = format!("{}/{name}", self.resolve(folder));
+        let path = path.trim_matches('/');
+        if MOUNT_POINTS.iter().any(|mount| Path::new(path).starts_with(mount)) {
+            return refuse("the guest mounts its own /dev, /proc, /sys and /tmp");
+        }
+        self.add(path, host)?.iter().try_for_each(|file| self.add_dependencies(file))
     }
 
-    /// Adds every shared library that loading the host's `elf` would load.
-    pub fn add_dependencies(&mut self, elf: &Path) -> Result<(), RuntimeError> {
-        let libraries = trace(Command::new(LOADER).arg(elf))?;
-        libraries.iter().try_for_each(|(name, path)| self.add_library(name, path))
+    /// Where `path` leads through the image's own links.
+    fn resolve(&self, path: &str) -> String {
+        let mut pending: Vec<_> = path.rsplit('/').map(str::to_owned).collect();
+        let (mut names, mut links) = (Vec::new(), 0);
+        while let Some(name) = pending.pop() {
+            match name.as_str() {
+                "" | "." => continue,
+                ".." => drop(names.pop()),
+                _ => names.push(name),
+            }
+            if let Some(Entry::Symlink(target)) = self.entries.get(&names.join("/"))
+                && links < MAX_LINKS
+            {
+                links += 1;
+                names.truncate(if target.is_absolute() { 0 } else { names.len() - 1 });
+                pending.extend(target.to_string_lossy().rsplit('/').map(str::to_owned));
+            }
+        }
+        names.join("/")
     }
 
-    fn add_library(&mut self, name: &str, file: &Path) -> Result<(), RuntimeError> {
-        if self.libraries.insert(name.to_owned()) {
-            self.add_file(&format!("usr/lib/{name}"), file)?;
-            self.inputs.insert(file.to_owned());
+    /// Adds every shared library that loading the host's `file` would load, if it is dynamic.
+    pub fn add_dependencies(&mut self, file: &Path) -> Result<(), RuntimeError> {
+        let mut magic = Vec::new();
+        File::open(file).and_then(|it| it.take(4).read_to_end(&mut magic)).map_err(at(file))?;
+        if magic != b"\x7fELF" {
+            return Ok(());
+        }
+        // As `ldd` does: 0 is a dynamic program, and 2 a library.
+        let verdict =
+            Command::new(LOADER).arg("--verify").arg(file).output().map_err(at(LOADER))?;
+        if matches!(verdict.status.code(), Some(0 | 2)) {
+            for (name, path) in trace(Command::new(LOADER).arg(file))? {
+                self.add_library(&name, &path);
+            }
         }
         Ok(())
     }
 
-    pub fn write(&self, out: impl Write) -> Result<(), RuntimeError> {
-        self.tree.write(out, |source, out| match source {
-            Source::Text(text) => Ok(out.write_all(text.as_bytes())?),
-            Source::Host(file) => {
-                io::copy(&mut File::open(file).map_err(at(file))?, out)?;
+    /// Of two libraries with one name, the first stays.
+    pub fn add_library(&mut self, name: &str, file: &Path) {
+        self.entries.entry(format!("usr/lib/{name}")).or_insert(Entry::Host(file.into()));
+    }
+
+    /// Makes the paths of files in `folder` relative, so that it can move. Returns the others.
+    pub fn detach(&mut self, folder: &Path) -> BTreeSet<PathBuf> {
+        let mut others = BTreeSet::new();
+        for entry in self.entries.values_mut() {
+            let Entry::Host(file) = entry else { continue };
+            match file.strip_prefix(folder) {
+                Ok(relative) => *file = relative.into(),
+                Err(_) => _ = others.insert(file.clone()),
+            }
+        }
+        others
+    }
+
+    /// Writes the image. `folder` is where the one given to [`Self::detach`] is now.
+    pub fn write(&self, folder: &Path, out: impl Write) -> Result<(), RuntimeError> {
+        let mut tree = Tree::new();
+        for (path, entry) in &self.entries {
+            let added = match entry {
+                Entry::Directory => tree.add_directory(path, Attributes::EXECUTABLE),
+                Entry::Symlink(to) => tree.add_symlink(path, to.as_os_str().as_encoded_bytes(), 0),
+                Entry::Text(text) => {
+                    tree.add_file(path, Attributes::READABLE, text.len() as u64, entry)
+                }
+                Entry::Host(file) => {
+                    let metadata = fs::metadata(folder.join(file)).map_err(at(file))?;
+                    let attributes = match metadata.permissions().mode() & 0o100 {
+                        0 => Attributes::READABLE,
+                        _ => Attributes::EXECUTABLE,
+                    };
+                    tree.add_file(path, attributes, metadata.len(), entry)
+                }
+            };
+            added.map_err(|cause| at(format!("/{path}"))(io::Error::other(cause)))?;
+        }
+        tree.write(out, |entry, out| match entry {
+            Entry::Text(text) => Ok(out.write_all(text.as_bytes())?),
+            Entry::Host(file) => {
+                io::copy(&mut File::open(folder.join(file)).map_err(at(file))?, out)?;
                 Ok(())
             }
+            Entry::Directory | Entry::Symlink(_) => Ok(()),
         })
     }
 }
 
 /// The libraries that the loader finds, by name. It lists them in place of running the program.
-fn trace(loader: &mut Command) -> Result<Vec<(String, PathBuf)>, RuntimeError> {
+pub fn trace(loader: &mut Command) -> Result<Vec<(String, PathBuf)>, RuntimeError> {
     let listing =
         run("list shared libraries", loader.env_clear().env("LD_TRACE_LOADED_OBJECTS", "1"))?;
     let found = listing.lines().filter_map(|line| {
@@ -199,8 +204,4 @@ fn trace(loader: &mut Command) -> Result<Vec<(String, PathBuf)>, RuntimeError> {
         (!name.contains('/')).then(|| (name.to_owned(), path.into()))
     });
     Ok(found.collect())
-}
-
-fn refused(path: &str) -> impl FnOnce(PathError) -> RuntimeError {
-    move |cause| at(path)(io::Error::other(cause))
 }

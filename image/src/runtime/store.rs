@@ -4,77 +4,155 @@
 //! python3.11/           published whole, by one rename
 //!   manifest.json       what the image was made from
 //!   <hash>.erofs
-//!   runtime/            the image's /var/runtime, for running on the host
-//! python3.11.lock       held while checking or building
+//!   lang/, runtime/     what was prepared for the image's /var/lang and /var/runtime
+//! python3.11.from       a link to the interpreter, if the operator chose one
+//! python3.11.lock       held while checking, building or removing
 //! python3.11.partial/   a build under way, or one that was killed
 //! ```
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, Write};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use serde::{Deserialize, Serialize};
-
-use super::root::{self, Root};
-use super::{Runtime, RuntimeError, at, python};
-
-/// Raise it when the manifest or the image's layout changes. Any other version is rebuilt.
-const FORMAT: u32 = 1;
-const MANIFEST: &str = "manifest.json";
-const CLIENT: &str = "runtime";
+use super::manifest::Manifest;
+use super::{Addition, Runtime, RuntimeError, at, trust};
 
 /// A folder of runtime images, each built on first use.
 #[derive(Debug)]
 pub struct RuntimeStore {
     folder: PathBuf,
+    /// `None` keeps those that each image has, so that a command does not undo the server's choice.
+    certificates: Option<String>,
     checked: Mutex<HashMap<Runtime, Arc<RuntimeImage>>>,
 }
 
 impl RuntimeStore {
     /// A store in `folder`, which is made when it is first needed.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), checked: Mutex::default() }
+        let folder = folder.into();
+        let folder = std::path::absolute(&folder).unwrap_or(folder);
+        Self { folder, certificates: None, checked: Mutex::default() }
+    }
+
+    /// Makes its images trust the host's certificate authorities, those in these PEM files, and no
+    /// others.
+    pub fn with_certificates(self, files: &[PathBuf]) -> Result<Self, RuntimeError> {
+        let certificates = files.iter().map(|file| trust::read(file)).collect::<Result<_, _>>()?;
+        Ok(Self { certificates: Some(certificates), ..self })
+    }
+
+    /// The host's runtimes in the order of [`Runtime::available`], and then those that were added.
+    pub fn available(&self) -> Vec<Runtime> {
+        let mut runtimes = Runtime::available();
+        let is_added = |it: &Runtime| !runtimes.contains(it) && self.chosen(*it).is_some();
+        runtimes.extend(Runtime::all().filter(is_added).collect::<Vec<_>>());
+        runtimes
     }
 
     /// The image of `runtime`.
     ///
     /// The first call compares the stored image with the host's installation, and takes some
-    /// seconds to build one if they differ. Later calls return the same image at once.
+    /// seconds to build one if they differ. Later calls return the same image at once, unless it
+    /// has been removed.
     pub fn image(&self, runtime: Runtime) -> Result<Arc<RuntimeImage>, RuntimeError> {
-        if let Some(image) = self.checked().get(&runtime) {
-            return Ok(Arc::clone(image));
+        let known = || self.checked().get(&runtime).filter(|it| it.path.exists()).cloned();
+        if let Some(image) = known() {
+            return Ok(image);
         }
-        let folder = std::path::absolute(&self.folder).map_err(at(&self.folder))?;
-        let beside = |suffix| folder.join(format!("{runtime}{suffix}"));
-        let (published, lock, partial) = (beside(""), beside(".lock"), beside(".partial"));
-
         // Before anything is written, so that asking for a missing runtime leaves no trace.
-        let interpreter = interpreter(runtime)?;
-        fs::create_dir_all(&folder).map_err(at(&folder))?;
-        let _lock = File::create(&lock).and_then(|f| f.lock().map(|()| f)).map_err(at(&lock))?;
+        let interpreter = self.interpreter(runtime)?;
+        let _lock = self.lock(runtime)?;
+        known().map_or_else(|| self.publish(runtime, interpreter), Ok)
+    }
 
-        let stored = Manifest::read(&published).filter(|stored| stored.interpreter == interpreter);
-        let manifest = match stored.filter(|stored| stored.is_current(&published)) {
+    /// Builds `runtime` from the installation in `folder`, now and from now on.
+    pub fn add(&self, runtime: Runtime, folder: &Path) -> Result<Arc<RuntimeImage>, RuntimeError> {
+        let folder = folder.canonicalize().map_err(at(folder))?;
+        let interpreter =
+            runtime.find_in(&folder).ok_or(RuntimeError::NotIn { runtime, folder })?;
+        let _lock = self.lock(runtime)?;
+        let image = self.publish(runtime, Some(interpreter.clone()))?;
+        let link = self.place(runtime, ".from");
+        remove(&link)?;
+        symlink(interpreter, &link).map_err(at(&link))?;
+        Ok(image)
+    }
+
+    /// Deletes the image of `runtime` and forgets where it came from. False if there was neither.
+    pub fn remove(&self, runtime: Runtime) -> Result<bool, RuntimeError> {
+        let places = ["", ".from"].map(|suffix| self.place(runtime, suffix));
+        if places.iter().all(|place| place.symlink_metadata().is_err()) {
+            return Ok(false);
+        }
+        let _lock = self.lock(runtime)?;
+        places.iter().try_for_each(|place| remove(place)).map(|()| true)
+    }
+
+    /// The image that was last built, which may be out of date.
+    pub fn stored(&self, runtime: Runtime) -> Option<RuntimeImage> {
+        Manifest::read(&self.place(runtime, "")).map(|manifest| self.describe(runtime, manifest))
+    }
+
+    /// The host's program that `runtime` is built from, if it needs one.
+    pub fn interpreter(&self, runtime: Runtime) -> Result<Option<PathBuf>, RuntimeError> {
+        if matches!(runtime, Runtime::ProvidedAl2 | Runtime::ProvidedAl2023) {
+            return Ok(None);
+        }
+        let missing = || RuntimeError::Missing { runtime, available: self.available() };
+        self.chosen(runtime).or_else(|| runtime.find()).ok_or_else(missing).map(Some)
+    }
+
+    fn chosen(&self, runtime: Runtime) -> Option<PathBuf> {
+        self.place(runtime, ".from").read_link().ok().filter(|program| program.is_file())
+    }
+
+    /// Brings the stored image up to date. The caller holds the lock.
+    fn publish(
+        &self,
+        runtime: Runtime,
+        interpreter: Option<PathBuf>,
+    ) -> Result<Arc<RuntimeImage>, RuntimeError> {
+        let (published, partial) = (self.place(runtime, ""), self.place(runtime, ".partial"));
+        let stored = Manifest::read(&published);
+        let kept = || stored.as_ref().map(|it| it.certificates.clone());
+        let certificates = self.certificates.clone().or_else(kept).unwrap_or_default();
+        let holds = |it: &Manifest| {
+            (&it.interpreter, &it.certificates) == (&interpreter, &certificates)
+                && it.is_current(&published)
+        };
+        let manifest = match stored.filter(holds) {
             Some(manifest) => manifest,
             None => {
                 remove(&partial)?;
-                let built = build(runtime, interpreter, &partial);
+                let built = Manifest::build(runtime, interpreter, certificates, &partial);
                 let manifest = built.or_else(|error| remove(&partial).and(Err(error)))?;
                 remove(&published)?;
                 fs::rename(&partial, &published).map_err(at(&published))?;
                 manifest
             }
         };
-        let image = RuntimeImage {
-            runtime,
-            path: published.join(manifest.image),
-            client: published.join(CLIENT),
-            interpreter: manifest.interpreter,
-        };
-        Ok(Arc::clone(self.checked().entry(runtime).or_insert(Arc::new(image))))
+        let image = Arc::new(self.describe(runtime, manifest));
+        self.checked().insert(runtime, Arc::clone(&image));
+        Ok(image)
+    }
+
+    fn describe(&self, runtime: Runtime, manifest: Manifest) -> RuntimeImage {
+        let folder = self.place(runtime, "");
+        let (path, interpreter) = (folder.join(manifest.image), manifest.interpreter);
+        RuntimeImage { runtime, path, folder, interpreter }
+    }
+
+    fn place(&self, runtime: Runtime, suffix: &str) -> PathBuf {
+        self.folder.join(format!("{runtime}{suffix}"))
+    }
+
+    fn lock(&self, runtime: Runtime) -> Result<File, RuntimeError> {
+        fs::create_dir_all(&self.folder).map_err(at(&self.folder))?;
+        let path = self.place(runtime, ".lock");
+        File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(at(&path))
     }
 
     fn checked(&self) -> MutexGuard<'_, HashMap<Runtime, Arc<RuntimeImage>>> {
@@ -86,9 +164,9 @@ impl RuntimeStore {
 #[derive(Debug)]
 pub struct RuntimeImage {
     pub(super) runtime: Runtime,
-    pub(super) path: PathBuf,
-    /// The host's copy of `/var/runtime`.
-    pub(super) client: PathBuf,
+    path: PathBuf,
+    /// All that was published with it.
+    pub(super) folder: PathBuf,
     /// The host's copy of the interpreter, if the runtime has one.
     pub(super) interpreter: Option<PathBuf>,
 }
@@ -98,97 +176,21 @@ impl RuntimeImage {
     pub fn path(&self) -> &Path {
         &self.path
     }
-}
 
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    format: u32,
-    /// The hash of what we add to the host's files.
-    recipe: String,
-    /// The image's file name.
-    image: String,
-    interpreter: Option<PathBuf>,
-    inputs: Vec<Input>,
-}
-
-impl Manifest {
-    fn read(folder: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()
-    }
-
-    fn is_current(&self, folder: &Path) -> bool {
-        self.format == FORMAT
-            && self.recipe == recipe()
-            && folder.join(&self.image).is_file()
-            && self.inputs.iter().all(|input| Input::of(&input.path).is_ok_and(|now| now == *input))
+    /// Writes a variant of this image that also holds `additions`, and the shared libraries that
+    /// they need. Folders are merged, and a later file takes the place of an earlier.
+    pub fn write_with(&self, additions: &[Addition], out: impl Write) -> Result<(), RuntimeError> {
+        let gone = || at(&self.folder)(io::ErrorKind::NotFound.into());
+        let mut root = Manifest::read(&self.folder).ok_or_else(gone)?.root;
+        additions.iter().try_for_each(|addition| root.merge(addition))?;
+        root.write(&self.folder, out)
     }
 }
 
-/// A host file, and enough about it to notice an upgrade.
-#[derive(PartialEq, Serialize, Deserialize)]
-struct Input {
-    path: PathBuf,
-    size: u64,
-    mtime: i64,
-}
-
-impl Input {
-    fn of(path: &Path) -> Result<Self, RuntimeError> {
-        let metadata = fs::metadata(path).map_err(at(path))?;
-        Ok(Self { path: path.to_owned(), size: metadata.size(), mtime: metadata.mtime() })
-    }
-}
-
-fn recipe() -> String {
-    blake3::hash((root::recipe() + &python::recipe()).as_bytes()).to_string()
-}
-
-fn interpreter(runtime: Runtime) -> Result<Option<PathBuf>, RuntimeError> {
-    let Runtime::Python(minor) = runtime else { return Ok(None) };
-    let missing = || RuntimeError::Missing { runtime, available: Runtime::available() };
-    python::find(minor).ok_or_else(missing).map(Some)
-}
-
-/// Fills the new `folder` with all that is published.
-fn build(
-    runtime: Runtime,
-    interpreter: Option<PathBuf>,
-    folder: &Path,
-) -> Result<Manifest, RuntimeError> {
-    let (lang, client) = (folder.join("lang"), folder.join(CLIENT));
-    for folder in [&lang, &client] {
-        fs::create_dir_all(folder).map_err(at(folder))?;
-    }
-    let mut root = Root::new();
-    if let (Runtime::Python(minor), Some(interpreter)) = (runtime, &interpreter) {
-        python::install(&mut root, minor, interpreter, &lang, &client)?;
-    }
-    root.add_system()?;
-
-    let unnamed = folder.join("image");
-    let file = File::create(&unnamed).map_err(at(&unnamed))?;
-    root.write(&file)?;
-    file.sync_all()?;
-    remove(&lang)?;
-    let hash = blake3::Hasher::new().update_reader(File::open(&unnamed)?)?.finalize();
-    let image = format!("{}.erofs", &hash.to_hex()[..32]);
-    fs::rename(&unnamed, folder.join(&image))?;
-
-    let manifest = Manifest {
-        format: FORMAT,
-        recipe: recipe(),
-        image,
-        interpreter,
-        inputs: root.inputs.iter().map(|path| Input::of(path)).collect::<Result<_, _>>()?,
-    };
-    // Not synced: a manifest that a crash has torn does not parse, and is rebuilt.
-    fs::write(folder.join(MANIFEST), serde_json::to_vec(&manifest).map_err(io::Error::from)?)?;
-    Ok(manifest)
-}
-
-fn remove(folder: &Path) -> Result<(), RuntimeError> {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(folder)(error)),
+/// Removes a folder, or a link without following it.
+fn remove(path: &Path) -> Result<(), RuntimeError> {
+    match fs::remove_dir_all(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(path)(error)),
         _ => Ok(()),
     }
 }

@@ -1,0 +1,112 @@
+//! Builds a runtime's image, and records what it was made from.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::root::Root;
+use super::{Runtime, RuntimeError, at, python, system, trust};
+
+/// Raise it when the manifest or the image's layout changes. Any other version is rebuilt.
+const FORMAT: u32 = 2;
+const MANIFEST: &str = "manifest.json";
+
+/// The folder that becomes `/var/runtime`.
+pub const CLIENT: &str = "runtime";
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    format: u32,
+    /// The hash of what we add to the host's files.
+    recipe: String,
+    /// The image's file name.
+    pub image: String,
+    pub interpreter: Option<PathBuf>,
+    /// The operator's extra certificates.
+    pub certificates: String,
+    inputs: Vec<Input>,
+    pub root: Root,
+}
+
+impl Manifest {
+    pub fn read(folder: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()
+    }
+
+    pub fn is_current(&self, folder: &Path) -> bool {
+        self.format == FORMAT
+            && self.recipe == recipe()
+            && folder.join(&self.image).is_file()
+            && self.inputs.iter().all(|input| Input::of(&input.path).is_ok_and(|now| now == *input))
+    }
+
+    /// Fills the new `folder` with all that is published.
+    pub fn build(
+        runtime: Runtime,
+        interpreter: Option<PathBuf>,
+        certificates: String,
+        folder: &Path,
+    ) -> Result<Self, RuntimeError> {
+        let (lang, client) = (folder.join("lang"), folder.join(CLIENT));
+        for folder in [&lang, &client] {
+            fs::create_dir_all(folder).map_err(at(folder))?;
+        }
+        let mut root = Root::default();
+        let mut inputs = match (runtime, &interpreter) {
+            (Runtime::Python(minor), Some(python)) => {
+                python::install(&mut root, minor, python, &lang, &client)?
+            }
+            _ => Vec::new(),
+        };
+        system::install(&mut root)?;
+        inputs.extend(trust::install(&mut root, &certificates)?);
+        inputs.extend(root.detach(&folder.canonicalize().map_err(at(folder))?));
+
+        let manifest = Self {
+            format: FORMAT,
+            recipe: recipe(),
+            image: write_image(&root, folder)?,
+            interpreter,
+            certificates,
+            inputs: inputs.iter().map(|path| Input::of(path)).collect::<Result<_, _>>()?,
+            root,
+        };
+        // Not synced: a manifest that a crash has torn does not parse, and is rebuilt.
+        fs::write(folder.join(MANIFEST), serde_json::to_vec(&manifest).map_err(io::Error::from)?)?;
+        Ok(manifest)
+    }
+}
+
+/// Writes the image into `folder` under the hash of its content, and returns that name.
+fn write_image(root: &Root, folder: &Path) -> Result<String, RuntimeError> {
+    let unnamed = folder.join("image");
+    let file = File::create(&unnamed).map_err(at(&unnamed))?;
+    root.write(folder, &file)?;
+    file.sync_all()?;
+    let hash = blake3::Hasher::new().update_reader(File::open(&unnamed)?)?.finalize();
+    let name = format!("{}.erofs", &hash.to_hex()[..32]);
+    fs::rename(&unnamed, folder.join(&name))?;
+    Ok(name)
+}
+
+/// A host file, and enough about it to notice an upgrade.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Input {
+    path: PathBuf,
+    size: u64,
+    mtime: i64,
+}
+
+impl Input {
+    fn of(path: &Path) -> Result<Self, RuntimeError> {
+        let metadata = fs::metadata(path).map_err(at(path))?;
+        Ok(Self { path: path.to_owned(), size: metadata.size(), mtime: metadata.mtime() })
+    }
+}
+
+fn recipe() -> String {
+    blake3::hash([system::recipe(), python::recipe()].concat().as_bytes()).to_string()
+}

@@ -8,7 +8,7 @@ use quickmatch_abi::frame::RUNTIME_API;
 
 use super::manifest::CLIENT;
 use super::python::WRAPPER_PYC;
-use super::{Runtime, RuntimeImage};
+use super::{Runtime, RuntimeImage, java, node, trust};
 use crate::TASK_ROOT;
 
 const RUNTIME_DIR: &str = "/var/runtime";
@@ -76,7 +76,7 @@ pub struct FunctionSpec<'a> {
     pub name: &'a str,
     /// `$LATEST`, or a number.
     pub version: &'a str,
-    /// For Python, `module.function`.
+    /// `module.function`, or for Java `package.Class::method`.
     pub handler: &'a str,
     /// The region that it is told it runs in.
     pub region: &'a str,
@@ -129,6 +129,10 @@ impl RuntimeImage {
                 PYTHON_FLAGS.to_owned(),
                 format!("{RUNTIME_DIR}/{WRAPPER_PYC}"),
             ],
+            Runtime::Node(_) => {
+                vec!["/var/lang/bin/node".into(), format!("{RUNTIME_DIR}/{}", node::WRAPPER)]
+            }
+            Runtime::Java(_) => java::argv(function.memory_mib),
             Runtime::ProvidedAl2 | Runtime::ProvidedAl2023 => {
                 vec![format!("{TASK_ROOT}/bootstrap")]
             }
@@ -136,8 +140,8 @@ impl RuntimeImage {
         Launch { argv, env: pairs(&self.variables(function, &GUEST)) }
     }
 
-    /// The same interpreter, wrapper and client as a host process, with no isolation: a baseline
-    /// for benchmarks. The absolute path `task_root` holds the function's unpacked code, and
+    /// A Python or provided runtime as a host process, with no isolation: a baseline for
+    /// benchmarks. The absolute path `task_root` holds the function's unpacked code, and
     /// `runtime_api` is the `host:port` of a Runtime API.
     pub fn native(&self, function: &FunctionSpec, task_root: &Path, runtime_api: &str) -> Command {
         let client = self.folder.join(CLIENT);
@@ -190,8 +194,11 @@ impl RuntimeImage {
             ("PATH", SEARCH_PATH),
             ("TZ", ":UTC"),
         ]);
-        if let Runtime::Python(_) = self.runtime {
-            env.insert("PYTHONPATH".into(), place.runtime_dir.into());
+        match self.runtime {
+            Runtime::Python(_) => env.extend(owned([("PYTHONPATH", place.runtime_dir)])),
+            // Node.js trusts only the authorities that it was built with, unless it is told.
+            Runtime::Node(_) => env.extend(owned([("NODE_EXTRA_CA_CERTS", trust::BUNDLE)])),
+            _ => {}
         }
         env
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::root::Root;
-use super::{Runtime, RuntimeError, at, python, system, trust};
+use super::{Runtime, RuntimeError, at, java, node, python, system, trust};
 
 /// Raise it when the manifest or the image's layout changes. Any other version is rebuilt.
 const FORMAT: u32 = 2;
@@ -54,15 +54,19 @@ impl Manifest {
         for folder in [&lang, &client] {
             fs::create_dir_all(folder).map_err(at(folder))?;
         }
-        let mut root = Root::default();
-        let mut inputs = match (runtime, &interpreter) {
+        let (mut root, mut inputs) = (Root::default(), Vec::from_iter(trust::host_bundle()));
+        let host_bundle = inputs.first().map(|bundle| trust::read(bundle)).transpose()?;
+        let bundle = host_bundle.unwrap_or_default() + &certificates;
+        match (runtime, &interpreter) {
             (Runtime::Python(minor), Some(python)) => {
-                python::install(&mut root, minor, python, &lang, &client)?
+                inputs.extend(python::install(&mut root, minor, python, &lang, &client)?);
             }
-            _ => Vec::new(),
-        };
+            (Runtime::Node(_), Some(node)) => node::install(&mut root, node, &client)?,
+            (Runtime::Java(_), Some(java)) => java::install(&mut root, java, &bundle, &client)?,
+            _ => {}
+        }
         system::install(&mut root)?;
-        inputs.extend(trust::install(&mut root, &certificates)?);
+        trust::install(&mut root, &bundle);
         inputs.extend(root.detach(&folder.canonicalize().map_err(at(folder))?));
 
         let manifest = Self {
@@ -108,5 +112,8 @@ impl Input {
 }
 
 fn recipe() -> String {
-    blake3::hash([system::recipe(), python::recipe()].concat().as_bytes()).to_string()
+    blake3::hash(
+        [system::recipe(), python::recipe(), node::recipe(), java::recipe()].concat().as_bytes(),
+    )
+    .to_string()
 }

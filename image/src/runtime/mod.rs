@@ -1,7 +1,9 @@
 //! Lambda's runtimes, as images built from what the host has installed.
 
+mod java;
 mod launch;
 mod manifest;
+mod node;
 mod python;
 mod root;
 mod store;
@@ -9,7 +11,7 @@ mod system;
 mod trust;
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::str::FromStr;
 use std::{fmt, io};
 
@@ -25,6 +27,10 @@ pub use store::{RuntimeImage, RuntimeStore};
 pub enum Runtime {
     /// `python3.N`, with this minor version.
     Python(u8),
+    /// `nodejsN.x`, with this major version.
+    Node(u8),
+    /// `javaN`.
+    Java(u8),
     /// `provided.al2`: the function's own `bootstrap`.
     ProvidedAl2,
     /// `provided.al2023`: the function's own `bootstrap`.
@@ -36,17 +42,24 @@ impl Runtime {
     /// others from the newest. It runs each interpreter, so it takes a moment.
     pub fn available() -> Vec<Self> {
         let pythons = python::installed().into_iter().map(Self::Python);
-        pythons.chain([Self::ProvidedAl2023, Self::ProvidedAl2]).collect()
+        let others = Self::all().filter(|it| !matches!(it, Self::Python(_)) && it.find().is_some());
+        pythons.chain(others).chain([Self::ProvidedAl2023, Self::ProvidedAl2]).collect()
     }
 
     fn all() -> impl Iterator<Item = Self> {
-        python::MINORS.map(Self::Python).chain([Self::ProvidedAl2, Self::ProvidedAl2023])
+        python::MINORS
+            .map(Self::Python)
+            .chain(node::MAJORS.map(Self::Node))
+            .chain(java::VERSIONS.map(Self::Java))
+            .chain([Self::ProvidedAl2, Self::ProvidedAl2023])
     }
 
     /// The host's best interpreter for this runtime.
     fn find(self) -> Option<PathBuf> {
         match self {
             Self::Python(minor) => python::find(minor),
+            Self::Node(major) => node::find(major),
+            Self::Java(version) => java::find(version),
             Self::ProvidedAl2 | Self::ProvidedAl2023 => None,
         }
     }
@@ -55,6 +68,8 @@ impl Runtime {
     fn find_in(self, folder: &Path) -> Option<PathBuf> {
         [folder.join("bin"), folder.into()].iter().find_map(|folder| match self {
             Self::Python(minor) => python::probe(minor, folder),
+            Self::Node(major) => node::probe(major, folder),
+            Self::Java(version) => java::probe(version, folder),
             Self::ProvidedAl2 | Self::ProvidedAl2023 => None,
         })
     }
@@ -64,6 +79,8 @@ impl fmt::Display for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Python(minor) => write!(f, "python3.{minor}"),
+            Self::Node(major) => write!(f, "nodejs{major}.x"),
+            Self::Java(version) => write!(f, "java{version}"),
             Self::ProvidedAl2 => f.write_str("provided.al2"),
             Self::ProvidedAl2023 => f.write_str("provided.al2023"),
         }
@@ -98,7 +115,7 @@ impl From<Runtime> for String {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "The runtime {name:?} is not supported: use python3.{oldest} to python3.{newest}, \
-     provided.al2023 or provided.al2",
+     nodejs20.x, java17, provided.al2023 or provided.al2",
     name = .0,
     oldest = python::MINORS.start(),
     newest = python::MINORS.end()
@@ -142,11 +159,17 @@ fn run(task: &'static str, command: &mut Command) -> Result<String, RuntimeError
         Ok(output) if output.status.success() => {
             return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
         }
-        Ok(output) => match String::from_utf8_lossy(&output.stderr).trim().lines().next_back() {
-            Some(last_line) => last_line.to_owned(),
-            None => output.status.to_string(),
-        },
+        Ok(output) => complaint(&output).unwrap_or_else(|| output.status.to_string()),
         Err(error) => format!("{}: {error}", command.get_program().display()),
     };
     Err(RuntimeError::Tool { task, cause })
+}
+
+/// The line in which a failed program most likely says why.
+fn complaint(output: &Output) -> Option<String> {
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    // Maven and npm end with advice. Their causes come first.
+    let maven = stdout.lines().find(|line| line.starts_with("[ERROR]"));
+    let npm = stderr.lines().find(|it| it.starts_with("npm error") && !it.contains(" code "));
+    maven.or(npm).or(stderr.trim().lines().next_back()).map(str::to_owned)
 }

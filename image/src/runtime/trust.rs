@@ -43,11 +43,12 @@ pub fn read(file: &Path) -> Result<String, RuntimeError> {
     }
 }
 
-/// Adds the host's bundle followed by `extra`, and returns the bundle's path if it has one.
-pub fn install(root: &mut Root, extra: &str) -> Result<Option<PathBuf>, RuntimeError> {
-    let host = [BUNDLE].into_iter().chain(ALIASES).map(PathBuf::from).find(|it| it.is_file());
-    let bundle = host.as_deref().map(read).transpose()?.unwrap_or_default();
-    root.add_text(&BUNDLE[1..], bundle + extra);
+/// The host's own bundle.
+pub fn host_bundle() -> Option<PathBuf> {
+    [BUNDLE].into_iter().chain(ALIASES).map(PathBuf::from).find(|it| it.is_file())
+}
+
+pub fn install(root: &mut Root, bundle: &str) {
+    root.add_text(&BUNDLE[1..], bundle);
     ALIASES.iter().for_each(|alias| root.add_symlink(&alias[1..], BUNDLE));
-    Ok(host)
 }

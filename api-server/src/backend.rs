@@ -40,6 +40,28 @@ pub struct Spec {
     pub memory_mib: u32,
     /// Whether instances are rewound after every invocation.
     pub fresh: bool,
+    /// Whether instances may be clones.
+    pub cloning: Cloning,
+}
+
+impl Spec {
+    /// Tells the runtime that no snapshot will be taken, so that it runs no hooks for one.
+    pub(crate) fn set_on_demand(&mut self) {
+        const NAME: &str = "AWS_LAMBDA_INITIALIZATION_TYPE=";
+        self.env.retain(|pair| !pair.starts_with(NAME));
+        self.env.push([NAME, "on-demand"].concat());
+    }
+}
+
+/// When a function's instances are clones of one initialisation, and do not each run their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cloning {
+    /// Unless initialisation leaves a TCP connection open.
+    UnlessConnected,
+    /// Even then. Each clone finds the connection reset.
+    Always,
+    /// Not at all.
+    Never,
 }
 
 /// One request to an instance.
@@ -115,16 +137,27 @@ pub trait Backend: Send + Sync {
 /// An initialised function. Dropping it frees what its instances no longer need.
 #[async_trait]
 pub trait Template: Send + Sync {
-    /// Starts an instance, which may be invoked at once.
+    /// Starts an instance, which may be initialised and invoked at once.
     async fn start(self: Arc<Self>) -> io::Result<Box<dyn Instance>>;
 
     /// Named counts for `GET /v1/functions/{name}/template`, such as `("shared_pages", 812)`.
     fn figures(&self) -> Vec<(&'static str, u64)>;
+
+    /// What the function's owner should know about how it starts.
+    fn warning(&self) -> Option<String> {
+        None
+    }
 }
 
 /// One running copy of a template. Dropping it ends it, without blocking.
 #[async_trait]
 pub trait Instance: Send {
+    /// Runs the function's initialisation in a new instance, adding what it prints to `log`. A
+    /// clone has none left to run.
+    async fn initialise(&mut self, _log: &mut Log) -> Result<(), PrepareError> {
+        Ok(())
+    }
+
     /// Thaws the instance if need be, and runs `invocation`, adding what it prints to `log`.
     async fn invoke(&mut self, invocation: &Invocation<'_>, log: &mut Log) -> Result<Reply, Ended>;
 

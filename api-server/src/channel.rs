@@ -3,19 +3,29 @@
 //! The guest is hostile. A frame is bounded by [`frame::MAX_FRAME`], output by [`Log`], and time
 //! by the caller, who may drop any future here. A frame out of turn ends the conversation.
 
+mod outbox;
 mod refresh;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Ordering;
+use std::future::poll_fn;
 use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Waker};
 
 use bytes::{Buf, Bytes, BytesMut};
-use quickmatch_abi::frame::{self, Boot, Invoke, Outcome, ToGuest, ToHost};
+use quickmatch_abi::flow::{Flow, Transport};
+use quickmatch_abi::frame::{self, Boot, ExitCause, Invoke, Outcome, Stream, ToGuest, ToHost};
+use quickmatch_gateway::{Gateway, Held, Policy};
 use quickmatch_image::MOUNTS;
-use rustix::net::{RecvFlags, SendFlags};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::UnixStream;
 
+use self::outbox::Outbox;
 pub use self::refresh::{refresh, tsc_khz};
 use crate::backend::{Ended, Invocation, Log, PrepareError, Reply, Spec};
 
@@ -28,7 +38,8 @@ pub struct Channel {
     stream: UnixStream,
     /// Bytes that have been read and not yet decoded.
     inbox: BytesMut,
-    written: u64,
+    outbox: Outbox,
+    gateway: Gateway,
 }
 
 /// A frame that moves the conversation on.
@@ -40,7 +51,18 @@ enum Turn {
 impl Channel {
     /// Talks over `stream`, whose next byte in each direction starts a frame.
     pub fn new(stream: UnixStream) -> Self {
-        Self { stream, inbox: BytesMut::new(), written: 0 }
+        Self {
+            stream,
+            inbox: BytesMut::new(),
+            outbox: Outbox::default(),
+            gateway: Gateway::default(),
+        }
+    }
+
+    /// Lets the guest connect wherever `policy` allows, until the channel is dropped. Otherwise
+    /// it has no network.
+    pub fn with_network(self, policy: Arc<Policy>) -> Self {
+        Self { gateway: Gateway::new(policy), ..self }
     }
 
     /// A channel, and the blocking socket to hand to its VMM.
@@ -62,13 +84,51 @@ impl Channel {
             is_function: true,
             trace: false,
         };
-        self.send(&ToGuest::Boot(boot)).await?;
+        self.outbox.push(&ToGuest::Boot(boot))?;
         match self.next_turn(log).await? {
-            Turn::Ready => Ok(()),
+            Turn::Ready => {
+                // A snapshot may follow, and must not hold half of a frame.
+                poll_fn(|cx| self.outbox.poll_flush(cx, &self.stream)).await;
+                Ok(())
+            }
             Turn::Reply(Reply { outcome: Outcome::InitError, body, .. }) => {
                 Err(PrepareError::Init(body))
             }
             Turn::Reply(_) => Err(violation("the guest replied before it was invoked").into()),
+        }
+    }
+
+    /// Has a new guest run a program that is not a function, to its end. `input` is its standard
+    /// input. `output` gets what it prints as that arrives, and ends the run if it fails.
+    pub async fn run(
+        &mut self,
+        boot: Boot<'_>,
+        input: impl AsyncRead + Send + Unpin + 'static,
+        output: impl FnMut(Stream, &[u8]) -> io::Result<()>,
+    ) -> Result<ExitCause, Ended> {
+        self.outbox.push(&ToGuest::Boot(boot)).map_err(Ended::Undelivered)?;
+        self.gateway.feed(input).map_err(Ended::Undelivered)?;
+        match self.converse(output).await {
+            Err(Ended::Exit { cause, .. }) => Ok(cause),
+            Err(ended) => Err(ended),
+            Ok(_) => Err(violation("the guest acted as a function")),
+        }
+    }
+
+    /// The flows that the guest has open.
+    pub fn held(&self) -> Vec<Held> {
+        self.gateway.held().collect()
+    }
+
+    /// Tells a restored guest, ahead of its invocation, that its template's `flows` are gone.
+    pub fn sever(&mut self, flows: &[Held]) {
+        for flow in flows {
+            let errno = match flow.transport {
+                Transport::Tcp => Errno::CONNRESET.raw_os_error() as u16,
+                // The socket stays usable: its next datagram opens a new flow.
+                Transport::Udp => 0,
+            };
+            self.outbox.push_flow(flow.id, Flow::Close(errno));
         }
     }
 
@@ -88,15 +148,23 @@ impl Channel {
             last: invocation.last,
             payload: invocation.payload,
         };
-        self.send(&ToGuest::Invoke(invoke)).await.map_err(Ended::Undelivered)?;
-        match self.next_turn(log).await {
+        // The handler must not trust a connection that its peer closed while the guest was idle.
+        self.gather_news(&mut Context::from_waker(Waker::noop()));
+        let end = self.outbox.push(&ToGuest::Invoke(invoke)).map_err(Ended::Undelivered)?;
+        let turn = self.next_turn(log).await;
+        match turn {
+            Ok(_) if self.written() < end => Err(violation("the guest replied before it had read")),
             Ok(Turn::Reply(reply)) => Ok(reply),
             Ok(Turn::Ready) => Err(violation("the guest asked for work without replying")),
             // Linux resets a Unix stream only if its peer closes with bytes unread. So a VMM that
-            // was already dying when we wrote is told apart from one that ran the handler.
-            Err(Ended::Lost(error)) if error.kind() == io::ErrorKind::ConnectionReset => {
-                Err(Ended::Undelivered(error))
-            }
+            // was already dying when we wrote is told apart from one that ran the handler, as
+            // long as the request was the last thing written.
+            Err(Ended::Lost(error)) => Err(match (error.kind(), self.written().cmp(&end)) {
+                (io::ErrorKind::ConnectionReset, Ordering::Less | Ordering::Equal)
+                | (io::ErrorKind::UnexpectedEof, Ordering::Less) => Ended::Undelivered(error),
+                _ => Ended::Lost(error),
+            }),
+            Err(ended) if self.written() < end => Err(Ended::Undelivered(io::Error::other(ended))),
             Err(ended) => Err(ended),
         }
     }
@@ -113,47 +181,48 @@ impl Channel {
     pub fn is_open(&self) -> bool {
         let peeked =
             rustix::net::recv(&self.stream, &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT);
-        matches!(peeked, Err(rustix::io::Errno::AGAIN))
+        matches!(peeked, Err(Errno::AGAIN))
     }
 
     /// How many bytes have been sent to the guest.
     pub fn written(&self) -> u64 {
-        self.written
+        self.outbox.written()
     }
 
-    async fn send(&mut self, message: &ToGuest<'_>) -> io::Result<()> {
-        let mut bytes = Vec::new();
-        frame::encode(message, &mut bytes).map_err(io::Error::other)?;
-        // Tokio would wait a turn of its reactor to learn that a new socket has room.
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let sent = match rustix::net::send(&self.stream, &bytes, flags) {
-            Err(rustix::io::Errno::AGAIN) => 0,
-            sent => sent?,
-        };
-        self.stream.write_all(&bytes[sent..]).await?;
-        self.written += bytes.len() as u64;
-        Ok(())
-    }
-
-    /// Reads up to the next frame that is not output.
+    /// Reads up to the next frame that is neither output nor news of a flow.
     async fn next_turn(&mut self, log: &mut Log) -> Result<Turn, Ended> {
+        self.converse(|_, output| {
+            log.push(output);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn converse(
+        &mut self,
+        mut output: impl FnMut(Stream, &[u8]) -> io::Result<()>,
+    ) -> Result<Turn, Ended> {
         loop {
             let Some((message, size)) = frame::decode(&self.inbox).map_err(violation)? else {
                 self.fill().await?;
                 continue;
             };
-            let turn = match message {
-                ToHost::Output(_, output) => {
-                    log.push(output);
-                    None
+            let mut turn = None;
+            match message {
+                ToHost::Output(stream, bytes) => output(stream, bytes).map_err(Ended::Lost)?,
+                ToHost::Flow(id, flow) => {
+                    if let Some(denial) = self.gateway.receive(id, flow).map_err(violation)? {
+                        let line = format!("quickmatch: {denial}\n");
+                        output(Stream::Kernel, line.as_bytes()).map_err(Ended::Lost)?;
+                    }
                 }
-                ToHost::Ready => Some(Turn::Ready),
+                ToHost::Ready => turn = Some(Turn::Ready),
                 ToHost::Reply { outcome, peak_mib, body } => {
                     let body = Bytes::copy_from_slice(body);
-                    Some(Turn::Reply(Reply { outcome, body, peak_mib }))
+                    turn = Some(Turn::Reply(Reply { outcome, body, peak_mib }));
                 }
                 ToHost::Exit { cause, peak_mib } => return Err(Ended::Exit { cause, peak_mib }),
-            };
+            }
             self.inbox.advance(size);
             if size > READ_SIZE {
                 // An idle instance must not hold on to the room that one large frame took.
@@ -165,13 +234,29 @@ impl Channel {
         }
     }
 
+    /// Reads some more, and meanwhile writes. A guest may be unable to read until it has written.
     async fn fill(&mut self) -> Result<(), Ended> {
         let frame_size = frame::size(&self.inbox).map_err(violation)?.unwrap_or(0);
         self.inbox.reserve(frame_size.saturating_sub(self.inbox.len()) + READ_SIZE);
-        match self.stream.read_buf(&mut self.inbox).await.map_err(Ended::Lost)? {
+        let read = poll_fn(|cx| {
+            while self.outbox.poll_flush(cx, &self.stream).is_ready() && self.gather_news(cx) {}
+            pin!(self.stream.read_buf(&mut self.inbox)).poll(cx)
+        });
+        match read.await.map_err(Ended::Lost)? {
             0 => Err(Ended::Lost(io::Error::new(io::ErrorKind::UnexpectedEof, "its VMM ended"))),
             _ => Ok(()),
         }
+    }
+
+    /// Moves what the gateway has for the guest into the outbox, and says whether there was any.
+    fn gather_news(&mut self, cx: &mut Context) -> bool {
+        let (outbox, mut any) = (&mut self.outbox, false);
+        while outbox.has_room()
+            && self.gateway.poll_news(cx, |id, flow| outbox.push_flow(id, flow)).is_ready()
+        {
+            any = true;
+        }
+        any
     }
 }
 

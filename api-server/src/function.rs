@@ -15,6 +15,7 @@ use uuid::Uuid;
 pub use self::name::Target;
 pub use self::request::CreateRequest;
 use crate::account::REGION;
+use crate::backend::Cloning;
 use crate::versioned::Versioned;
 
 /// The version that is not published, and so far the only one.
@@ -25,6 +26,9 @@ pub const KEY_PREFIX: &str = "functions/";
 
 /// The tag that, with the value `fresh`, has instances rewound after every request.
 const ISOLATION_TAG: &str = "quickmatch:isolation";
+
+/// The tag that, with the value `off`, has each instance run the initialisation itself.
+const SNAPSHOT_TAG: &str = "quickmatch:snapshot";
 
 /// One revision of one version of a function. A change makes a new one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +55,9 @@ pub struct Settings {
     pub memory_mib: u32,
     pub variables: BTreeMap<String, String>,
     pub tags: BTreeMap<String, String>,
+    /// Whether the owner has said that the function copes with being cloned.
+    #[serde(default)]
+    pub snap_start: bool,
 }
 
 impl Versioned for Function {
@@ -92,6 +99,15 @@ impl Function {
     /// Whether nothing that one request does may reach the next.
     pub fn is_fresh(&self) -> bool {
         self.settings.tags.get(ISOLATION_TAG).is_some_and(|value| value == "fresh")
+    }
+
+    /// When its instances may be clones.
+    pub fn cloning(&self) -> Cloning {
+        match self.settings.tags.get(SNAPSHOT_TAG) {
+            Some(value) if value == "off" => Cloning::Never,
+            _ if self.settings.snap_start => Cloning::Always,
+            _ => Cloning::UnlessConnected,
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::error::ApiError;
 use crate::failure::Failure;
 use crate::function::Function;
 use crate::instances::{Instances, Lease, Start};
-use crate::preparer::{InitFailure, Preparer, Unprepared};
+use crate::preparer::{InitFailure, Preparer, Unprepared, initialise};
 
 /// How many instances a request is offered to, when each dies before taking it.
 const DELIVERIES: u32 = 4;
@@ -51,14 +51,20 @@ pub async fn invoke(
     let arrived = Instant::now();
     let template = match deployment.template(preparer).await {
         Ok(template) => template,
-        Err(Unprepared::Init(failure)) => return Ok(failure.into()),
-        Err(Unprepared::Host(error)) => return Err(error),
+        Err(unprepared) => return report(unprepared),
     };
     let mut deliveries = 0;
     loop {
-        let lease = instances.lease(deployment, &template).await?;
+        let mut lease = instances.lease(deployment, &template).await?;
+        let mut output = Log::default();
+        if lease.start == Start::Cold
+            && let Err(unprepared) =
+                initialise(&deployment.function, &mut *lease.instance, &mut output).await
+        {
+            return report(unprepared);
+        }
         deliveries += 1;
-        match run(lease, &deployment.function, call, arrived).await {
+        match run(lease, &deployment.function, call, arrived, output).await {
             Ok(completion) => return Ok(completion),
             Err(error) if deliveries == DELIVERIES => {
                 return Err(ApiError::host("hand the request to an instance", error));
@@ -68,12 +74,20 @@ pub async fn invoke(
     }
 }
 
+fn report(unprepared: Unprepared) -> Result<Completion, ApiError> {
+    match unprepared {
+        Unprepared::Init(failure) => Ok(failure.into()),
+        Unprepared::Host(error) => Err(error),
+    }
+}
+
 /// Fails only if the instance never had the request.
 async fn run(
     mut lease: Lease,
     function: &Function,
     call: &Call<'_>,
     arrived: Instant,
+    mut output: Log,
 ) -> std::io::Result<Completion> {
     let (began, limit, start) = (Instant::now(), function.timeout(), lease.start);
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -86,7 +100,6 @@ async fn run(
         last: function.is_fresh(),
         payload: call.payload,
     };
-    let mut output = Log::default();
     let answer = timeout_at(began + limit, lease.instance.invoke(&invocation, &mut output)).await;
     let duration = began.elapsed();
     let (result, peak_mib) = match answer {

@@ -1,8 +1,10 @@
 //! The backend that runs functions in microVMs.
 //!
 //! A function is booted once, and its memory interned into a pool: a [`VmTemplate`]. To start a
-//! [`MicroVm`], one message gives that template to a [`Sandbox`] that was made beforehand.
+//! [`MicroVm`], one message gives that template to a [`Sandbox`] that was made beforehand. A
+//! function that cannot be cloned is booted for each instance instead.
 
+mod booted;
 mod instance;
 mod memory;
 mod sandbox;
@@ -12,20 +14,23 @@ mod template;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use quickmatch_abi::flow::Transport;
+use quickmatch_gateway::Egress;
 use quickmatch_mmtemplate::{Pool, Pools, Stored};
 use quickmatch_protocol::blob;
 
+use self::booted::{BootedVm, Recipe, Uncloned};
 pub use self::instance::MicroVm;
 use self::memory::PooledMemory;
 pub use self::sandbox::{Sandbox, Snapshot};
 use self::stock::Stock;
 pub use self::template::VmTemplate;
-use crate::backend::{Backend, Log, PrepareError, Spec, Template, async_trait};
+use crate::backend::{Backend, Cloning, Instance, Log, PrepareError, Spec, Template, async_trait};
 
 /// The most mappings that a code image takes. Its pages are mostly all new, or all known.
 const IMAGE_MAPPINGS: usize = 4;
@@ -49,7 +54,8 @@ impl Default for Tuning {
 
 /// Runs each instance in a VM of its own.
 pub struct MicroVms {
-    kernel: OwnedFd,
+    kernel: Arc<OwnedFd>,
+    egress: Egress,
     tuning: Tuning,
     stock: Arc<Stock>,
     pools: Pools,
@@ -66,7 +72,8 @@ impl MicroVms {
     /// The same, with other trade-offs.
     pub fn tuned(vmm: &Path, kernel: &[u8], tuning: Tuning) -> io::Result<Self> {
         Ok(Self {
-            kernel: blob::seal("quickmatch-kernel", kernel)?,
+            kernel: blob::seal("quickmatch-kernel", kernel)?.into(),
+            egress: Egress::default(),
             tuning,
             stock: Stock::new(vmm, tuning),
             pools: Pools::default(),
@@ -74,20 +81,40 @@ impl MicroVms {
         })
     }
 
+    /// Lets functions reach what `egress` opens, as well as what is open by default.
+    pub fn with_egress(self, egress: Egress) -> Self {
+        Self { egress, ..self }
+    }
+
     /// Boots a function, and keeps it as it is when it first asks for work.
     pub async fn build(&self, spec: &Spec, log: &mut Log) -> Result<VmTemplate, PrepareError> {
+        let recipe = self.recipe(spec).await?;
+        let mut vm = recipe.power_on(spec.clone()).await?;
+        vm.initialise(log).await?;
+        Ok(self.capture(recipe, vm).await?)
+    }
+
+    async fn recipe(&self, spec: &Spec) -> io::Result<Recipe> {
         let pool = self.pools.domain(&spec.domain);
         let runtime = self.runtime(spec.runtime_image.clone()).await?;
         let code = intern(&pool, File::open(&spec.code_image)?, IMAGE_MAPPINGS).await?;
-        let images = PooledMemory::new([runtime.clone(), code.clone()])?;
+        Ok(Recipe {
+            vmm: self.stock.vmm().into(),
+            kernel: self.kernel.clone(),
+            images: PooledMemory::new([runtime, code])?,
+            policy: self.egress.policy(Some(&spec.name)),
+        })
+    }
 
-        // A boot is long, so it leaves the ready sandboxes to the starts that need them.
-        let sandbox = Sandbox::spawn(self.stock.vmm()).await?;
-        let snapshot = sandbox.boot(self.kernel.as_fd(), images.lend(), spec, log).await?;
-        let ram = intern(&pool, snapshot.ram, self.tuning.ram_mappings).await?;
-
+    async fn capture(&self, recipe: Recipe, vm: BootedVm) -> io::Result<VmTemplate> {
+        let BootedVm { sandbox, channel, spec, .. } = vm;
+        let Snapshot { state, ram } = sandbox.snapshot().await?;
+        let held = channel.held();
+        drop(channel);
+        let ram = intern(&self.pools.domain(&spec.domain), ram, self.tuning.ram_mappings).await?;
+        let [runtime, code] = recipe.images.regions.clone();
         let memory = PooledMemory::new([ram, runtime, code])?;
-        Ok(VmTemplate::new(memory, snapshot.state, spec.fresh, self.stock.clone()))
+        Ok(VmTemplate::new(memory, state, spec.fresh, recipe.policy, held, self.stock.clone()))
     }
 
     async fn runtime(&self, path: PathBuf) -> io::Result<Arc<Stored>> {
@@ -113,7 +140,17 @@ impl MicroVms {
 #[async_trait]
 impl Backend for MicroVms {
     async fn prepare(&self, spec: &Spec, log: &mut Log) -> Result<Arc<dyn Template>, PrepareError> {
-        Ok(Arc::new(self.build(spec, log).await?))
+        let recipe = self.recipe(spec).await?;
+        let mut vm = recipe.power_on(spec.clone()).await?;
+        vm.initialise(log).await?;
+        let connection = vm.channel.held().into_iter().find(|it| it.transport == Transport::Tcp);
+        Ok(match (spec.cloning, connection) {
+            (Cloning::Never, _) => Arc::new(Uncloned::new(recipe, spec, None)),
+            (Cloning::UnlessConnected, Some(connection)) => {
+                Arc::new(Uncloned::new(recipe, spec, Some(connection.peer)))
+            }
+            _ => Arc::new(self.capture(recipe, vm).await?),
+        })
     }
 }
 

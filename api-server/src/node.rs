@@ -36,6 +36,7 @@ impl Node {
     pub async fn open(
         data: &DataDir,
         instances: Instances,
+        runtimes: RuntimeStore,
         backend: Arc<dyn Backend>,
     ) -> io::Result<Self> {
         let account = data.account()?;
@@ -46,7 +47,6 @@ impl Node {
         let deployments = catalog.list(&account.id, None, usize::MAX);
         code.sweep(&account.id, deployments.iter().map(|it| &it.function))?;
         tokio::spawn(instances.clone().age());
-        let runtimes = RuntimeStore::new(data.join("runtimes"));
         let preparer = Preparer::new(backend, code, runtimes, account.hash_seed);
         let unpacking = Semaphore::new(UNPACKING_AT_ONCE);
         Ok(Self { account, catalog, instances, preparer, unpacking })

@@ -1,5 +1,6 @@
 //! From a function's code to its template.
 
+use std::mem::take;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,10 +10,11 @@ use quickmatch_image::{FunctionSpec, Runtime, RuntimeError, RuntimeStore, TASK_R
 use tempfile::TempPath;
 use tokio::sync::Semaphore;
 use tokio::task::{block_in_place, spawn_blocking};
+use tokio::time::error::Elapsed;
 use tokio::time::{Instant, timeout};
 
 use crate::account::REGION;
-use crate::backend::{Backend, Log, PrepareError, Spec, Template};
+use crate::backend::{Backend, Cloning, Instance, Log, PrepareError, Spec, Template};
 use crate::code::CodeStore;
 use crate::error::{ApiError, Kind};
 use crate::failure::Failure;
@@ -73,7 +75,7 @@ impl Preparer {
     pub fn find_runtime(&self, wanted: impl Fn(&Runtime) -> bool) -> Result<Runtime, Vec<Runtime>> {
         let mut installed = self.installed.lock();
         if !installed.iter().any(&wanted) {
-            *installed = Runtime::available();
+            *installed = self.runtimes.available();
         }
         installed.iter().copied().find(wanted).ok_or_else(|| installed.clone())
     }
@@ -103,23 +105,14 @@ impl Preparer {
     ) -> Result<Arc<dyn Template>, Unprepared> {
         let _turn = self.turns.acquire().await;
         let spec = self.spec(function, code_image).await?;
-        let limit = INIT_ALLOWANCE + function.timeout();
         let (mut log, began) = (Log::default(), Instant::now());
-        let failure = match timeout(limit, self.backend.prepare(&spec, &mut log)).await {
-            Ok(Ok(template)) => {
-                tracing::info!("{}: template ready in {:.0?}", function.name, began.elapsed());
-                return Ok(template);
-            }
-            Ok(Err(PrepareError::Host(error))) => {
-                let doing = format!("make a template of {}", function.name);
-                return Err(ApiError::host(&doing, error).into());
-            }
-            Ok(Err(PrepareError::Init(body))) => Failure::Raised(body),
-            Ok(Err(PrepareError::Ended(ended))) => Failure::of(&ended, &function.name, &mut log),
-            Err(_) => Failure::Timeout(limit),
-        };
-        tracing::warn!("{}: initialisation failed", function.name);
-        Err(Unprepared::Init(InitFailure { failure, log, duration: began.elapsed() }))
+        let outcome = timeout(init_limit(function), self.backend.prepare(&spec, &mut log)).await;
+        let template = judge_init(function, outcome, &mut log, began)?;
+        tracing::info!("{}: template ready in {:.0?}", function.name, began.elapsed());
+        if let Some(warning) = template.warning() {
+            tracing::warn!("{}: {warning}", function.name);
+        }
+        Ok(template)
     }
 
     async fn spec(&self, function: &Function, code_image: &Path) -> Result<Spec, ApiError> {
@@ -142,7 +135,7 @@ impl Preparer {
             memory_mib: settings.memory_mib,
             variables: &variables,
         });
-        Ok(Spec {
+        let mut spec = Spec {
             domain: domain.clone(),
             name: name.clone(),
             version: version.clone(),
@@ -153,6 +146,46 @@ impl Preparer {
             cwd: TASK_ROOT.into(),
             memory_mib: settings.memory_mib,
             fresh: function.is_fresh(),
-        })
+            cloning: function.cloning(),
+        };
+        if spec.cloning == Cloning::Never {
+            spec.set_on_demand();
+        }
+        Ok(spec)
     }
+}
+
+/// Has a new instance run whatever initialisation its template has not, within the time limit.
+pub async fn initialise(
+    function: &Function,
+    instance: &mut dyn Instance,
+    log: &mut Log,
+) -> Result<(), Unprepared> {
+    let began = Instant::now();
+    let outcome = timeout(init_limit(function), instance.initialise(log)).await;
+    judge_init(function, outcome, log, began)
+}
+
+fn init_limit(function: &Function) -> Duration {
+    INIT_ALLOWANCE + function.timeout()
+}
+
+fn judge_init<T>(
+    function: &Function,
+    outcome: Result<Result<T, PrepareError>, Elapsed>,
+    log: &mut Log,
+    began: Instant,
+) -> Result<T, Unprepared> {
+    let failure = match outcome {
+        Ok(Ok(initialised)) => return Ok(initialised),
+        Ok(Err(PrepareError::Host(error))) => {
+            let doing = format!("make a template of {}", function.name);
+            return Err(ApiError::host(&doing, error).into());
+        }
+        Ok(Err(PrepareError::Init(body))) => Failure::Raised(body),
+        Ok(Err(PrepareError::Ended(ended))) => Failure::of(&ended, &function.name, log),
+        Err(_) => Failure::Timeout(init_limit(function)),
+    };
+    tracing::warn!("{}: initialisation failed", function.name);
+    Err(Unprepared::Init(InitFailure { failure, log: take(log), duration: began.elapsed() }))
 }

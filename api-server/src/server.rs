@@ -11,6 +11,7 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use quickmatch_image::RuntimeStore;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
@@ -48,6 +49,8 @@ pub struct Config {
     pub keep_alive: Duration,
     /// The most instances at once, of all functions together.
     pub max_instances: usize,
+    /// PEM files of the authorities that functions trust, beside the usual ones.
+    pub ca_certificates: Vec<PathBuf>,
 }
 
 impl Config {
@@ -65,6 +68,7 @@ impl Config {
             data_dir: data_dir.into(),
             keep_alive: Self::KEEP_ALIVE,
             max_instances: Self::MAX_INSTANCES,
+            ca_certificates: Vec::new(),
         }
     }
 }
@@ -87,9 +91,11 @@ impl Server {
         config: Config,
         backend: impl FnOnce() -> io::Result<Arc<dyn Backend>>,
     ) -> io::Result<Self> {
-        let Config { listen, data_dir, keep_alive, max_instances } = config;
+        let Config { listen, data_dir, keep_alive, max_instances, ca_certificates } = config;
         let in_data_dir = || context(format!("cannot use {}", data_dir.display()));
         let mut data = DataDir::lock(&data_dir).map_err(in_data_dir())?;
+        let runtimes = RuntimeStore::new(data.join("runtimes")).with_certificates(&ca_certificates);
+        let runtimes = runtimes.map_err(io::Error::other)?;
         crate::channel::tsc_khz();
 
         // A request is one task from its first byte to its last, and Tokio wakes no second thread
@@ -99,7 +105,8 @@ impl Server {
             let listener = TcpListener::bind(listen).await;
             let listener = listener.map_err(context(format!("cannot listen on {listen}")))?;
             let instances = Instances::new(max_instances, keep_alive);
-            let node = Node::open(&data, instances, backend()?).await.map_err(in_data_dir())?;
+            let node =
+                Node::open(&data, instances, runtimes, backend()?).await.map_err(in_data_dir())?;
             io::Result::Ok((listener, Arc::new(node)))
         })?;
 

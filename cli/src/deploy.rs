@@ -21,7 +21,7 @@ use crate::data_dir::DataDir;
 use crate::terminal;
 
 /// What a function keeps when it is deployed again, unless a flag says otherwise.
-const KEPT: [&str; 8] = [
+const KEPT: [&str; 9] = [
     "Description",
     "Environment",
     "Handler",
@@ -29,6 +29,7 @@ const KEPT: [&str; 8] = [
     "RevisionId",
     "Role",
     "Runtime",
+    "SnapStart",
     "Timeout",
 ];
 
@@ -101,6 +102,9 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         let (size, seconds) = (HumanBytes(zip.len() as u64), began.elapsed().as_secs_f32());
         let line = format!("{verb} {name} ({runtime}, {handler}, {size}) in {seconds:.1} s");
         writeln!(io::stdout(), "{}", terminal::escape(line.as_bytes()))?;
+    }
+    if let Some(warning) = function["StateReason"].as_str() {
+        terminal::print_log(format!("quickmatch: warning: {warning}").as_bytes())?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,7 +1,7 @@
 //! `quickmatch serve`.
 
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{AddrParseError, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use quickmatch_api_server::microvm::MicroVms;
 use quickmatch_api_server::{Config, Server};
+use quickmatch_gateway::{Egress, Rule};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -31,6 +32,32 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = Config::MAX_INSTANCES)]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
     max_instances: usize,
+    /// A PEM file of further certificate authorities for functions to trust
+    #[arg(long, value_name = "FILE")]
+    ca_certificate: Vec<PathBuf>,
+    #[command(flatten)]
+    network: Network,
+}
+
+/// Where guests may connect.
+#[derive(clap::Args)]
+pub struct Network {
+    /// Open addresses that are closed by default: [FUNCTION=]ADDRESS[/BITS][:PORT[-PORT]]
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<Rule>,
+    /// The name server for guests [default: the first in /etc/resolv.conf]
+    #[arg(long, value_name = "IP[:PORT]", value_parser = name_server)]
+    resolver: Option<SocketAddr>,
+}
+
+impl Network {
+    pub fn egress(&self) -> Egress {
+        Egress { rules: self.allow.clone(), resolver: self.resolver }
+    }
+}
+
+fn name_server(text: &str) -> Result<SocketAddr, AddrParseError> {
+    text.parse().or_else(|_| Ok(SocketAddr::new(text.parse()?, 53)))
 }
 
 pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
@@ -57,9 +84,12 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         data_dir: data_dir.clone(),
         keep_alive: Duration::from_secs(options.keep_alive),
         max_instances: options.max_instances,
+        ca_certificates: options.ca_certificate,
     };
-    let server =
-        Server::start(config, || Ok(Arc::new(MicroVms::new(&vmm, quickmatch_guest::KERNEL)?)))?;
+    let server = Server::start(config, || {
+        let backend = MicroVms::new(&vmm, quickmatch_guest::KERNEL)?;
+        Ok(Arc::new(backend.with_egress(options.network.egress())))
+    })?;
     let (endpoint, data_dir) = (&server.access().endpoint, data_dir.to_string_lossy());
     if json {
         terminal::print_json(&json!({"endpoint": endpoint, "data_dir": data_dir}))?;

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, UNIX_EPOCH};
 
-use quickmatch_api_server::backend::{Instance, Invocation, Log, Outcome, Spec, Template};
+use quickmatch_api_server::backend::{Cloning, Instance, Invocation, Log, Outcome, Spec, Template};
 use quickmatch_api_server::channel::Channel;
 use quickmatch_api_server::microvm::{MicroVm, MicroVms, Sandbox, Tuning, VmTemplate};
 use quickmatch_guest::KERNEL;
@@ -67,6 +67,7 @@ fn spec(folder: &Path, domain: &str, name: &str, source: &str) -> Spec {
         cwd: TASK_ROOT.into(),
         memory_mib: function.memory_mib,
         fresh: source == PROBE,
+        cloning: Cloning::UnlessConnected,
     }
 }
 

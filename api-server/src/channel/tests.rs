@@ -2,7 +2,8 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use proptest::prelude::*;
-use quickmatch_abi::frame::{ExitCause, MAX_FRAME, Stream};
+use quickmatch_abi::frame::MAX_FRAME;
+use tokio::io::AsyncWriteExt;
 
 use super::*;
 
@@ -71,6 +72,35 @@ async fn an_exit_is_heard_although_the_socket_has_closed_behind_it() {
     let exit = frames(&[ToHost::Exit { cause: ExitCause::OutOfMemory, peak_mib: 128 }]);
     let ended = invoke(|mut guest| guest.write_all(&exit).unwrap()).await;
     assert!(matches!(ended, Err(Ended::Exit { cause: ExitCause::OutOfMemory, peak_mib: 128 })));
+}
+
+#[tokio::test]
+async fn a_request_that_was_read_is_never_undelivered_for_news_left_unread() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let connect = Flow::Connect(Transport::Tcp, listener.local_addr().unwrap());
+    let (ours, mut guest) = tokio::net::UnixStream::pair().unwrap();
+    let (mut channel, mut log) = (Channel::new(ours), Log::default());
+    let (ended, ()) = tokio::join!(channel.invoke(&INVOCATION, &mut log), async move {
+        assert_ne!(guest.read(&mut [0; 512]).await.unwrap(), 0);
+        guest.write_all(&frames(&[ToHost::Flow(1, connect)])).await.unwrap();
+        guest.read_exact(&mut [0]).await.unwrap();
+    });
+    assert!(matches!(ended, Err(Ended::Lost(it)) if it.kind() == io::ErrorKind::ConnectionReset));
+}
+
+#[tokio::test]
+async fn a_guest_may_write_much_before_it_reads_a_large_request() {
+    let payload = vec![b'0'; 4 << 20];
+    let invocation = Invocation { payload: &payload, ..INVOCATION };
+    let (ours, mut guest) = tokio::net::UnixStream::pair().unwrap();
+    let (mut channel, mut log) = (Channel::new(ours), Log::default());
+    let (reply, ()) = tokio::join!(channel.invoke(&invocation, &mut log), async {
+        guest.write_all(&frames(&[ToHost::Output(Stream::Stdout, &payload)])).await.unwrap();
+        let len = guest.read_u32_le().await.unwrap();
+        guest.read_exact(&mut vec![0; len as usize]).await.unwrap();
+        guest.write_all(&frames(&[REPLY])).await.unwrap();
+    });
+    assert_eq!(reply.unwrap().body, "result");
 }
 
 async fn converse_in_pieces(outputs: Vec<Vec<u8>>, piece: usize) {

@@ -10,7 +10,7 @@ use regex_lite::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{ISOLATION_TAG, Settings};
+use super::{ISOLATION_TAG, SNAPSHOT_TAG, Settings};
 use crate::error::{ApiError, Kind, excerpt};
 
 const TIMEOUT_S: RangeInclusive<u32> = 1..=900;
@@ -121,6 +121,10 @@ impl CreateRequest {
             memory_mib: within(self.memory_size.unwrap_or(128), "memorySize", MEMORY_MIB)?,
             variables: self.environment.and_then(|it| it.variables).unwrap_or_default(),
             tags: self.tags.unwrap_or_default(),
+            snap_start: self
+                .others
+                .get("SnapStart")
+                .is_some_and(|it| it["ApplyOn"] == "PublishedVersions"),
         };
         no_longer(&settings.handler, "handler", 128)?;
         matching(&settings.handler, "handler", &HANDLER)?;
@@ -198,9 +202,10 @@ fn check_tags(tags: &BTreeMap<String, String>) -> Result<(), ApiError> {
         }
         // A slip of the keyboard must not quietly cost a function its isolation.
         let ours = key.to_ascii_lowercase().starts_with("quickmatch:");
-        if ours && (key != ISOLATION_TAG || value != "fresh") {
+        if ours && !matches!((&**key, &**value), (ISOLATION_TAG, "fresh") | (SNAPSHOT_TAG, "off")) {
             return refuse(format!(
-                "The tag {key}={value} means nothing. Did you mean {ISOLATION_TAG}=fresh?"
+                "The tag {key}={value} means nothing. Did you mean {ISOLATION_TAG}=fresh, or \
+                 {SNAPSHOT_TAG}=off?"
             ));
         }
     }
@@ -296,6 +301,7 @@ mod tests {
             (json!({"Architectures": ["arm64"]}), Invalid, "Architectures is not supported"),
             (json!({"Tags": many}), Invalid, "tag limit"),
             (json!({"Tags": {"quickmatch:isolation": "Fresh"}}), Invalid, "means nothing"),
+            (json!({"Tags": {"quickmatch:snapshot": "fresh"}}), Invalid, "means nothing"),
             (json!({"Layers": vec![0; MAX_SETTINGS_BYTES]}), Kind::RequestEntityTooLarge, "Apart"),
             (variables(json!({"AWS_REGION": "x"})), Invalid, "request: AWS_REGION"),
             (variables(json!({"A=B": "x"})), Validation, "'A=B'"),

@@ -112,6 +112,7 @@ pub fn find(node: &Node, admitted: &Admitted, name: &str, uri: &Uri) -> Result<E
 /// Lambda's `FunctionConfiguration`.
 pub fn configuration(deployment: &Deployment) -> Value {
     let function @ Function { settings, .. } = &deployment.function;
+    let apply_on = if settings.snap_start { "PublishedVersions" } else { "None" };
     let mut reply = json!({
         "FunctionName": function.name,
         "FunctionArn": function.arn(),
@@ -129,7 +130,7 @@ pub fn configuration(deployment: &Deployment) -> Value {
         "PackageType": "Zip",
         "Architectures": ["x86_64"],
         "EphemeralStorage": {"Size": 512},
-        "SnapStart": {"ApplyOn": "None", "OptimizationStatus": "Off"},
+        "SnapStart": {"ApplyOn": apply_on, "OptimizationStatus": "Off"},
         "TracingConfig": {"Mode": "PassThrough"},
     });
     if !settings.variables.is_empty() {
@@ -147,6 +148,8 @@ pub fn configuration(deployment: &Deployment) -> Value {
     if let Some((code, why)) = reason {
         reply["StateReasonCode"] = code.into();
         reply["StateReason"] = why.into();
+    } else if let Some(warning) = deployment.prepared().and_then(|it| it.warning()) {
+        reply["StateReason"] = warning.into();
     }
     reply
 }

@@ -70,19 +70,15 @@ impl Instance for MicroVm {
     }
 
     fn rewind(&mut self) -> io::Result<()> {
-        // Nothing that the last request left in the old channel can reach the next.
-        let (channel, theirs) = Channel::pair()?;
+        // Nothing that the last request left in the old channel, or in its flows, can reach the next.
+        let (channel, theirs) = self.template.channel()?;
         self.sandbox.send(Request::Rewind(Carrier::Rings(theirs.as_fd())))?;
         self.channel = channel;
         Ok(())
     }
 
     fn freeze(&mut self) -> io::Result<()> {
-        // This also discards the answer to the freeze before, for which nobody waited.
-        if let Some(failure) = self.sandbox.last_words() {
-            return Err(failure);
-        }
-        self.sandbox.send(Request::Freeze { written: self.channel.written() })
+        self.sandbox.freeze(&self.channel)
     }
 
     fn is_alive(&mut self) -> bool {

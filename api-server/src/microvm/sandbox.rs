@@ -55,7 +55,8 @@ impl Sandbox {
         }
     }
 
-    /// Runs `spec`'s initialisation on `kernel`. The caller limits how long that may take.
+    /// Runs `spec`'s initialisation on `kernel`, with no network. The caller limits how long
+    /// that may take.
     pub async fn boot(
         self,
         kernel: BorrowedFd<'_>,
@@ -63,23 +64,46 @@ impl Sandbox {
         spec: &Spec,
         log: &mut Log,
     ) -> Result<Snapshot, PrepareError> {
+        let mut channel = self.power_on(kernel, images, spec).await?;
+        self.initialise(&mut channel, spec, log).await?;
+        Ok(self.snapshot().await?)
+    }
+
+    /// Starts `kernel`, which waits on the channel to be told what to run.
+    pub(super) async fn power_on(
+        &self,
+        kernel: BorrowedFd<'_>,
+        images: Memory<BorrowedFd<'_>>,
+        spec: &Spec,
+    ) -> io::Result<Channel> {
         // A VMM that cannot make a VM is the host's fault, not the function's.
         self.ready().await?;
-        let (mut channel, theirs) = Channel::pair()?;
+        let (channel, theirs) = Channel::pair()?;
         let ram_mib = quickmatch_abi::ram_mib(spec.memory_mib);
         let carrier = Carrier::Rings(theirs.as_fd());
         self.send(Request::Boot(Boot { kernel, ram_mib, images, carrier }))?;
-        drop(theirs);
+        Ok(channel)
+    }
+
+    pub(super) async fn initialise(
+        &self,
+        channel: &mut Channel,
+        spec: &Spec,
+        log: &mut Log,
+    ) -> Result<(), PrepareError> {
         channel.boot(spec, log).await.map_err(|error| match error {
             PrepareError::Ended(ended) => self.explain(ended).into(),
             PrepareError::Host(error) => self.last_words().unwrap_or(error).into(),
             PrepareError::Init(_) => error,
-        })?;
+        })
+    }
+
+    pub(super) async fn snapshot(self) -> io::Result<Snapshot> {
         let snapshot = self.ask(Request::Snapshot, |report| match report {
             Report::Snapshot { state, ram } => Some(Snapshot { state, ram: ram.into() }),
             _ => None,
         });
-        Ok(snapshot.await?)
+        snapshot.await
     }
 
     /// Sends a request, without waiting.
@@ -116,8 +140,17 @@ impl Sandbox {
         self.wait_for(|report| matches!(report, Report::Ready).then_some(())).await
     }
 
+    /// Begins to stop the guest until there is more in its `channel`.
+    pub(super) fn freeze(&self, channel: &Channel) -> io::Result<()> {
+        // This also discards the answer to the freeze before, for which nobody waited.
+        if let Some(failure) = self.last_words() {
+            return Err(failure);
+        }
+        self.send(Request::Freeze { written: channel.written() })
+    }
+
     /// Empties the control socket, and returns the failure that it held.
-    pub(super) fn last_words(&self) -> Option<io::Error> {
+    fn last_words(&self) -> Option<io::Error> {
         let mut unread = (0..MAX_UNREAD).map_while(|_| self.control.recv_report().ok());
         unread.find_map(|report| unless_failed(report).err())
     }

@@ -2,8 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 
+use quickmatch_gateway::{Held, Policy};
 use quickmatch_mmtemplate::{MAX_WIRE_BYTES, PAGE_SIZE, Stored, Wire, WorkingSet};
 use quickmatch_protocol::{self as protocol, Attach, Carrier, Request, blob};
 
@@ -23,6 +25,9 @@ pub struct VmTemplate {
     memory: PooledMemory<3>,
     state: OwnedFd,
     fresh: bool,
+    policy: Arc<Policy>,
+    /// The flows that were open when it was taken.
+    held: Vec<Held>,
     pub(super) stock: Arc<Stock>,
     /// Until it is known, every instance starts by learning it.
     hot: OnceLock<Hot>,
@@ -39,9 +44,11 @@ impl VmTemplate {
         memory: PooledMemory<3>,
         state: OwnedFd,
         fresh: bool,
+        policy: Arc<Policy>,
+        held: Vec<Held>,
         stock: Arc<Stock>,
     ) -> Self {
-        Self { memory, state, fresh, stock, hot: OnceLock::new() }
+        Self { memory, state, fresh, policy, held, stock, hot: OnceLock::new() }
     }
 
     /// Its RAM, its runtime image and its code image.
@@ -51,7 +58,7 @@ impl VmTemplate {
 
     /// Starts a clone, which may be invoked at once.
     pub async fn clone_vm(self: Arc<Self>) -> io::Result<MicroVm> {
-        let (channel, theirs) = Channel::pair()?;
+        let (channel, theirs) = self.channel()?;
         let hot = self.hot.get().map(|hot| hot.prefault.as_fd());
         let learning = hot.is_none();
         let attach = Attach {
@@ -63,6 +70,14 @@ impl VmTemplate {
         };
         let sandbox = self.stock.assign(Request::Attach(attach)).await?;
         Ok(MicroVm::new(self, sandbox, channel, learning))
+    }
+
+    /// A channel for a guest that is about to be as the template was, and its VMM's end.
+    pub(super) fn channel(&self) -> io::Result<(Channel, UnixStream)> {
+        let (channel, theirs) = Channel::pair()?;
+        let mut channel = channel.with_network(self.policy.clone());
+        channel.sever(&self.held);
+        Ok((channel, theirs))
     }
 
     /// Takes the page numbers that a VMM reported as the working set of later starts.

@@ -1,0 +1,116 @@
+//! VMs that run a function's initialisation themselves.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use quickmatch_gateway::Policy;
+use quickmatch_mmtemplate::Stored;
+
+use super::Sandbox;
+use super::memory::PooledMemory;
+use crate::backend::{
+    Ended, Instance, Invocation, Log, PrepareError, Reply, Spec, Template, async_trait,
+};
+use crate::channel::Channel;
+
+/// What it takes to boot one function.
+pub struct Recipe {
+    pub vmm: PathBuf,
+    pub kernel: Arc<OwnedFd>,
+    /// The runtime's and the code's.
+    pub images: PooledMemory<2>,
+    pub policy: Arc<Policy>,
+}
+
+impl Recipe {
+    /// A VM that has yet to be initialised.
+    pub async fn power_on(&self, spec: Spec) -> io::Result<BootedVm> {
+        // A boot is long, so it leaves the ready sandboxes to the starts that need them.
+        let sandbox = Sandbox::spawn(&self.vmm).await?;
+        let channel = sandbox.power_on(self.kernel.as_fd(), self.images.lend(), &spec).await?;
+        let channel = channel.with_network(self.policy.clone());
+        Ok(BootedVm { sandbox, channel, spec, _images: self.images.regions.clone() })
+    }
+}
+
+/// What stands in for the template of a function whose instances each initialise.
+pub struct Uncloned {
+    recipe: Recipe,
+    spec: Spec,
+    /// The peer of the connection that is the reason, unless the owner asked for this.
+    connection: Option<SocketAddr>,
+}
+
+impl Uncloned {
+    pub fn new(recipe: Recipe, spec: &Spec, connection: Option<SocketAddr>) -> Self {
+        let mut spec = spec.clone();
+        spec.set_on_demand();
+        Self { recipe, spec, connection }
+    }
+}
+
+#[async_trait]
+impl Template for Uncloned {
+    async fn start(self: Arc<Self>) -> io::Result<Box<dyn Instance>> {
+        Ok(Box::new(self.recipe.power_on(self.spec.clone()).await?))
+    }
+
+    fn figures(&self) -> Vec<(&'static str, u64)> {
+        let [runtime, code] = self.recipe.images.regions.each_ref().map(|it| it.layout().pages);
+        vec![("runtime_pages", runtime.into()), ("code_pages", code.into())]
+    }
+
+    fn warning(&self) -> Option<String> {
+        self.connection.map(|peer| {
+            format!(
+                "Init leaves a connection to {peer} open, so each instance runs init itself and \
+                 cold starts are slower. To start from a snapshot, connect in the handler, or set \
+                 SnapStart's ApplyOn to PublishedVersions and reconnect when the connection is \
+                 reset. The tag quickmatch:snapshot=off silences this warning."
+            )
+        })
+    }
+}
+
+/// A VM that is no clone.
+pub struct BootedVm {
+    pub sandbox: Sandbox,
+    pub channel: Channel,
+    pub spec: Spec,
+    /// Keeps the images' pages in their pools.
+    pub _images: [Arc<Stored>; 2],
+}
+
+#[async_trait]
+impl Instance for BootedVm {
+    async fn initialise(&mut self, log: &mut Log) -> Result<(), PrepareError> {
+        self.sandbox.initialise(&mut self.channel, &self.spec, log).await
+    }
+
+    async fn invoke(&mut self, invocation: &Invocation<'_>, log: &mut Log) -> Result<Reply, Ended> {
+        self.channel.invoke(invocation, log).await.map_err(|ended| self.sandbox.explain(ended))
+    }
+
+    async fn ready(&mut self, log: &mut Log) -> Result<(), Ended> {
+        self.channel.ready(log).await.map_err(|ended| self.sandbox.explain(ended))
+    }
+
+    fn rewind(&mut self) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn freeze(&mut self) -> io::Result<()> {
+        self.sandbox.freeze(&self.channel)
+    }
+
+    fn is_alive(&mut self) -> bool {
+        self.channel.is_open()
+    }
+
+    fn pid(&self) -> u32 {
+        self.sandbox.pid()
+    }
+}

@@ -1,0 +1,46 @@
+//! What a flow's task has to tell the guest.
+
+use std::io;
+
+use quickmatch_abi::flow::{Flow, FlowId};
+use rustix::io::Errno;
+use tokio::sync::mpsc;
+
+/// A [`Flow`] from the host that owns its bytes.
+#[derive(Debug)]
+pub enum News {
+    Connected,
+    Data(Box<[u8]>),
+    Credit(u32),
+    Finish,
+    Close(u16),
+}
+
+impl News {
+    pub fn failure(error: &io::Error) -> Self {
+        Self::Close(Errno::from_io_error(error).unwrap_or(Errno::IO).raw_os_error() as u16)
+    }
+
+    pub fn as_flow(&self) -> Flow<'_> {
+        match self {
+            Self::Connected => Flow::Connected,
+            Self::Data(bytes) => Flow::Data(bytes),
+            Self::Credit(bytes) => Flow::Credit(*bytes),
+            Self::Finish => Flow::Finish,
+            Self::Close(errno) => Flow::Close(*errno),
+        }
+    }
+}
+
+/// One flow's way into its gateway's queue.
+pub struct Reporter {
+    pub id: FlowId,
+    pub queue: mpsc::Sender<(FlowId, News)>,
+}
+
+impl Reporter {
+    /// Waits for room. News for a gateway that has gone is dropped.
+    pub async fn tell(&self, news: News) {
+        _ = self.queue.send((self.id, news)).await;
+    }
+}

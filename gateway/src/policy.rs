@@ -1,0 +1,141 @@
+//! Where a guest may connect.
+
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::{fmt, fs, io};
+
+use quickmatch_abi::flow::RESOLVER;
+
+use crate::Rule;
+
+/// The operator's choices, for every guest.
+#[derive(Clone, Debug, Default)]
+pub struct Egress {
+    /// What is open although it would be closed by default.
+    pub rules: Vec<Rule>,
+    /// The name server. By default it is the first in the host's `resolv.conf` at the time.
+    pub resolver: Option<SocketAddr>,
+}
+
+impl Egress {
+    /// The policy for `function`, or for a program that is not one.
+    pub fn policy(&self, function: Option<&str>) -> Arc<Policy> {
+        let rules = self.rules.iter().filter(|rule| rule.applies_to(function)).cloned().collect();
+        Arc::new(Policy { function: function.map(Into::into), rules, resolver: self.resolver })
+    }
+}
+
+/// Where one function may connect.
+#[derive(Debug)]
+pub struct Policy {
+    function: Option<String>,
+    rules: Vec<Rule>,
+    resolver: Option<SocketAddr>,
+}
+
+/// A flow that was not allowed. It displays as one short line, with no text of the guest's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Denial {
+    function: Option<String>,
+    pub(crate) to: SocketAddr,
+    why: &'static str,
+}
+
+impl Denial {
+    /// The narrowest rule that would allow it.
+    fn remedy(&self) -> String {
+        match &self.function {
+            Some(function) => format!("{function}={}", self.to),
+            None => self.to.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self { to, why, .. }, remedy) = (self, self.remedy());
+        write!(f, "denied a connection to {to}, which is {why}. To open it, add --allow {remedy}")
+    }
+}
+
+impl Policy {
+    /// The address to connect to when a guest asks for `wanted`. It is the one that was judged.
+    pub(crate) fn route(&self, wanted: SocketAddr) -> io::Result<Result<SocketAddr, Denial>> {
+        self.route_given(wanted, |ip| {
+            Ok(if_addrs::get_if_addrs()?.iter().any(|interface| interface.ip() == ip))
+        })
+    }
+
+    fn route_given(
+        &self,
+        wanted: SocketAddr,
+        is_own: impl FnOnce(IpAddr) -> io::Result<bool>,
+    ) -> io::Result<Result<SocketAddr, Denial>> {
+        let to = SocketAddr::new(reached(wanted.ip()), wanted.port());
+        if to == RESOLVER.into() {
+            return Ok(Ok(self.resolver.unwrap_or_else(|| {
+                name_server(&fs::read_to_string("/etc/resolv.conf").unwrap_or_default())
+            })));
+        }
+        if to.port() == 0 {
+            return Err(rustix::io::Errno::CONNREFUSED.into());
+        }
+        if self.rules.iter().any(|rule| rule.opens(to)) {
+            return Ok(Ok(to));
+        }
+        let why = match closed(to.ip()) {
+            Some(why) => why,
+            None if is_own(to.ip())? => OWN,
+            None => return Ok(Ok(to)),
+        };
+        Ok(Err(Denial { function: self.function.clone(), to, why }))
+    }
+}
+
+const OWN: &str = "the host's own";
+
+/// Where Linux really takes a connection to `ip`.
+fn reached(ip: IpAddr) -> IpAddr {
+    match ip.to_canonical() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        ip => ip,
+    }
+}
+
+/// Why `ip` is closed on every host, if it is.
+fn closed(ip: IpAddr) -> Option<&'static str> {
+    Some(match ip {
+        IpAddr::V4(ip) => match ip.octets() {
+            [0 | 127, ..] => OWN,
+            [10, ..] | [172, 16..=31, ..] | [192, 168, ..] => "private",
+            [100, 64..=127, ..] => "shared",
+            [169, 254, ..] => "link-local",
+            [224..=239, ..] => "multicast",
+            [255, 255, 255, 255] => "broadcast",
+            [192, 0, 0, _] | [198, 18..=19, ..] | [240..=255, ..] => "reserved",
+            _ => return None,
+        },
+        IpAddr::V6(Ipv6Addr::LOCALHOST) => OWN,
+        IpAddr::V6(ip) => match ip.segments() {
+            // Teredo and 6to4 lead to an IPv4 address, which could be any.
+            [0x2001, 0, ..] | [0x2002, ..] => "a tunnel",
+            [0x2000..=0x3fff, ..] => return None,
+            [0xfc00..=0xfdff, ..] => "private",
+            [0xfe80..=0xfebf, ..] => "link-local",
+            [0xff00..=0xffff, ..] => "multicast",
+            _ => "reserved",
+        },
+    })
+}
+
+/// As for the C library, a file that names no server means the host itself.
+fn name_server(resolv_conf: &str) -> SocketAddr {
+    let mut named = resolv_conf.lines().filter_map(|line| {
+        line.strip_prefix("nameserver")?.split_whitespace().next()?.parse::<IpAddr>().ok()
+    });
+    SocketAddr::new(named.next().unwrap_or(Ipv4Addr::LOCALHOST.into()), RESOLVER.port())
+}

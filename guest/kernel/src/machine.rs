@@ -7,14 +7,11 @@ use core::ptr::{copy_nonoverlapping, with_exposed_provenance, with_exposed_prove
 
 use quickmatch_abi::PAGE_SIZE;
 use quickmatch_libos::machine::{
-    Context, Fault, Frame, Machine, TimeBase, Trap, USER_END, XSAVE_COMPONENTS,
+    Context, Fault, Frame, Machine, TICK_NS, TimeBase, Trap, USER_END, XSAVE_COMPONENTS,
 };
 
 use crate::layout::{Layout, pointer};
 use crate::{apic, channel, gate, stub, vdso, window};
-
-/// How long a thread runs while another waits. A tick costs about 2% of it under emulation.
-const TICK_NS: u32 = 4_000_000;
 
 pub struct Cpu {
     layout: Layout,

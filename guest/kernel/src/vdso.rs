@@ -26,7 +26,7 @@ vdso_segments:
     .long 1, 5                  // PT_LOAD
     .quad 0, 0, 0, 4096, 4096, 4096
     .long 2, 4                  // PT_DYNAMIC
-    .quad vdso_dynamic - vdso, vdso_dynamic - vdso, 0, 16 * 7, 16 * 7, 8
+    .quad vdso_dynamic - vdso, vdso_dynamic - vdso, 0, 16 * 9, 16 * 9, 8
 vdso_dynamic:
     .quad 4, vdso_hash - vdso
     .quad 5, vdso_strings - vdso
@@ -34,6 +34,8 @@ vdso_dynamic:
     .quad 10, vdso_strings_end - vdso_strings
     .quad 11, 24
     .quad 14, vdso_name - vdso_strings
+    .quad 0x6ffffff0, vdso_symbol_versions - vdso
+    .quad 0x6ffffffc, vdso_version - vdso
     .quad 0, 0
 vdso_symbols:
     .quad 0, 0, 0
@@ -44,8 +46,15 @@ vdso_symbols:
     .endr
 vdso_hash:
     .long 1, 4, 1, 0, 2, 3, 0   // one bucket, which chains all three
+vdso_version:                   // Go's runtime does not start without one
+    .word 1, 0, 2, 1
+    .long 0x3ae75f6, 20, 0, vdso_version_name - vdso_strings, 0
+vdso_symbol_versions:
+    .word 0, 2, 2, 2
 vdso_strings:
     .byte 0
+vdso_version_name:
+    .asciz "LINUX_2.6"
 vdso_name:
     .asciz "linux-vdso.so.1"
     .irp name, clock_gettime, gettimeofday, time

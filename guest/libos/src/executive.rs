@@ -144,7 +144,7 @@ impl Executive {
                 if must_stop() {
                     return;
                 }
-                if self.needs_ticks() {
+                if self.needs_ticks(process) {
                     self.set_ticking(true);
                 }
                 process.space().enter();
@@ -157,7 +157,7 @@ impl Executive {
                     false
                 }
                 Trap::Interrupt => {
-                    self.set_ticking(self.needs_ticks());
+                    self.set_ticking(self.needs_ticks(process));
                     true
                 }
             };
@@ -188,7 +188,15 @@ impl Executive {
     fn expire(&self) {
         let (kernel, now) = (&self.kernel, self.kernel.clock.now());
         kernel.scheduler.expire(now);
-        for (pid, tid, info) in kernel.timers.expire(now) {
+        let profiled =
+            kernel.scheduler.running().filter(|it| it.process.cpu_timers.earliest().is_some());
+        let of_cpu = profiled.map(|thread| {
+            kernel.scheduler.charge();
+            thread.process.cpu_timers.expire(thread.process.cpu_ns.get())
+        });
+        for (pid, tid, info) in
+            kernel.timers.expire(now).into_iter().chain(of_cpu.into_iter().flatten())
+        {
             let thread = tid.and_then(|tid| kernel.scheduler.thread(tid));
             kernel
                 .processes
@@ -198,10 +206,10 @@ impl Executive {
     }
 
     /// Programming the timer leaves the guest, so a thread that has no rival runs without it.
-    fn needs_ticks(&self) -> bool {
+    fn needs_ticks(&self, running: &Process) -> bool {
         let Kernel { scheduler, network, .. } = &*self.kernel;
         scheduler.has_runnable()
-            || self.next_deadline().is_some()
+            || self.next_deadline().or(running.cpu_timers.earliest()).is_some()
             || network.flows.are_open() && scheduler.has_others()
     }
 

@@ -9,6 +9,9 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 /// The end of a program's addresses. The kernel has the 512 GiB above it in every address space.
 pub const USER_END: usize = 0x7f00_0000_0000;
 
+/// How long a thread runs while another waits. A tick costs about 2% of it under emulation.
+pub const TICK_NS: u32 = 4_000_000;
+
 /// The XSAVE components that a thread owns: x87, SSE, AVX and AVX-512.
 pub const XSAVE_COMPONENTS: u64 = 0xe7;
 

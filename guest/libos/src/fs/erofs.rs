@@ -174,6 +174,10 @@ impl Inode {
         })
     }
 
+    pub fn volume_blocks(&self) -> usize {
+        self.volume.image.bytes.len() / PAGE_SIZE
+    }
+
     pub fn backing(&self) -> Backing {
         let first = Frame(self.volume.image.first.0 + self.block);
         Backing::Image { first, pages: self.data.len().div_ceil(PAGE_SIZE) }

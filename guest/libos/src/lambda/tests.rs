@@ -170,6 +170,6 @@ proptest! {
         let socket = guest.connect();
         socket.write(&mut garbage.as_bytes()).unwrap();
         prop_assert!(guest.answer(&socket).starts_with("HTTP/1.1 400"));
-        prop_assert_eq!(socket.write(&mut &b"x"[..]), Err(Errno::EPIPE));
+        prop_assert_eq!(socket.read(&mut Vec::new()), Ok(()));
     }
 }

@@ -2,7 +2,7 @@
 
 use alloc::collections::VecDeque;
 use alloc::rc::Rc;
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{POLLERR, POLLHUP, POLLRDHUP};
 
@@ -26,6 +26,8 @@ pub struct Stream {
     pub peer: Address,
     /// Those that come in, and those that go out.
     parcels: [Parcels; 2],
+    /// Whether something has been written since the peer closed.
+    is_reset: Cell<bool>,
     /// Present if the peer is outside the guest.
     pub link: Option<Rc<Link>>,
 }
@@ -45,6 +47,7 @@ impl Stream {
             local: local.clone(),
             peer: peer.clone(),
             parcels,
+            is_reset: Cell::new(false),
             link: None,
         };
         let first = end(a_in, a_out, &a.0, &b.0, [to_a.clone(), to_b.clone()]);
@@ -78,6 +81,13 @@ impl Stream {
         if self.is_connecting() {
             return Err(Errno::EAGAIN);
         }
+        // TCP learns that its peer has gone only from the answer to a write, so that one succeeds.
+        let is_unheard =
+            self.outgoing.is_closed() && !self.outgoing.has_finished() && self.link.is_none();
+        if is_unheard && matches!(self.local, Address::Inet(_)) && !self.is_reset.replace(true) {
+            from.skip(from.left().min(Self::CAPACITY));
+            return Ok(());
+        }
         let (mut parcels, position) = (self.parcels[1].borrow_mut(), self.outgoing.position());
         if !rights.is_empty() && parcels.len() == MAX_PARCELS {
             return Err(Errno::ETOOMANYREFS);
@@ -97,7 +107,7 @@ impl Stream {
         let ended = self.incoming.is_closed();
         // TCP cannot tell a peer that has closed from one that has only stopped writing.
         let hung_up = match (&self.local, &self.link) {
-            (Address::Inet(_), None) => self.outgoing.has_finished(),
+            (Address::Inet(_), None) => self.outgoing.has_finished() || self.is_reset.get(),
             _ => self.outgoing.is_closed(),
         };
         bits(self.incoming.len() > 0 || ended, READABLE)

@@ -157,6 +157,38 @@ pub(super) fn copy_range(
     reply
 }
 
+/// One side must be a file. Between two streams, callers fall back to reading and writing.
+pub(super) fn splice(
+    c: &Call,
+    from: Fd,
+    from_at: usize,
+    to: Fd,
+    to_at: usize,
+    len: usize,
+) -> Reply {
+    let (source, target) = (c.file(from)?, c.file(to)?);
+    if source.kind::<NodeFile>().is_some() {
+        return send_file(c, to, from, from_at, len);
+    }
+    let file = seekable(&target, target.is_writable()).or(Err(Errno::EINVAL))?;
+    let given = c.space.read_optional(to_at)?.map(unsigned).transpose()?;
+    let mut buffer = alloc::vec![0; len.min(SEND_FILE_STEP)];
+    let mut room = &mut buffer[..];
+    source.read(&mut room).map_err(|errno| match errno {
+        Errno::EAGAIN => c.await_file(&source, Patience::of(&source, |it| it.read_timeout.get())),
+        _ => errno.into(),
+    })?;
+    let count = len.min(SEND_FILE_STEP) - room.len();
+    match given {
+        Some(offset) => {
+            file.place.node.write(offset, &mut &buffer[..count])?;
+            c.space.write(to_at, &(offset + count))?;
+        }
+        None => target.write(&mut &buffer[..count])?,
+    }
+    Ok(count)
+}
+
 pub(super) fn seek(c: &Call, fd: Fd, offset: i64, whence: u32) -> Result<usize> {
     let open = c.file(fd)?;
     if open.kind::<DeviceFile>().is_some() {

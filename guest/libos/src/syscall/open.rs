@@ -29,6 +29,7 @@ pub(super) fn open(c: &Call, at: Fd, path: usize, flags: u32, mode: u32) -> Resu
             )?);
         }
         Some(place) if !exclusive => place.clone(),
+        None if has(O_CREAT) && c.path(path)?.ends_with(b"/") => return Err(Errno::EISDIR.into()),
         _ if has(O_CREAT) => {
             let place = c.create(&entry, c.empty_file(), c.permissions(mode))?;
             return Ok(c.install(NodeFile::new(place), flags)?);

@@ -9,7 +9,7 @@ use zerocopy::FromZeros;
 use super::descriptors::only;
 use super::system::Usage;
 use super::{Call, Reply, Stop};
-use crate::file::Fd;
+use crate::file::{Fd, ProcessFile};
 use crate::memory::KIB;
 use crate::task::signal::Info;
 use crate::task::{Change, Command, Heritage, Loaded, MAX_STRINGS, Process, Progress, Scheduler};
@@ -28,6 +28,11 @@ impl Call<'_> {
     pub(super) fn process_of(&self, pid: Tid) -> Result<Rc<Process>> {
         let pid = if pid == 0 { self.process.pid } else { pid };
         self.kernel.processes.get(pid).ok_or(Errno::ESRCH)
+    }
+
+    /// The id of the process that a descriptor refers to.
+    pub(super) fn pid_in(&self, fd: Fd) -> Result<Tid> {
+        Ok(self.file(fd)?.kind::<ProcessFile>().ok_or(Errno::EBADF)?.0.pid)
     }
 
     /// A child that is a copy of the caller, with no thread yet.
@@ -186,6 +191,7 @@ pub(super) fn wait_by_id(
         _ if options & CHANGES == 0 => return Err(Errno::EINVAL.into()),
         P_ALL => Children::All,
         P_PID => Children::One(id),
+        P_PIDFD => Children::One(c.pid_in(id as Fd)?),
         P_PGID => Children::Group(if id == 0 { c.process.group.get() } else { id }),
         _ => return Err(Errno::EINVAL.into()),
     };
@@ -222,4 +228,9 @@ pub(super) fn start_session(c: &Call) -> Result<Tid> {
     c.process.group.set(pid);
     c.process.session.set(pid);
     Ok(pid)
+}
+
+pub(super) fn open(c: &Call, pid: i32, flags: u32) -> Result<Fd> {
+    let pid = Tid::try_from(pid).ok().filter(|&pid| pid > 0).ok_or(Errno::EINVAL)?;
+    c.install(ProcessFile(c.process_of(pid)?), only(flags, O_NONBLOCK)? | O_CLOEXEC)
 }

@@ -122,7 +122,7 @@ pub(super) fn statx(c: &Call, m: Metadata, wanted: u32, out: usize) -> Result<()
 pub(super) fn volume(c: &Call, node: &Node, out: usize) -> Result<()> {
     let physical = &c.kernel.physical;
     let (magic, blocks, free, flags) = match node {
-        Node::Image(_) => (EROFS_SUPER_MAGIC_V1, 0, 0, MS_RDONLY),
+        Node::Image(inode) => (EROFS_SUPER_MAGIC_V1, inode.volume_blocks(), 0, MS_RDONLY),
         Node::Generated(_) => (PROC_SUPER_MAGIC, 0, 0, MS_RDONLY),
         Node::Memory(_) => (TMPFS_MAGIC, physical.total_frames(), physical.free_frames(), 0),
     };

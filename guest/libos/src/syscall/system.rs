@@ -9,6 +9,7 @@ use super::time::Timespec;
 use crate::clock::NS_PER_SECOND;
 use crate::memory::{Buffers, PAGE_SIZE};
 use crate::proc::NS_PER_TICK;
+use crate::task::INIT;
 use crate::wait::Tid;
 use crate::{Errno, Result};
 
@@ -146,8 +147,18 @@ pub(super) fn priorities(policy: u32) -> Result<[u32; 2]> {
 /// Checks that a thread exists, for the calls that ask how it is scheduled.
 pub(super) fn scheduled(c: &Call, tid: i32) -> Result<()> {
     match Tid::try_from(tid).or(Err(Errno::EINVAL))? {
-        0 => Ok(()),
+        0 | INIT => Ok(()),
         tid => c.kernel.scheduler.thread(tid).map(drop).ok_or(Errno::ESRCH),
+    }
+}
+
+/// Every thread has the normal policy. The real-time ones need a privilege that none has.
+pub(super) fn set_policy(c: &Call, tid: i32, policy: u32, priority: usize) -> Result<()> {
+    let ([lowest, highest], priority) = (priorities(policy)?, c.space.read::<u32>(priority)?);
+    match scheduled(c, tid) {
+        Ok(()) if !(lowest..=highest).contains(&priority) => Err(Errno::EINVAL),
+        Ok(()) if policy != SCHED_NORMAL => Err(Errno::EPERM),
+        checked => checked,
     }
 }
 
@@ -157,7 +168,7 @@ pub(super) fn set_affinity(c: &Call, tid: i32, len: u32, mask: usize) -> Result<
 }
 
 pub(super) fn affinity(c: &Call, tid: i32, len: u32, out: usize) -> Result<usize> {
-    scheduled(c, tid)?;
+    scheduled(c, tid).or(Err(Errno::ESRCH))?;
     if len < 8 {
         return Err(Errno::EINVAL);
     }

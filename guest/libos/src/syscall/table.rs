@@ -10,6 +10,7 @@ use super::{
     messages, open, paths, poll, processes, signals, sockets, status, system, threads, time,
     timers,
 };
+use crate::machine::TICK_NS;
 use crate::memory::Buffers;
 use crate::net::Socket;
 use crate::{Errno, GID, Result, UID};
@@ -56,6 +57,7 @@ calls! { c;
     fadvise64(fd) => io::flush(c, fd),
     sync() => (),
     syncfs(fd) => c.file(fd).map(drop),
+    splice(from, from_at, to, to_at, len) => io::splice(c, from, from_at, to, to_at, len),
     copy_file_range(from, from_at, to, to_at, len) => io::copy_range(c, from, from_at, to, to_at, len),
     preadv2(fd, vectors, count, at) => io::read_at(c, fd, Buffers::many(c.space, vectors, count)?, at),
     pwritev2(fd, vectors, count, at) => io::write_at(c, fd, Buffers::many(c.space, vectors, count)?, at),
@@ -188,7 +190,6 @@ calls! { c;
     set_robust_list(head) => c.thread.robust_list.set(head),
     // Libraries try these, and do without them.
     rseq() => Result::<()>::Err(Errno::ENOSYS),
-    pidfd_open() => Result::<()>::Err(Errno::ENOSYS),
     io_uring_setup() => Result::<()>::Err(Errno::ENOSYS),
 
     fork() => threads::clone(c, SIGCHLD, 0, 0, 0, 0),
@@ -197,6 +198,8 @@ calls! { c;
     execveat(at, path, argv, env, flags) => processes::execute(c, at, path, argv, env, flags),
     wait4(pid, status, options, usage) => processes::wait(c, pid, status, options, usage),
     waitid(kind, id, info, options, usage) => processes::wait_by_id(c, kind, id, info, options, usage),
+    pidfd_open(pid, flags) => processes::open(c, pid, flags),
+    pidfd_send_signal(fd, signal) => signals::send_to_process(c, c.pid_in(fd)? as i32, signal),
     getpgrp() => c.process.group.get(),
     getpgid(pid) => c.process_of(pid)?.group.get(),
     setpgid(pid, group) => processes::set_group(c, pid, group),
@@ -248,11 +251,15 @@ calls! { c;
     setregid(real, effective) => system::set_ids(GID, [real, effective]),
     setresuid(real, effective, saved) => system::set_ids(UID, [real, effective, saved]),
     setresgid(real, effective, saved) => system::set_ids(GID, [real, effective, saved]),
+    sethostname() => Result::<()>::Err(Errno::EPERM),
     setgroups() => Result::<()>::Err(Errno::EPERM),
     getpriority(which, who) => system::priority(c, which, who, None),
     setpriority(which, who, niceness) => system::priority(c, which, who, Some(niceness)),
     sched_getscheduler(tid) => system::scheduled(c, tid),
     sched_getparam(tid, out) => system::scheduled(c, tid).and_then(|()| c.space.write(out, &0u32)),
+    sched_setscheduler(tid, policy, priority) => system::set_policy(c, tid, policy, priority),
+    sched_setparam(tid, priority) => system::set_policy(c, tid, SCHED_NORMAL, priority),
+    sched_rr_get_interval(tid, out) => system::scheduled(c, tid).and_then(|()| c.space.write(out, &[0, u64::from(TICK_NS)])),
     sched_get_priority_min(policy) => system::priorities(policy)?[0],
     sched_get_priority_max(policy) => system::priorities(policy)?[1],
     sched_setaffinity(tid, len, mask) => system::set_affinity(c, tid, len, mask),

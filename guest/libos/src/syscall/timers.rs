@@ -5,41 +5,44 @@ use alloc::rc::Rc;
 use linux_raw_sys::general::*;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::Call;
 use super::descriptors::only;
 use super::time::{self, Timespec};
-use super::{Call, Stop};
 use crate::clock::NS_PER_SECOND;
 use crate::file::{Fd, TimerFile};
 use crate::task::signal::{Info, Signal};
-use crate::task::{Setting, Timer};
+use crate::task::{Setting, Timer, Timers};
 use crate::{Errno, Result};
 
 /// The most POSIX timers in one process.
 const MAX_TIMERS: i32 = 1024;
 
-/// Sets `timer` if there is a `new` setting, and returns the one that it had.
-fn exchange(c: &Call, timer: &Rc<Timer>, new: Option<Setting>) -> Setting {
-    let now = c.kernel.clock.now();
+/// Sets `timer`, among `timers`, if there is a `new` setting. Returns the one that it had.
+fn exchange(timers: &Timers, now: u64, timer: &Rc<Timer>, new: Option<Setting>) -> Setting {
     let old = timer.setting(now);
-    new.inspect(|&new| c.kernel.timers.set(timer, new, now));
+    new.inspect(|&new| timers.set(timer, new, now));
     old
 }
 
-pub(super) fn alarm(c: &Call, seconds: u32) -> usize {
-    let [_, left] = exchange(c, &c.process.alarm, Some([0, u64::from(seconds) * NS_PER_SECOND]));
-    left.div_ceil(NS_PER_SECOND) as usize
+fn exchange_alarm(c: &Call, which: u32, new: Option<Setting>) -> Result<Setting> {
+    let timer = c.process.alarms.get(which as usize).ok_or(Errno::EINVAL)?;
+    c.kernel.scheduler.charge();
+    Ok(match which {
+        ITIMER_REAL => exchange(&c.kernel.timers, c.kernel.clock.now(), timer, new),
+        _ => exchange(&c.process.cpu_timers, c.process.cpu_ns.get(), timer, new),
+    })
 }
 
-pub(super) fn set_interval(c: &Call, which: u32, new: usize, old: usize) -> Result<(), Stop> {
-    match which {
-        ITIMER_REAL => {}
-        ITIMER_VIRTUAL | ITIMER_PROF => return Err(Stop::Unsupported),
-        _ => return Err(Errno::EINVAL.into()),
-    }
+pub(super) fn alarm(c: &Call, seconds: u32) -> Result<usize> {
+    let [_, left] = exchange_alarm(c, ITIMER_REAL, Some([0, u64::from(seconds) * NS_PER_SECOND]))?;
+    Ok(left.div_ceil(NS_PER_SECOND) as usize)
+}
+
+pub(super) fn set_interval(c: &Call, which: u32, new: usize, old: usize) -> Result<()> {
     let new = c.space.read_optional::<[Timespec; 2]>(new)?;
     let new = new.map(|pair| setting(pair.map(Timespec::of_microseconds))).transpose()?;
-    let previous = exchange(c, &c.process.alarm, new);
-    Ok(c.space.write_optional(old, &previous.map(|ns| Timespec::from_ns(ns).in_microseconds()))?)
+    let previous = exchange_alarm(c, which, new)?;
+    c.space.write_optional(old, &previous.map(|ns| Timespec::from_ns(ns).in_microseconds()))
 }
 
 fn setting([interval, value]: [Timespec; 2]) -> Result<Setting> {
@@ -54,7 +57,8 @@ fn set(c: &Call, timer: &Rc<Timer>, flags: u32, new: usize, old: usize) -> Resul
     {
         *value = value.saturating_sub(time::now(c, timer.clock)?).max(1);
     }
-    c.space.write_optional(old, &exchange(c, timer, new).map(Timespec::from_ns))
+    let previous = exchange(&c.kernel.timers, c.kernel.clock.now(), timer, new);
+    c.space.write_optional(old, &previous.map(Timespec::from_ns))
 }
 
 fn check_clock(clock: i32) -> Result<i32> {

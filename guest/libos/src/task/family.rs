@@ -121,7 +121,8 @@ impl Kernel {
         self.locks.release_process(process.pid);
         process.set_space(None);
         process.timers.take();
-        self.timers.set(&process.alarm, [0, 0], 0);
+        self.timers.set(&process.alarms[0], [0, 0], 0);
+        process.end_waiters.notify();
         for child in self.processes.matching(|child| child.parent.get() == process.pid) {
             child.parent.set(INIT);
             if matches!(child.unreported.get(), Some(Change::Ended(_))) {

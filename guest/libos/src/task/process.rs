@@ -5,11 +5,11 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-use linux_raw_sys::general::RLIM_NLIMITS;
+use linux_raw_sys::general::{RLIM_NLIMITS, SI_KERNEL};
 use quickmatch_abi::frame::ExitCause;
 
 use super::signal::{Actions, Info, Pending, Signal};
-use super::{Program, STACK_SIZE, Scheduler, Timer};
+use super::{Program, STACK_SIZE, Scheduler, Timer, Timers};
 use crate::file::Descriptors;
 use crate::fs::Place;
 use crate::memory::AddressSpace;
@@ -76,8 +76,10 @@ pub struct Process {
     space: RefCell<Option<Rc<AddressSpace>>>,
     /// Signals that any of its threads may take.
     pub pending: Pending,
-    /// The timer of `alarm` and `setitimer`.
-    pub alarm: Rc<Timer>,
+    /// The timers of `setitimer`: on the wall clock, and two on `cpu_ns`.
+    pub alarms: [Rc<Timer>; 3],
+    /// Those of the last two that are set.
+    pub cpu_timers: Timers,
     /// The timers of `timer_create`, by id.
     pub timers: RefCell<BTreeMap<i32, Rc<Timer>>>,
     /// The CPU time of all its threads, past and present, and of the children that it has reaped.
@@ -90,6 +92,7 @@ pub struct Process {
     pub unreported: Cell<Option<Change>>,
     /// Those who wait for one of its children.
     pub child_waiters: Waiters,
+    pub end_waiters: Waiters,
     ended: Cell<Option<ExitCause>>,
 }
 
@@ -103,14 +106,16 @@ impl core::ops::Deref for Process {
 
 impl Process {
     pub fn new(pid: Tid, parent: Tid, space: Rc<AddressSpace>, heritage: Heritage) -> Rc<Self> {
-        let alarm = Info::new(Signal::ALARM, linux_raw_sys::general::SI_KERNEL as i32, 0);
+        let alarm =
+            |signal| Timer::new(0, Some((pid, None, Info::new(signal, SI_KERNEL as i32, 0))));
         Rc::new(Self {
             pid,
             parent: Cell::new(parent),
             heritage,
             space: RefCell::new(Some(space)),
             pending: Pending::default(),
-            alarm: Timer::new(0, Some((pid, None, alarm))),
+            alarms: Signal::ALARMS.map(alarm),
+            cpu_timers: Timers::default(),
             timers: RefCell::default(),
             cpu_ns: Cell::new(0),
             children_cpu_ns: Cell::new(0),
@@ -118,6 +123,7 @@ impl Process {
             holds_parent: Cell::new(false),
             unreported: Cell::new(None),
             child_waiters: Waiters::default(),
+            end_waiters: Waiters::default(),
             ended: Cell::new(None),
         })
     }

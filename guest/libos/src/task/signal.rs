@@ -21,7 +21,7 @@ const MAX_QUEUED: usize = 128;
 pub struct Signal(u32);
 
 impl Signal {
-    pub const ALARM: Self = Self(SIGALRM);
+    pub const ALARMS: [Self; 3] = [Self(SIGALRM), Self(SIGVTALRM), Self(SIGPROF)];
     pub const ARITHMETIC: Self = Self(SIGFPE);
     pub const BUS: Self = Self(SIGBUS);
     pub const CHILD: Self = Self(SIGCHLD);

@@ -1,10 +1,11 @@
 import os
+import shutil
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Server  # noqa: E402
+from harness import PYTHON, Guest, Server  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,14 +37,24 @@ def server(_shared_server):
 
 
 @pytest.fixture
-def own_server(tmp_path):
+def own_server(tmp_path, _shared_server):
     """Starts a server, with the given flags, that the test may stop or kill."""
     started = []
 
     def start(*flags):
-        started.append(Server(tmp_path / f"data-{len(started)}", *flags))
+        data_dir, image = tmp_path / f"data-{len(started)}", f"runtimes/{PYTHON}"
+        # Linking to an image that exists is much quicker than building another.
+        if (built := _shared_server.data_dir / image).exists():
+            shutil.copytree(built, data_dir / image, copy_function=os.link)
+        started.append(Server(data_dir, *flags))
         return started[-1]
 
     yield start
     for server in started:
         server.stop()
+
+
+@pytest.fixture(scope="session")
+def guest(_shared_server):
+    """Runs lone programs. It borrows the server's folder, for the images that are built there."""
+    return Guest(_shared_server.data_dir)

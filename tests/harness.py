@@ -7,6 +7,7 @@ import os
 import select
 import subprocess
 import sys
+import textwrap
 import time
 import urllib.error
 import urllib.request
@@ -228,6 +229,27 @@ class Function:
         assert status == 200
         instances = json.loads(body)["instances"]
         return [each["pid"] for each in instances if not states or each["state"] in states]
+
+
+@dataclass
+class Guest:
+    """`quickmatch run`."""
+
+    data_dir: Path
+
+    def command(self, *argv, flags=()):
+        return [QUICKMATCH, "run", "--data-dir", self.data_dir, *flags, "--", *argv]
+
+    def run(self, *argv, flags=(), input=""):
+        return run(*self.command(*argv, flags=flags), input=input)
+
+    def output(self, *argv, **options):
+        done = self.run(*argv, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def python(self, source, **options):
+        return self.output("python3", "-c", textwrap.dedent(source), **options)
 
 
 def has_ended(pid):

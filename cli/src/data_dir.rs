@@ -1,5 +1,7 @@
 //! Which data folder is meant, and finding its server.
 
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -26,6 +28,14 @@ impl DataDir {
             .or_else(|| variable("QUICKMATCH_DATA_DIR"))
             .or_else(|| Some(shared()?.join("quickmatch")))
             .context("there is no home folder, so give --data-dir")
+    }
+
+    /// The folder, which is made as private as a server would make it if it is missing.
+    pub fn create(&self) -> Result<PathBuf> {
+        let path = self.path()?;
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        made.with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(path)
     }
 
     /// Looks for the folder's server, and gives one that is starting a moment to do so.

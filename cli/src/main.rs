@@ -1,8 +1,8 @@
 //! The `quickmatch` command.
 //!
 //! This crate owns flags, progress and exit statuses. It trusts its user, but not what a function
-//! prints or a server says: that is escaped on its way to a terminal. Except to start a server, it
-//! reaches functions only through the HTTP API.
+//! prints or a server says: that is escaped on its way to a terminal. Except to start a server or
+//! to `run` a lone program, it reaches guests only through the HTTP API.
 
 mod client;
 mod data_dir;
@@ -10,6 +10,8 @@ mod deploy;
 mod doctor;
 mod env;
 mod invoke;
+mod run;
+mod runtime;
 mod serve;
 mod terminal;
 
@@ -43,6 +45,11 @@ enum Command {
     Deploy(deploy::Options),
     /// Call a function
     Invoke(invoke::Options),
+    /// Run one program in a microVM, with no server
+    Run(run::Options),
+    /// Add, list and remove runtimes
+    #[command(subcommand)]
+    Runtime(runtime::Command),
     /// Check what this host has and lacks
     Doctor,
 }
@@ -54,6 +61,8 @@ fn main() -> ExitCode {
         Command::Env => env::run(&data_dir, json),
         Command::Deploy(options) => deploy::run(options, &data_dir, json),
         Command::Invoke(options) => invoke::run(options, &data_dir, json),
+        Command::Run(options) => run::run(options, &data_dir),
+        Command::Runtime(command) => runtime::run(command, &data_dir, json),
         Command::Doctor => doctor::run(&data_dir, json),
     };
     outcome.unwrap_or_else(|error| {

@@ -8,7 +8,7 @@ use core::cell::{Cell, RefCell};
 use linux_raw_sys::general::{POLLERR, POLLHUP};
 
 use super::namespace::{Binding, facing, is_local};
-use super::{Address, Family, Received, Rights, Socket, Style};
+use super::{Address, Ancillary, Family, Received, Socket, Style};
 use crate::file::{READABLE, WRITABLE};
 use crate::transfer::{Sink, Source};
 use crate::wait::Waiters;
@@ -23,7 +23,7 @@ const OVERHEAD: usize = 256;
 pub(super) struct Datagram {
     pub from: Address,
     pub bytes: Vec<u8>,
-    pub rights: Rights,
+    pub ancillary: Ancillary,
 }
 
 #[derive(Default)]
@@ -88,7 +88,7 @@ impl Socket {
         &self,
         from: &mut dyn Source,
         to: Option<Address>,
-        rights: Rights,
+        ancillary: Ancillary,
     ) -> Result<()> {
         let peer = to.map(|address| Peer { address, binding: None }).or(self.peer.borrow().clone());
         let (missing, limit) = match self.family {
@@ -102,7 +102,7 @@ impl Socket {
         }
         let mut bytes = alloc::vec![0; from.left()];
         from.peek(&mut bytes)?;
-        let datagram = Datagram { from: facing(&own.address, &peer.address), bytes, rights };
+        let datagram = Datagram { from: facing(&own.address, &peer.address), bytes, ancillary };
         let lost = if self.style == Style::Packets { Errno::EPIPE } else { Errno::ECONNREFUSED };
         match (&peer.address, peer.binding) {
             (&Address::Inet(remote), _) if !is_local(remote) => {
@@ -147,7 +147,7 @@ impl Socket {
         Ok(Received {
             from,
             cut: len - kept,
-            rights: taken.map(|it| it.rights).unwrap_or_default(),
+            ancillary: taken.map(|it| it.ancillary).unwrap_or_default(),
         })
     }
 

@@ -2,7 +2,6 @@
 
 use alloc::collections::BTreeMap;
 use alloc::rc::{Rc, Weak};
-use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::net::SocketAddr;
 
@@ -132,8 +131,9 @@ impl Flows {
             (Some(Entry::Stream(pump)), _) => pump.receive(flow),
             (Some(Entry::Datagrams(own, peer)), Flow::Data(bytes)) => {
                 let (from, bytes) = (Address::Inet(*peer), bytes.into());
-                own.upgrade()
-                    .inspect(|own| own.deliver(Datagram { from, bytes, rights: Vec::new() }));
+                own.upgrade().inspect(|own| {
+                    own.deliver(Datagram { from, bytes, ancillary: Default::default() })
+                });
             }
             (Some(Entry::Datagrams(own, _)), Flow::Close(errno @ 1..)) => {
                 own.upgrade().inspect(|own| own.fail(Errno::new(errno.into())));

@@ -13,4 +13,4 @@ mod tests;
 pub use address::Address;
 pub use flows::Flows;
 pub use namespace::Network;
-pub use socket::{Family, Received, Rights, Socket, Style};
+pub use socket::{Ancillary, Family, Received, Rights, Socket, Style};

@@ -41,13 +41,21 @@ pub enum Style {
 /// Open files that are passed through a Unix socket.
 pub type Rights = Vec<Rc<OpenFile>>;
 
+/// What travels beside a message's bytes.
+#[derive(Clone, Default)]
+pub struct Ancillary {
+    pub rights: Rights,
+    /// The hop limit and the traffic class of a datagram, where its sender chose them.
+    pub marks: [Option<i32>; 2],
+}
+
 /// What comes with the bytes that are read.
 #[derive(Default)]
 pub struct Received {
     pub from: Option<Address>,
     /// How much of a datagram did not fit.
     pub cut: usize,
-    pub rights: Rights,
+    pub ancillary: Ancillary,
 }
 
 pub struct Socket {
@@ -251,12 +259,17 @@ impl Socket {
     }
 
     /// A stream ignores the address `to`.
-    pub fn send(&self, from: &mut dyn Source, to: Option<Address>, rights: Rights) -> Result<()> {
+    pub fn send(
+        &self,
+        from: &mut dyn Source,
+        to: Option<Address>,
+        ancillary: Ancillary,
+    ) -> Result<()> {
         match (self.style, self.stream.get(), self.family) {
-            (_, Some(stream), _) => stream.send(from, rights),
+            (_, Some(stream), _) => stream.send(from, ancillary.rights),
             (Style::Stream, None, Family::Inet | Family::Inet6) => Err(Errno::EPIPE),
             (Style::Stream, None, Family::Unix) => Err(Errno::ENOTCONN),
-            _ => self.send_datagram(from, to, rights),
+            _ => self.send_datagram(from, to, ancillary),
         }
     }
 
@@ -265,7 +278,7 @@ impl Socket {
             return self.receive_datagram(to, peek);
         }
         let rights = self.stream.get().ok_or(Errno::ENOTCONN)?.receive(to, peek)?;
-        Ok(Received { rights, ..Received::default() })
+        Ok(Received { ancillary: Ancillary { rights, marks: [None; 2] }, ..Received::default() })
     }
 }
 
@@ -275,7 +288,7 @@ impl File for Socket {
     }
 
     fn write(&self, from: &mut dyn Source) -> Result<()> {
-        self.send(from, None, Rights::new())
+        self.send(from, None, Ancillary::default())
     }
 
     fn readiness(&self) -> u32 {

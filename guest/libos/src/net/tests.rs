@@ -64,7 +64,7 @@ fn credit_goes_back_when_the_program_has_read_and_a_reset_comes_after_the_data()
 fn a_udp_socket_hears_back_from_where_it_sent_and_its_flow_ends_with_it() {
     let (machine, network) = network();
     let socket = Socket::new(&network, Family::Inet, Style::Datagrams);
-    socket.send(&mut &b"ask"[..], Some(inet(OUTSIDE)), Vec::new()).unwrap();
+    socket.send(&mut &b"ask"[..], Some(inet(OUTSIDE)), Ancillary::default()).unwrap();
     let connect = Flow::Connect(Transport::Udp, OUTSIDE.parse().unwrap());
     assert_sent(machine, &network, &[connect, Flow::Data(b"ask")]);
 

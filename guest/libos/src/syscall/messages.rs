@@ -1,4 +1,4 @@
-//! Sending and receiving on sockets, with addresses and passed descriptors.
+//! Sending and receiving on sockets.
 
 use alloc::vec::Vec;
 
@@ -7,17 +7,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::io::Patience;
 use super::sockets::socket;
-use super::{Call, Reply, Stop};
+use super::{Call, Reply, Stop, ancillary};
 use crate::file::{Fd, OpenFile};
 use crate::memory::Buffers;
-use crate::net::{Address, Family, Received, Rights, Style};
+use crate::net::{Address, Received, Style};
 use crate::transfer::Sink;
 use crate::{Errno, Result};
 
-/// Linux's limits on the descriptors in one message, and on the messages in one call.
-const MAX_RIGHTS: usize = 253;
+/// The most messages in one call, which is Linux's limit.
 const MAX_MESSAGES: u32 = 1024;
-const MAX_CONTROL: usize = 20 * 1024;
 
 /// A `msghdr`.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -32,15 +30,6 @@ struct Message {
     control_len: usize,
     flags: u32,
     _end_padding: u32,
-}
-
-/// A `cmsghdr`.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Control {
-    len: usize,
-    level: u32,
-    kind: u32,
 }
 
 fn patience(open: &OpenFile, flags: u32, timeout: Option<u64>) -> Result<Patience> {
@@ -63,33 +52,12 @@ fn send(
     let socket = socket(&open)?;
     let is_addressed = socket.style == Style::Datagrams && to.0 != 0 && to.1 != 0;
     let to = is_addressed.then(|| c.read_peer(socket, to.0, to.1)).transpose()?;
-    // They go with the first byte, which an earlier attempt may have sent.
-    let passes = socket.family == Family::Unix && c.progress.get().done == 0;
-    let rights = if passes { read_rights(c, control)? } else { Rights::new() };
+    let mut ancillary = ancillary::read(c, socket, control)?;
+    // Files go with the first byte, which an earlier attempt may have sent.
+    ancillary.rights.retain(|_| c.progress.get().done == 0);
     let patience = patience(&open, flags, socket.write_timeout.get())?;
-    let reply = c.transfer(&open, from, patience, |from| socket.send(from, to, rights));
+    let reply = c.transfer(&open, from, patience, |from| socket.send(from, to, ancillary));
     if flags & MSG_NOSIGNAL == 0 { c.signal_broken_pipe(reply) } else { reply }
-}
-
-fn read_rights(c: &Call, (address, len): (usize, usize)) -> Result<Rights> {
-    if len > MAX_CONTROL {
-        return Err(Errno::ENOBUFS);
-    }
-    let (bytes, mut rights) = (c.space.read_array::<u8>(address, len)?, Rights::new());
-    let mut rest = &bytes[..];
-    while let Ok((control, _)) = Control::read_from_prefix(rest) {
-        let data = rest.get(size_of::<Control>()..control.len).ok_or(Errno::EINVAL)?;
-        if control.level == SOL_SOCKET {
-            let fds = data.as_chunks().0;
-            if control.kind != SCM_RIGHTS || rights.len() + fds.len() > MAX_RIGHTS {
-                return Err(Errno::EINVAL);
-            }
-            fds.iter()
-                .try_for_each(|&fd| c.file(Fd::from_le_bytes(fd)).map(|it| rights.push(it)))?;
-        }
-        rest = rest.get(control.len.next_multiple_of(8)..).unwrap_or_default();
-    }
-    Ok(rights)
 }
 
 pub(super) fn send_to(c: &Call, fd: Fd, from: Buffers, flags: u32, to: usize, len: u32) -> Reply {
@@ -110,7 +78,7 @@ fn receive(c: &Call, fd: Fd, to: Buffers, flags: u32) -> Result<(usize, Vec<u8>,
         flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL && socket.style == Style::Stream;
     let len = c.transfer(&open, to, patience(&open, flags, socket.read_timeout.get())?, |to| {
         received = socket.receive(to, flags & MSG_PEEK != 0)?;
-        if wants_all && to.room() > 0 && received.rights.is_empty() {
+        if wants_all && to.room() > 0 && received.ancillary.rights.is_empty() {
             // Reading again finds either the end of the stream or `EAGAIN`.
             socket.receive(to, false)?;
         }
@@ -143,19 +111,13 @@ pub(super) fn receive_message(c: &Call, fd: Fd, address: usize, flags: u32) -> R
     let from = if m.address == 0 { Vec::new() } else { sender };
     c.space.write_bytes(m.address, &from[..from.len().min(m.address_len as usize)])?;
 
-    let (passed, room) =
-        (received.rights.len(), m.control_len.saturating_sub(size_of::<Control>()));
-    let add = |open| c.process.files.add(open, flags & MSG_CMSG_CLOEXEC != 0).ok();
-    let fds: Vec<Fd> =
-        received.rights.into_iter().take(room / size_of::<Fd>()).map_while(add).collect();
-    let len = if fds.is_empty() { 0 } else { size_of::<Control>() + size_of_val(&fds[..]) };
-    let control = Control { len, level: SOL_SOCKET, kind: SCM_RIGHTS };
-    c.space.write_bytes(m.control, &[control.as_bytes(), fds.as_bytes()].concat()[..len])?;
-
+    let room = if m.control == 0 { 0 } else { m.control_len };
+    let (control, is_cut) =
+        ancillary::encode(c, socket(&*c.file(fd)?)?, received.ancillary, room, flags);
+    c.space.write_bytes(m.control, &control)?;
     let bit = |on, bit| if on { bit } else { 0 };
-    m.flags = bit(received.cut > 0, MSG_TRUNC) | bit(fds.len() < passed, MSG_CTRUNC);
-    (m.address_len, m.control_len) =
-        (from.len() as u32, len.next_multiple_of(8).min(m.control_len));
+    m.flags = bit(received.cut > 0, MSG_TRUNC) | bit(is_cut, MSG_CTRUNC);
+    (m.address_len, m.control_len) = (from.len() as u32, control.len());
     Ok(c.space.write(address, &m).and(Ok(count))?)
 }
 

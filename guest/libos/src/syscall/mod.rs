@@ -2,6 +2,7 @@
 //!
 //! [`table`] lists every call. The other modules hold the handlers, one family each.
 
+mod ancillary;
 mod attributes;
 mod descriptors;
 mod futex;

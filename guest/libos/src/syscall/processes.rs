@@ -12,7 +12,7 @@ use super::{Call, Reply, Stop};
 use crate::file::{Fd, ProcessFile};
 use crate::memory::KIB;
 use crate::task::signal::Info;
-use crate::task::{Change, Command, Heritage, Loaded, MAX_STRINGS, Process, Progress, Scheduler};
+use crate::task::{Change, Command, Heritage, Loaded, MAX_STRINGS, Process, Progress};
 use crate::wait::Tid;
 use crate::{Errno, Result};
 
@@ -38,7 +38,7 @@ impl Call<'_> {
     /// A child that is a copy of the caller, with no thread yet.
     pub(super) fn fork(&self, pid: Tid, shares_memory: bool) -> Result<Rc<Process>> {
         let physical = &self.kernel.physical;
-        if self.kernel.processes.len() >= Scheduler::MAX_THREADS
+        if self.kernel.processes.len() >= self.process.limits.get()[RLIMIT_NPROC as usize][0]
             || physical.free_frames() < FORK_RESERVE.min(physical.total_frames() / 8)
             || physical.is_short_of_tables()
         {

@@ -100,7 +100,7 @@ pub(super) fn times(c: &Call, out: usize) -> Result<usize> {
     Ok((c.kernel.clock.now() / NS_PER_TICK) as usize)
 }
 
-/// Limits are kept and inherited, but only the one on descriptors is enforced.
+/// Limits are kept and inherited, but only those on descriptors and processes are enforced.
 pub(super) fn limit(c: &Call, pid: Tid, resource: u32, new: usize, old: usize) -> Result<()> {
     let process = c.process_of(pid)?;
     let mut limits = process.limits.get();
@@ -182,4 +182,18 @@ pub(super) fn cpu(c: &Call, cpu: usize, node: usize) -> Result<()> {
 /// With one CPU every barrier already holds. A query is told of the private expedited kind.
 pub(super) fn barrier(command: u32) -> u32 {
     if command == 0 { 0x18 } else { 0 }
+}
+
+/// No process has any capability.
+pub(super) fn capabilities(c: &Call, header: usize, out: usize) -> Result<()> {
+    match c.space.read::<u32>(header)? {
+        _LINUX_CAPABILITY_VERSION_1 => c.space.write_optional(out, &[0u32; 3]),
+        _LINUX_CAPABILITY_VERSION_2 | _LINUX_CAPABILITY_VERSION_3 => {
+            c.space.write_optional(out, &[0u32; 6])
+        }
+        _ => {
+            c.space.write(header, &_LINUX_CAPABILITY_VERSION_3)?;
+            if out == 0 { Ok(()) } else { Err(Errno::EINVAL) }
+        }
+    }
 }

@@ -252,6 +252,7 @@ calls! { c;
     setresuid(real, effective, saved) => system::set_ids(UID, [real, effective, saved]),
     setresgid(real, effective, saved) => system::set_ids(GID, [real, effective, saved]),
     sethostname() => Result::<()>::Err(Errno::EPERM),
+    capget(header, out) => system::capabilities(c, header, out),
     setgroups() => Result::<()>::Err(Errno::EPERM),
     getpriority(which, who) => system::priority(c, which, who, None),
     setpriority(which, who, niceness) => system::priority(c, which, who, Some(niceness)),

@@ -1,0 +1,34 @@
+"""Runs network_cases.py in a network namespace of its own, which has no route out."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import PATIENCE, Server, run
+
+
+def make_certificates(folder):
+    new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    for rest in (
+        "-subj /CN=authority -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign",
+        "-subj /CN=web.test -keyout web.key -out web.pem -CA ca.pem -CAkey ca.key"
+        " -addext subjectAltName=DNS:web.test -addext basicConstraints=CA:FALSE",
+    ):
+        run(*new.split(), *rest.split(), cwd=folder, check=True)
+
+
+def test_functions_use_the_network_as_the_operator_allows(tmp_path):
+    make_certificates(tmp_path)
+    # The runtime's image is built out here, where pip can reach its index.
+    builder = Server(tmp_path / "data", "--ca-certificate", tmp_path / "ca.pem")
+    try:
+        builder.create("network.handler", FunctionName="first")
+    finally:
+        builder.stop()
+
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    cases = Path(__file__).with_name("network_cases.py")
+    pytest = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "cases", cases]
+    env = os.environ | {"NETWORK_CASES_FOLDER": str(tmp_path)}
+    assert subprocess.run([*unshare, *pytest], env=env, timeout=5 * PATIENCE).returncode == 0

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use base64::prelude::*;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use quickmatch_image::Runtime;
@@ -122,20 +122,25 @@ fn settings(options: Options, existing: &Value, zip: &[u8]) -> Result<Value> {
         }
     }
 
-    let is_python = |runtime: &Value| runtime.as_str().map(|it| it.starts_with("python"));
-    let was_python = is_python(&request["Runtime"]);
+    let language = |runtime: &Value| {
+        let mut words = runtime.as_str()?.split(|it: char| !it.is_ascii_alphabetic());
+        words.next().map(str::to_owned)
+    };
+    let was = language(&request["Runtime"]);
     if let Some(runtime) = options.runtime {
         request["Runtime"] = json!(runtime);
-    } else if was_python.is_none() && guess::has_bootstrap(zip)? {
+    } else if was.is_none() && guess::has_bootstrap(zip)? {
         request["Runtime"] = json!(Runtime::ProvidedAl2023);
     }
     // With no runtime named, the server picks its Python.
-    let python = is_python(&request["Runtime"]).unwrap_or(true);
-    request["Handler"] = match options.handler {
-        Some(handler) => handler.into(),
-        None if was_python == Some(python) => request["Handler"].take(),
-        None if python => guess::python_handler(zip)?.into(),
-        None => "bootstrap".into(),
+    let language = language(&request["Runtime"]).unwrap_or("python".into());
+    request["Handler"] = match (options.handler, language.as_str()) {
+        (Some(handler), _) => handler.into(),
+        _ if was.as_ref() == Some(&language) => request["Handler"].take(),
+        (None, "python") => guess::python_handler(zip)?.into(),
+        (None, "nodejs") => "index.handler".into(),
+        (None, "java") => bail!("give a --handler, such as example.Handler::handleRequest"),
+        (None, _) => "bootstrap".into(),
     };
     Ok(request)
 }
@@ -237,6 +242,14 @@ mod tests {
     fn a_handler_does_not_outlive_its_language() {
         let request = request(&["--runtime", "provided.al2"], &existing(), &[("bootstrap", "")]);
         assert_eq!(request["Handler"], "bootstrap");
+    }
+
+    #[test]
+    fn node_gets_its_usual_handler() {
+        assert_eq!(
+            request(&["--runtime", "nodejs20.x"], &existing(), &[])["Handler"],
+            "index.handler"
+        );
     }
 
     #[test]

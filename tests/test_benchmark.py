@@ -17,3 +17,13 @@ def test_the_start_benchmark_reports_every_system_and_counts_faults():
     assert figures["cold", "host_faults"] < figures["lazy", "host_faults"]
     assert figures["rewind", "translation_drops"] == 0
     assert figures["cold", "guest_faults"] == 0
+
+
+def test_the_guest_benchmark_reports_each_kind_of_work_on_both_sides():
+    command = [TARGET / "release/quickmatch-bench", "guest", "--quick", "--json"]
+    rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    assert {(row["system"], row["metric"]) for row in rows if row["value"] > 0} == {
+        (system, metric)
+        for system in ("native", "guest")
+        for metric in ("compute_us", "syscall_ns", "import_numpy_us")
+    }

@@ -8,6 +8,7 @@
 
 mod client;
 mod cpu;
+mod guest;
 mod http;
 mod report;
 mod start;
@@ -41,6 +42,11 @@ struct Options {
 enum Benchmark {
     /// The time from a request to its reply, for each way to start a function
     Start,
+    /// Computing, system calls and imports in the guest, against the host
+    Guest,
+    /// The program that `guest` runs
+    #[value(hide = true)]
+    Probe,
 }
 
 /// Runs `quickmatch-bench`. `quickmatch-vmm` must lie beside the running program.
@@ -58,8 +64,10 @@ fn run(options: &Options) -> anyhow::Result<()> {
     if cfg!(debug_assertions) {
         eprintln!("This is a debug build. Build with --release for figures that mean something.");
     }
-    let (figures, table) = match options.name {
+    let (figures, table): (_, fn(&_) -> _) = match options.name {
         Benchmark::Start => (start::run(options)?, start::table),
+        Benchmark::Guest => (guest::run(options)?, guest::table),
+        Benchmark::Probe => return guest::probe(),
     };
     let text = if options.json { figures.json()? } else { table(&figures) };
     Ok(writeln!(io::stdout(), "{}", text.trim_end())?)

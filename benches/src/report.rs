@@ -62,6 +62,22 @@ impl Figures {
     }
 }
 
+/// A target.
+pub enum Bound {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+impl Bound {
+    pub fn judge(self, value: f64) -> String {
+        let (met, target) = match self {
+            Self::AtLeast(bound) => (value >= bound, format!("at least {bound}")),
+            Self::AtMost(bound) => (value <= bound, format!("at most {bound}")),
+        };
+        format!("{}: {target}", if met { "met" } else { "MISSED" })
+    }
+}
+
 /// The least of `samples` that `percent` of them do not exceed. There must be some.
 pub fn percentile(samples: impl IntoIterator<Item = f64>, percent: usize) -> f64 {
     let mut samples = Vec::from_iter(samples);

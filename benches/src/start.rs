@@ -17,7 +17,7 @@ use tokio::runtime::Handle;
 
 use crate::Options;
 use crate::client::Client;
-use crate::report::Figures;
+use crate::report::{Bound, Figures};
 use crate::systems::{Programs, System, Systems, Templates};
 use crate::workload::{Greeting, HELLO, NEIGHBOUR};
 
@@ -150,21 +150,6 @@ pub fn table(figures: &Figures) -> String {
         None => format!("{name:<28}{:>7}   not measured\n", "-"),
     });
     TABLES.map(|metrics| figures.table(metrics) + "\n").concat() + &verdicts.concat()
-}
-
-enum Bound {
-    AtLeast(f64),
-    AtMost(f64),
-}
-
-impl Bound {
-    fn judge(self, value: f64) -> String {
-        let (met, target) = match self {
-            Self::AtLeast(bound) => (value >= bound, format!("at least {bound}")),
-            Self::AtMost(bound) => (value <= bound, format!("at most {bound}")),
-        };
-        format!("{}: {target}", if met { "met" } else { "MISSED" })
-    }
 }
 
 #[cfg(test)]

@@ -8,6 +8,8 @@ import struct
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness import FRESH, PYTHON, QUICKMATCH, REPOSITORY, make_zip, run
 
 EXAMPLES = REPOSITORY / "examples"
@@ -96,14 +98,25 @@ def test_a_shell_script_is_a_runtime(server):
     assert values == [{"NAME": "ADA"}] * 10
 
 
-def test_go_runs_and_only_its_global_generator_repeats(server, tmp_path):
-    build = ["go", "build", "-buildvcs=false", "-o", tmp_path / "bootstrap"]
-    succeed(*build, cwd=EXAMPLES / "hello-go", env={"CGO_ENABLED": "0"})
-    values = every_start(server, "unused", zip_folder(tmp_path), {"name": "Ada"}, **PROVIDED)
+def build_go(folder, *arguments, cgo="0"):
+    build = ["go", "build", "-buildvcs=false", "-o", folder / "bootstrap", *arguments]
+    succeed(*build, cwd=EXAMPLES / "hello-go", env={"CGO_ENABLED": cgo})
+    return zip_folder(folder)
+
+
+def test_go_runs_and_its_generators_differ_across_clones(server, tmp_path):
+    values = every_start(server, "unused", build_go(tmp_path), {"name": "Ada"}, **PROVIDED)
     assert_greeted(values)
     assert_clones_differ(values, "crypto", "math")
-    # As the manual warns. Each thread has a generator, so the values need not all be equal.
-    assert len({value["drawn"]["global"] for value in values}) < len(values)
+
+
+@pytest.mark.parametrize(("cgo", "flag"), [("0", "-ldflags=-s -w"), ("1", "-buildmode=pie")])
+def test_go_is_reseeded_on_every_thread_and_keeps_the_programs_seeds(server, tmp_path, cgo, flag):
+    code = build_go(tmp_path, flag, REPOSITORY / "tests/functions/generators.go", cgo=cgo)
+    function = server.create("unused", code, Tags=FRESH, **PROVIDED)
+    values = [function.step({}).value for _ in range(4)]
+    assert len({drawn for value in values for drawn in value["runtime"]}) == 4 * 17
+    assert len({drawn for value in values for drawn in value["seeded"]}) == 1
 
 
 def test_numpy_pandas_and_pillow_run_from_their_wheels(server, tmp_path):

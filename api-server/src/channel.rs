@@ -109,7 +109,10 @@ impl Channel {
         self.outbox.push(&ToGuest::Boot(boot)).map_err(Ended::Undelivered)?;
         self.gateway.feed(input).map_err(Ended::Undelivered)?;
         match self.converse(output).await {
-            Err(Ended::Exit { cause, .. }) => Ok(cause),
+            Err(Ended::Exit { cause, .. }) => {
+                std::mem::take(&mut self.gateway).close().await;
+                Ok(cause)
+            }
             Err(ended) => Err(ended),
             Ok(_) => Err(violation("the guest acted as a function")),
         }

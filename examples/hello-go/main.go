@@ -15,19 +15,16 @@ type event struct {
 }
 
 type draws struct {
-	// From the kernel, so different in each clone.
 	Crypto string `json:"crypto"`
-	// From a generator that was seeded after the clone was made, so different too.
-	Math uint64 `json:"math"`
-	// From Go's runtime, which cannot be reseeded: clones repeat each other.
-	Global uint64 `json:"global"`
+	Math   uint64 `json:"math"`
 }
 
 type reply struct {
 	Message string `json:"message"`
 	Calls   int    `json:"calls"`
-	Init    draws  `json:"init"`
-	Drawn   draws  `json:"drawn"`
+	// Clones have init's draws in common, and none of their own.
+	Init  draws `json:"init"`
+	Drawn draws `json:"drawn"`
 }
 
 var (
@@ -36,10 +33,7 @@ var (
 )
 
 func draw() draws {
-	var seed [32]byte
-	cryptorand.Read(seed[:])
-	generator := rand.New(rand.NewChaCha8(seed))
-	return draws{Crypto: cryptorand.Text(), Math: generator.Uint64(), Global: rand.Uint64()}
+	return draws{Crypto: cryptorand.Text(), Math: rand.Uint64()}
 }
 
 func greet(request event) (reply, error) {

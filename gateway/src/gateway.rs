@@ -174,6 +174,18 @@ impl Gateway {
         self.flows.values().filter_map(|entry| entry.held)
     }
 
+    /// Closes every flow, and waits for peers to take what was sent to them, as a process must
+    /// before it exits.
+    pub async fn close(mut self) {
+        while let Some(&id) = self.flows.keys().next() {
+            self.forget(id);
+        }
+        // Each task holds the queue open until it ends.
+        let Some(Tasks { queue, mut news, .. }) = self.tasks else { return };
+        drop(queue);
+        while news.recv().await.is_some() {}
+    }
+
     fn open(&mut self, held: Held) -> Result<Option<Denial>, Violation> {
         if held.id <= self.last_id {
             return Err(Violation::ReusedId);

@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::{fmt, fs, io};
 
+use if_addrs::{IfAddr, Interface, get_if_addrs};
 use quickmatch_abi::flow::RESOLVER;
 
 use crate::Rule;
@@ -64,9 +65,7 @@ impl fmt::Display for Denial {
 impl Policy {
     /// The address to connect to when a guest asks for `wanted`. It is the one that was judged.
     pub(crate) fn route(&self, wanted: SocketAddr) -> io::Result<Result<SocketAddr, Denial>> {
-        self.route_given(wanted, |ip| {
-            Ok(if_addrs::get_if_addrs()?.iter().any(|interface| interface.ip() == ip))
-        })
+        self.route_given(wanted, |ip| Ok(get_if_addrs()?.iter().any(|it| answers_to(it, ip))))
     }
 
     fn route_given(
@@ -97,6 +96,16 @@ impl Policy {
 
 const OWN: &str = "the host's own";
 
+/// Linux makes the whole of an IPv4 range local when it is given to the loopback interface.
+fn answers_to(interface: &Interface, ip: IpAddr) -> bool {
+    match (&interface.addr, ip) {
+        (IfAddr::V4(own), IpAddr::V4(ip)) if interface.name.split(':').next() == Some("lo") => {
+            own.ip & own.netmask == ip & own.netmask
+        }
+        _ => interface.ip() == ip,
+    }
+}
+
 /// Where Linux really takes a connection to `ip`.
 fn reached(ip: IpAddr) -> IpAddr {
     match ip.to_canonical() {
@@ -114,6 +123,8 @@ fn closed(ip: IpAddr) -> Option<&'static str> {
             [10, ..] | [172, 16..=31, ..] | [192, 168, ..] => "private",
             [100, 64..=127, ..] => "shared",
             [169, 254, ..] => "link-local",
+            // Azure keeps a machine's settings and secrets at this public address.
+            [168, 63, 129, 16] => "a cloud's metadata service",
             [224..=239, ..] => "multicast",
             [255, 255, 255, 255] => "broadcast",
             [192, 0, 0, _] | [198, 18..=19, ..] | [240..=255, ..] => "reserved",

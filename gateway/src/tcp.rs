@@ -90,7 +90,10 @@ impl Pipe {
 
     /// Connects to `peer`, and carries bytes until both directions have ended.
     pub async fn carry(&self, peer: SocketAddr, reporter: &Reporter) -> io::Result<()> {
-        let mut stream = TcpStream::connect(peer).await?;
+        let mut stream = tokio::select! {
+            stream = TcpStream::connect(peer) => stream?,
+            () = self.abandoned() => return Ok(()),
+        };
         // The program has already chosen how to group its bytes.
         stream.set_nodelay(true)?;
         reporter.tell(News::Connected).await;
@@ -107,6 +110,15 @@ impl Pipe {
                 download.await?;
                 uploaded
             }
+        }
+    }
+
+    /// Waits until the guest has closed the flow with nothing to deliver. Connections that a
+    /// program gave up on would otherwise use up its gateway's sockets.
+    async fn abandoned(&self) {
+        while !matches!(&*self.state.lock(), State { closed: true, unsent, .. } if unsent.is_empty())
+        {
+            self.to_read.notified().await;
         }
     }
 

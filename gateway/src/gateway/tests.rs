@@ -62,6 +62,25 @@ async fn what_a_guest_sent_arrives_although_it_closed_and_then_the_peer_sees_the
 }
 
 #[tokio::test]
+async fn a_connection_that_is_given_up_before_it_is_made_frees_its_socket() {
+    // Once its queue is full, a listener leaves connections unanswered.
+    let listener = tokio::net::TcpSocket::new_v4().unwrap();
+    listener.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let listener = listener.listen(0).unwrap();
+    let address = listener.local_addr().unwrap();
+    let rules = vec![address.to_string().parse().unwrap()];
+    let mut gateway = Gateway::new(Egress { rules, resolver: None }.policy(None));
+    for id in 1..=20 {
+        gateway.receive(id, Flow::Connect(Transport::Tcp, address)).unwrap();
+        tokio::task::yield_now().await;
+        gateway.receive(id, Flow::Close(0)).unwrap();
+    }
+    let seats = &gateway.tasks.as_ref().unwrap().seats;
+    let all = tokio::time::timeout(LINGER / 2, seats.acquire_many(2 * MAX_FLOWS as u32));
+    assert!(all.await.is_ok());
+}
+
+#[tokio::test]
 async fn dropping_a_gateway_closes_its_connections() {
     let (gateway, mut peer) = connected().await;
     drop(gateway);

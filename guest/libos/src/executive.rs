@@ -4,12 +4,17 @@ use alloc::rc::Rc;
 
 use quickmatch_abi::frame::{Boot, ExitCause, ToGuest, ToHost};
 
+use crate::clock::NS_PER_SECOND;
+use crate::go::Generators;
 use crate::host::{Host, Inbox};
 use crate::kernel::Kernel;
 use crate::lambda::RuntimeApi;
 use crate::machine::{Machine, Resources, Trap};
 use crate::task::{Process, Thread};
 use crate::{Result, syscall};
+
+/// How long a guest that has ended waits for a peer that takes none of its last bytes.
+const LINGER_NS: u64 = 5 * NS_PER_SECOND;
 
 /// Runs the program that the host names, and returns once it has told the host how that ended.
 pub fn run(machine: &'static dyn Machine, resources: Resources) {
@@ -57,6 +62,10 @@ impl Executive {
                 return ExitCause::OutOfMemory;
             }
             if let Some(cause) = self.first.ended() {
+                // A function's end is a failure, which its caller must hear of at once.
+                if self.api.is_none() {
+                    self.linger(inbox);
+                }
                 return cause;
             }
             if self.is_idle() {
@@ -73,6 +82,23 @@ impl Executive {
                 }
                 None => self.sleep(inbox),
             }
+        }
+    }
+
+    /// Sends what was written to flows, as Linux would after the writer's end.
+    fn linger(&mut self, inbox: &mut Inbox) {
+        let kernel = self.kernel.clone();
+        let (flows, clock) = (&kernel.network.flows, &kernel.clock);
+        let (mut left, mut deadline) = (usize::MAX, 0);
+        while let unsent @ 1.. = flows.unsent() {
+            if core::mem::replace(&mut left, unsent) != unsent {
+                deadline = clock.now() + LINGER_NS;
+            }
+            let Some(patience) = deadline.checked_sub(clock.now()) else { return };
+            self.set_ticking(false);
+            kernel.machine.wait(Some(patience));
+            self.listen(inbox, 0);
+            flows.serve();
         }
     }
 
@@ -108,7 +134,9 @@ impl Executive {
     /// whatever its clones must not share is replaced before a thread runs again.
     fn await_invocation(&mut self, inbox: &mut Inbox) {
         let kernel = self.kernel.clone();
+        let mut generators = Generators::default();
         if !core::mem::replace(&mut self.has_served, true) {
+            generators = Generators::find(&kernel);
             let spaces =
                 kernel.processes.matching(|_| true).into_iter().filter_map(|it| it.try_space());
             spaces.for_each(|space| space.settle());
@@ -126,6 +154,7 @@ impl Executive {
                 self.listen(inbox, stopped);
             }
         });
+        generators.reseed(&kernel.entropy);
     }
 
     /// Runs one thread until it blocks, exits or is preempted.

@@ -17,6 +17,7 @@ mod entropy;
 mod executive;
 mod file;
 mod fs;
+mod go;
 mod host;
 mod kernel;
 mod lambda;

@@ -260,10 +260,21 @@ fn status(kernel: &Kernel, process: &Process) -> String {
     let threads = kernel.scheduler.threads_of(process);
     let (pid, (size, resident)) = (process.pid, pages(process));
     let (size, resident) = (size * KIB_PER_PAGE, resident * KIB_PER_PAGE);
+    let [pending, blocked] =
+        threads.first().map(|it| [it.pending.signals(), it.mask.get()]).unwrap_or_default();
+    let signals = [
+        ("SigPnd", pending),
+        ("ShdPnd", process.pending.signals()),
+        ("SigBlk", blocked),
+        ("SigIgn", process.actions.matching(|action| action.is_ignore())),
+        ("SigCgt", process.actions.matching(|action| action.handler > 1)),
+    ];
+    let signals = signals.map(|(name, set)| format!("{name}:\t{:016x}\n", set.bits())).concat();
     format!(
         "Name:\t{}\nUmask:\t{:04o}\nState:\t{}\nTgid:\t{pid}\nPid:\t{pid}\nPPid:\t{}\nTracerPid:\t0\n\
          Uid:\t{UID}\t{UID}\t{UID}\t{UID}\nGid:\t{GID}\t{GID}\t{GID}\t{GID}\nVmSize:\t{size} kB\n\
-         VmHWM:\t{resident} kB\nVmRSS:\t{resident} kB\nThreads:\t{}\nCpus_allowed_list:\t0\n",
+         VmHWM:\t{resident} kB\nVmRSS:\t{resident} kB\nThreads:\t{}\n{signals}\
+         Cpus_allowed_list:\t0\n",
         name(&threads),
         process.umask.get(),
         state(process, &threads),

@@ -10,6 +10,7 @@ mod node;
 mod pipe;
 mod process;
 mod queue;
+mod signal;
 mod table;
 mod timer;
 
@@ -26,9 +27,10 @@ use linux_raw_sys::general::*;
 pub use locks::{Lock, Locks, Owner};
 pub use named_pipe::NamedPipe;
 pub use node::NodeFile;
-pub use pipe::{PIPE_CAPACITY, pipe};
+pub use pipe::pipe;
 pub use process::ProcessFile;
 pub use queue::{Reader, Writer, queue};
+pub use signal::SignalFile;
 pub use table::{Descriptors, Fd};
 pub use timer::TimerFile;
 
@@ -72,6 +74,11 @@ pub trait File: Any {
         Err(Errno::ENOTTY)
     }
 
+    /// A pipe's capacity, once it has been changed to hold the `wanted` bytes.
+    fn pipe_size(&self, _wanted: Option<u32>) -> Result<usize> {
+        Err(Errno::EBADF)
+    }
+
     fn metadata(&self) -> Metadata;
 }
 
@@ -86,6 +93,9 @@ pub struct OpenFile {
 impl Drop for OpenFile {
     fn drop(&mut self) {
         self.closing.notify();
+        if let Some(file) = self.kind::<NodeFile>().filter(|_| self.is_writable()) {
+            file.place.announce(IN_CLOSE_WRITE);
+        }
     }
 }
 

@@ -85,6 +85,14 @@ impl File for PipeEnds {
         self.ends().for_each(|end| end.subscribe(waker));
     }
 
+    fn unread(&self) -> Result<usize> {
+        self.ends().next().ok_or(Errno::EBADF)?.unread()
+    }
+
+    fn pipe_size(&self, wanted: Option<u32>) -> Result<usize> {
+        self.ends().next().ok_or(Errno::EBADF)?.pipe_size(wanted)
+    }
+
     fn metadata(&self) -> Metadata {
         self.2
     }

@@ -37,7 +37,7 @@ impl File for NodeFile {
 
     fn write(&self, from: &mut dyn Source) -> Result<()> {
         let left = from.left();
-        let result = self.place.node.write(self.position.get(), from);
+        let result = self.place.write(self.position.get(), from);
         self.position.update(|position| position + (left - from.left()));
         result
     }

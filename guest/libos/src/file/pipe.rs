@@ -5,12 +5,21 @@ use alloc::rc::Rc;
 use linux_raw_sys::general::{POLLERR, POLLHUP};
 
 use super::{File, READABLE, Reader, WRITABLE, Writer, queue};
-use crate::Result;
 use crate::fs::{Kind, Metadata};
+use crate::memory::PAGE_SIZE;
 use crate::transfer::{Sink, Source};
 use crate::wait::Waiters;
+use crate::{Errno, Result};
 
-pub const PIPE_CAPACITY: usize = 64 * 1024;
+const PIPE_CAPACITY: usize = 64 * 1024;
+
+/// The most that Linux lets a user without privilege ask for.
+const MAX_CAPACITY: usize = 1024 * 1024;
+
+fn capacity_for(wanted: u32) -> Result<usize> {
+    let capacity = (wanted as usize).max(PAGE_SIZE).next_power_of_two();
+    if capacity <= MAX_CAPACITY { Ok(capacity) } else { Err(Errno::EPERM) }
+}
 
 /// The reading and the writing end of a new pipe.
 pub fn pipe() -> (Reader, Writer) {
@@ -34,6 +43,10 @@ impl File for Reader {
         Ok(self.len())
     }
 
+    fn pipe_size(&self, wanted: Option<u32>) -> Result<usize> {
+        self.resize(wanted.map(capacity_for).transpose()?)
+    }
+
     fn metadata(&self) -> Metadata {
         Metadata::unnamed(Kind::Pipe, self)
     }
@@ -50,6 +63,14 @@ impl File for Writer {
 
     fn waiters(&self) -> Option<&Waiters> {
         Some(Writer::waiters(self))
+    }
+
+    fn unread(&self) -> Result<usize> {
+        Ok(Writer::unread(self))
+    }
+
+    fn pipe_size(&self, wanted: Option<u32>) -> Result<usize> {
+        self.resize(wanted.map(capacity_for).transpose()?)
     }
 
     fn metadata(&self) -> Metadata {

@@ -20,7 +20,7 @@ struct Queue {
     head: Cell<usize>,
     /// How many bytes have ever been written.
     written: Cell<u64>,
-    capacity: usize,
+    capacity: Cell<usize>,
     reading: Cell<bool>,
     writing: Cell<bool>,
     readers: Rc<Waiters>,
@@ -33,7 +33,18 @@ impl Queue {
     }
 
     fn room(&self) -> usize {
-        self.capacity - self.len()
+        self.capacity.get() - self.len()
+    }
+
+    fn resize(&self, capacity: Option<usize>) -> Result<usize> {
+        if let Some(capacity) = capacity {
+            if capacity < self.len() {
+                return Err(Errno::EBUSY);
+            }
+            self.capacity.set(capacity);
+            self.writers.notify();
+        }
+        Ok(self.capacity.get())
     }
 
     fn shut(&self, end: &Cell<bool>) {
@@ -52,7 +63,7 @@ pub fn queue(capacity: usize, readers: Rc<Waiters>, writers: Rc<Waiters>) -> (Re
         bytes: RefCell::default(),
         head: Cell::new(0),
         written: Cell::new(0),
-        capacity,
+        capacity: Cell::new(capacity),
         reading: Cell::new(true),
         writing: Cell::new(true),
         readers,
@@ -108,6 +119,11 @@ impl Reader {
     pub fn waiters(&self) -> &Waiters {
         &self.0.readers
     }
+
+    /// Sets the capacity if one is given, and returns it.
+    pub fn resize(&self, capacity: Option<usize>) -> Result<usize> {
+        self.0.resize(capacity)
+    }
 }
 
 impl Writer {
@@ -121,7 +137,7 @@ impl Writer {
         }
         let len = from.left().min(queue.room());
         let mut bytes = queue.bytes.borrow_mut();
-        if bytes.len() + len > queue.capacity {
+        if bytes.len() + len > queue.capacity.get() {
             bytes.drain(..queue.head.take());
         }
         let start = bytes.len();
@@ -160,6 +176,11 @@ impl Writer {
 
     pub fn waiters(&self) -> &Waiters {
         &self.0.writers
+    }
+
+    /// Sets the capacity if one is given, and returns it.
+    pub fn resize(&self, capacity: Option<usize>) -> Result<usize> {
+        self.0.resize(capacity)
     }
 }
 

@@ -8,12 +8,14 @@ mod node;
 mod tests;
 mod tmpfs;
 mod tree;
+mod watcher;
 
 pub use generated::Generated;
 pub use metadata::{Kind, Metadata};
 pub use node::Node;
 pub use tmpfs::{Body, Device, Inode};
 pub use tree::{Entry, Follow, Place, Tree};
+pub use watcher::Watcher;
 
 /// A name in a directory, what it names, and the cursor of the next.
 type Listed<T> = (alloc::vec::Vec<u8>, T, usize);

@@ -5,9 +5,9 @@ use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-use linux_raw_sys::general::{W_OK, X_OK};
+use linux_raw_sys::general::*;
 
-use super::{Kind, Listed, Metadata};
+use super::{Kind, Listed, Metadata, Watcher};
 use crate::clock::Clock;
 use crate::file::NamedPipe;
 use crate::memory::{PAGE_SIZE, Pages};
@@ -19,11 +19,18 @@ pub struct Store {
     next_number: Cell<u64>,
     /// The names that may still be made. They live on the kernel's heap, which is small.
     free_names: Cell<usize>,
+    /// Those who watch any of its files.
+    watchers: RefCell<Vec<Weak<Watcher>>>,
 }
 
 impl Store {
     pub fn new(clock: Rc<Clock>, max_names: usize) -> Rc<Self> {
-        Rc::new(Self { clock, next_number: Cell::new(1), free_names: Cell::new(max_names) })
+        Rc::new(Self {
+            clock,
+            next_number: Cell::new(1),
+            free_names: Cell::new(max_names),
+            watchers: RefCell::default(),
+        })
     }
 
     fn number(&self) -> u64 {
@@ -136,6 +143,25 @@ impl Inode {
         self.change(|metadata| metadata.modified = metadata.changed);
     }
 
+    pub(super) fn enlist(&self, watcher: &Rc<Watcher>) {
+        let mut watchers = self.store.watchers.borrow_mut();
+        watchers.retain(|other| other.strong_count() > 0 && other.as_ptr() != Rc::as_ptr(watcher));
+        watchers.push(Rc::downgrade(watcher));
+    }
+
+    /// Tells those who watch this file of an event of its own, or of its entry `name`.
+    pub(super) fn announce(&self, event: u32, cookie: u32, name: &[u8]) {
+        for watcher in self.store.watchers.borrow().iter().filter_map(Weak::upgrade) {
+            let Metadata { volume, number, .. } = self.metadata.get();
+            watcher.tell((volume, number), event, cookie, name);
+        }
+    }
+
+    /// `event`, marked if it is about a directory.
+    pub(super) fn event(&self, event: u32) -> u32 {
+        if self.directory().is_ok() { event | IN_ISDIR } else { event }
+    }
+
     fn directory(&self) -> Result<&RefCell<Directory>> {
         match &self.body {
             Body::Directory(directory) => Ok(directory),
@@ -171,6 +197,11 @@ impl Inode {
 
     /// Gives `inode` a name in this directory.
     pub fn link(self: &Rc<Self>, name: &[u8], inode: Rc<Self>) -> Result<()> {
+        let event = inode.event(IN_CREATE);
+        self.attach(name, inode).map(|()| self.announce(event, 0, name))
+    }
+
+    fn attach(self: &Rc<Self>, name: &[u8], inode: Rc<Self>) -> Result<()> {
         if self.writable_directory()?.borrow().by_name.contains_key(name) {
             return Err(Errno::EEXIST);
         }
@@ -192,13 +223,21 @@ impl Inode {
 
     /// Removes a name, which must be of an empty directory or, if not `directory`, of none.
     pub fn unlink(&self, name: &[u8], directory: bool) -> Result<()> {
+        self.remove(name, directory).map(|inode| self.announce(inode.event(IN_DELETE), 0, name))
+    }
+
+    fn remove(&self, name: &[u8], directory: bool) -> Result<Rc<Self>> {
         self.writable_directory()?;
-        match (self.lookup(name)?.directory(), directory) {
+        let inode = self.lookup(name)?;
+        match (inode.directory(), directory) {
             (Ok(_), false) => Err(Errno::EISDIR),
             (Err(error), true) => Err(error),
             (Ok(child), true) if !child.borrow().by_name.is_empty() => Err(Errno::ENOTEMPTY),
             _ => self.detach(name),
-        }
+        }?;
+        let is_gone = inode.metadata.get().links == 0;
+        inode.announce(if is_gone { IN_DELETE_SELF } else { IN_ATTRIB }, 0, b"");
+        Ok(inode)
     }
 
     pub fn rename(&self, name: &[u8], to: &Rc<Self>, new_name: &[u8]) -> Result<()> {
@@ -214,11 +253,16 @@ impl Inode {
         }
         match to.lookup(new_name) {
             Ok(existing) if Rc::ptr_eq(&existing, &inode) => return Ok(()),
-            Ok(_) => to.unlink(new_name, inode.directory().is_ok())?,
+            Ok(_) => drop(to.remove(new_name, inode.directory().is_ok())?),
             Err(_) => {}
         }
         self.detach(name)?;
-        to.link(new_name, inode)
+        to.attach(new_name, inode.clone())?;
+        let cookie = self.store.number() as u32;
+        self.announce(inode.event(IN_MOVED_FROM), cookie, name);
+        to.announce(inode.event(IN_MOVED_TO), cookie, new_name);
+        inode.announce(IN_MOVE_SELF, 0, b"");
+        Ok(())
     }
 
     fn detach(&self, name: &[u8]) -> Result<()> {

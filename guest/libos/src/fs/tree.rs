@@ -4,12 +4,13 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::RefCell;
 
-use linux_raw_sys::general::X_OK;
+use linux_raw_sys::general::{IN_MODIFY, X_OK};
 
 use super::tmpfs::Store;
 use super::{Body, Device, Generated, Inode, Kind, NAME_MAX, Node, PATH_MAX, erofs};
 use crate::clock::Clock;
 use crate::machine::Image;
+use crate::transfer::Source;
 use crate::{Errno, Result};
 
 /// The most symbolic links that one walk follows, which is Linux's limit.
@@ -50,6 +51,25 @@ impl Place {
             return Err(Errno::ENAMETOOLONG);
         }
         Ok(Rc::new(Self { node, parent: Some((self.clone(), name.into())), path_len }))
+    }
+
+    /// Tells of an `inotify` event those who watch the file or its directory.
+    pub fn announce(&self, event: u32) {
+        let Ok(inode) = self.node.writable() else { return };
+        if let Some((parent, name)) = &self.parent
+            && let Ok(directory) = parent.node.writable()
+        {
+            directory.announce(inode.event(event), 0, name);
+        }
+        inode.announce(inode.event(event), 0, b"");
+    }
+
+    pub fn write(&self, offset: usize, from: &mut dyn Source) -> Result<()> {
+        self.node.write(offset, from).map(|()| self.announce(IN_MODIFY))
+    }
+
+    pub fn resize(&self, len: usize) -> Result<()> {
+        self.node.resize(len).map(|()| self.announce(IN_MODIFY))
     }
 
     /// Its absolute path, as it was when it was reached.

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use linux_raw_sys::net::{AF_INET, AF_INET6, AF_UNIX};
+use linux_raw_sys::net::{AF_INET, AF_INET6, AF_NETLINK, AF_UNIX};
 
 use super::Family;
 use crate::{Errno, Result};
@@ -21,6 +21,8 @@ pub enum Address {
         /// For a path, the volume and number of the file that it names, once that is known.
         file: Option<(u32, u64)>,
     },
+    /// A port, which is zero for the kernel. No group ever has news, so they are not kept.
+    Netlink(u32),
 }
 
 impl Address {
@@ -43,7 +45,10 @@ impl Address {
                 let end = rest.iter().position(|&byte| byte == 0).filter(|&end| end > 0);
                 Ok(Self::Unix { name: rest[..end.unwrap_or(rest.len())].into(), file: None })
             }
-            (Family::Unix, _) => Err(Errno::EINVAL),
+            (Family::Netlink, AF_NETLINK) if rest.len() >= 10 => {
+                field(rest, 2).map(u32::from_le_bytes).map(Self::Netlink).ok_or(Errno::EINVAL)
+            }
+            (Family::Unix | Family::Netlink, _) => Err(Errno::EINVAL),
             (Family::Inet, AF_INET) => {
                 inet(field::<4>(rest, 2).filter(|_| rest.len() >= 14).map(Into::into))
             }
@@ -65,6 +70,7 @@ impl Address {
         let tag = |family: u32| (family as u16).to_le_bytes();
         let address = match self {
             Self::Inet(address) => address,
+            Self::Netlink(port) => return [AF_NETLINK, *port, 0].map(u32::to_le_bytes).concat(),
             Self::Unix { name, .. } => {
                 let end: &[u8] = if self.path().is_some() { &[0] } else { &[] };
                 return [&tag(AF_UNIX), &name[..], end].concat();

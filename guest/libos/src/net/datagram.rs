@@ -8,7 +8,7 @@ use core::cell::{Cell, RefCell};
 use linux_raw_sys::general::{POLLERR, POLLHUP};
 
 use super::namespace::{Binding, facing, is_local};
-use super::{Address, Ancillary, Family, Received, Socket, Style};
+use super::{Address, Ancillary, Family, Received, Socket, Style, netlink};
 use crate::file::{READABLE, WRITABLE};
 use crate::transfer::{Sink, Source};
 use crate::wait::Waiters;
@@ -91,9 +91,11 @@ impl Socket {
         ancillary: Ancillary,
     ) -> Result<()> {
         let peer = to.map(|address| Peer { address, binding: None }).or(self.peer.borrow().clone());
+        let kernel = || Peer { address: Address::Netlink(0), binding: None };
+        let peer = peer.or_else(|| (self.family == Family::Netlink).then(kernel));
         let (missing, limit) = match self.family {
             Family::Inet | Family::Inet6 => (Errno::EDESTADDRREQ, MAX_UDP),
-            Family::Unix => (Errno::ENOTCONN, Self::CAPACITY),
+            Family::Unix | Family::Netlink => (Errno::ENOTCONN, Self::CAPACITY),
         };
         let (peer, own) = (peer.ok_or(missing)?, self.binding()?);
         own.inbox.error.take().map_or(Ok(()), Err)?;
@@ -115,6 +117,14 @@ impl Socket {
                     Err(_) => {}
                 }
             }
+            (kernel @ Address::Netlink(0), _) => {
+                if let Address::Netlink(port) = own.address
+                    && let Some(bytes) = netlink::answer(&datagram.bytes, port)
+                {
+                    own.deliver(Datagram { from: kernel.clone(), bytes, ..datagram });
+                }
+            }
+            (Address::Netlink(_), _) => return Err(Errno::EPERM),
             (address, binding) => {
                 let recipient = match binding {
                     Some(binding) => binding.upgrade().ok_or(lost)?,

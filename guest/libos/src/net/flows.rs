@@ -70,6 +70,15 @@ impl Flows {
         !self.open.borrow().is_empty()
     }
 
+    /// The bytes that programs have written, and for which the host has yet to give credit.
+    pub fn unsent(&self) -> usize {
+        let unsent = |entry: &Entry| match entry {
+            Entry::Stream(Pump { to_host: Some(reader), .. }) => reader.len(),
+            _ => 0,
+        };
+        self.open.borrow().values().map(unsent).sum()
+    }
+
     pub fn standard_input(&self) -> Reader {
         let (reader, from_host) = queue(Stream::CAPACITY, Rc::default(), self.waiters.clone());
         let pump = Pump { link: None, to_host: None, from_host, credit: 0, uncredited: 0 };

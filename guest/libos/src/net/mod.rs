@@ -4,7 +4,9 @@
 mod address;
 mod datagram;
 mod flows;
+mod interfaces;
 mod namespace;
+mod netlink;
 mod socket;
 mod stream;
 #[cfg(test)]
@@ -12,5 +14,6 @@ mod tests;
 
 pub use address::Address;
 pub use flows::Flows;
+pub use interfaces::Interface;
 pub use namespace::Network;
 pub use socket::{Ancillary, Family, Received, Rights, Socket, Style};

@@ -8,14 +8,12 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use core::ops::RangeInclusive;
 
 use super::datagram::Inbox;
+use super::interfaces::{OWN, OWN_V6};
 use super::{Address, Flows, Socket, Style};
 use crate::wait::Waiters;
 use crate::{Errno, Result};
 
 const EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
-
-/// The address from which connections seem to leave. Every clone has it, as none is ever reached.
-const OWN: Ipv4Addr = Ipv4Addr::new(169, 254, 100, 6);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Name {
@@ -33,6 +31,8 @@ impl Name {
                 let port = |is_v6| Self::Port(style, is_v6, address.port());
                 [Some(port(address.is_ipv6())), dual.then(|| port(false))]
             }
+            // Only the kernel sends to such a socket, and only in answer.
+            Address::Netlink(_) => [None, None],
             Address::Unix { file: Some(file), .. } => [Some(Self::File(*file)), None],
             Address::Unix { name, .. } => {
                 [(!name.is_empty()).then(|| Self::Abstract(name.clone())), None]
@@ -64,7 +64,8 @@ pub(super) struct Binding {
 
 /// Whether `address` is the guest's own.
 pub(super) fn is_local(address: SocketAddr) -> bool {
-    address.ip().is_loopback() || address.ip().is_unspecified() || address.ip() == OWN
+    let ip = address.ip();
+    ip.is_loopback() || ip.is_unspecified() || ip == OWN || ip == OWN_V6
 }
 
 /// `address`, with "any" replaced by the one that faces `peer`.
@@ -109,6 +110,7 @@ impl Network {
                 self.last_ephemeral.set(free.ok_or(Errno::EADDRINUSE)?);
                 address = with_port(self.last_ephemeral.get());
             }
+            Address::Netlink(0) => address = Address::Netlink(Rc::as_ptr(&waiters) as u32 >> 1 | 1),
             _ if !is_free(&address) => return Err(Errno::EADDRINUSE),
             _ => {}
         }
@@ -129,7 +131,7 @@ impl Network {
                 Address::Inet(own) if own.ip().is_unspecified() || own == *wanted => Ok(binding),
                 _ => Err(Errno::ECONNREFUSED),
             },
-            (binding, Address::Unix { .. }) => Ok(binding),
+            (binding, _) => Ok(binding),
         }
     }
 }

@@ -28,6 +28,7 @@ pub enum Family {
     Inet,
     Inet6,
     Unix,
+    Netlink,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -124,6 +125,7 @@ impl Socket {
             Family::Inet => Address::Inet((Ipv4Addr::UNSPECIFIED, 0).into()),
             Family::Inet6 => Address::Inet((Ipv6Addr::UNSPECIFIED, 0).into()),
             Family::Unix => Address::UNNAMED,
+            Family::Netlink => Address::Netlink(0),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use alloc::rc::Rc;
 
-use linux_raw_sys::general::{UTIME_NOW, UTIME_OMIT, W_OK};
+use linux_raw_sys::general::{IN_ATTRIB, UTIME_NOW, UTIME_OMIT, W_OK};
 
 use super::Call;
 use super::io::unsigned;
@@ -15,7 +15,9 @@ use crate::{Errno, GID, Result, UID};
 /// Changes the metadata of a file that the program owns.
 fn change(place: &Place, change: impl FnOnce(&mut Metadata)) -> Result<()> {
     let inode = place.node.writable()?;
-    inode.metadata().owned.then(|| inode.change(change)).ok_or(Errno::EPERM)
+    inode.metadata().owned.then(|| inode.change(change)).ok_or(Errno::EPERM)?;
+    place.announce(IN_ATTRIB);
+    Ok(())
 }
 
 pub(super) fn set_mode(place: Rc<Place>, mode: u32) -> Result<()> {
@@ -30,9 +32,18 @@ pub(super) fn set_owner(place: Rc<Place>, uid: u32, gid: u32) -> Result<()> {
 }
 
 pub(super) fn set_times(c: &Call, at: Fd, path: usize, times: usize, flags: u32) -> Result<()> {
+    stamp(c, at, path, c.space.read_optional(times)?, flags)
+}
+
+/// `utimes` and `futimesat`, whose fractions are microseconds.
+pub(super) fn set_coarse_times(c: &Call, at: Fd, path: usize, times: usize) -> Result<()> {
+    let given = c.space.read_optional::<[Timespec; 2]>(times)?;
+    stamp(c, at, path, given.map(|times| times.map(Timespec::of_microseconds)), 0)
+}
+
+fn stamp(c: &Call, at: Fd, path: usize, given: Option<[Timespec; 2]>, flags: u32) -> Result<()> {
     let place = if path == 0 { c.place(at)? } else { c.find(at, path, flags)? };
     let now = c.kernel.clock.unix() as i64;
-    let given: Option<[Timespec; 2]> = c.space.read_optional(times)?;
     let time = |index: usize| match given.map(|times| times[index]) {
         Some(time) if time.fraction == UTIME_OMIT.into() => Ok(None),
         Some(time) if time.fraction != UTIME_NOW.into() => time.to_signed().map(Some),
@@ -50,13 +61,13 @@ pub(super) fn truncate(c: &Call, path: usize, len: i64) -> Result<()> {
     if !place.node.writable()?.metadata().allows(W_OK) {
         return Err(Errno::EACCES);
     }
-    place.node.resize(unsigned(len)?)
+    place.resize(unsigned(len)?)
 }
 
 pub(super) fn truncate_open(c: &Call, fd: Fd, len: i64) -> Result<()> {
     let open = c.file(fd)?;
     let file = open.kind::<NodeFile>().filter(|_| open.is_writable()).ok_or(Errno::EINVAL)?;
-    file.place.node.resize(unsigned(len)?)
+    file.place.resize(unsigned(len)?)
 }
 
 pub(super) fn set_umask(c: &Call, mask: u32) -> u32 {
@@ -75,7 +86,7 @@ pub(super) fn allocate(c: &Call, fd: Fd, mode: u32, offset: i64, len: i64) -> Re
         _ if len == 0 => Err(Errno::EINVAL),
         _ if !open.is_writable() => Err(Errno::EBADF),
         _ if mode != 0 => Err(Errno::EOPNOTSUPP),
-        Some(file) => file.place.node.resize(end.max(open.file.metadata().size)),
+        Some(file) => file.place.resize(end.max(open.file.metadata().size)),
         None => Err(Errno::ESPIPE),
     }
 }

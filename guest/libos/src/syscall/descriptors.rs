@@ -3,11 +3,10 @@
 use alloc::rc::Rc;
 
 use linux_raw_sys::general::*;
-use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX, FIONREAD};
+use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, SIOCGIFNAME, SIOCGIFTXQLEN};
 
-use super::{Call, Stop, locks};
+use super::{Call, Stop, locks, sockets};
 use crate::file::{self, EventCounter, Fd, File, OpenFile};
-use crate::fs::Kind;
 use crate::{Errno, Result};
 
 const CLOSE_RANGE_CLOEXEC: u32 = 1 << 2;
@@ -79,9 +78,8 @@ pub(super) fn control(c: &Call, fd: Fd, command: u32, argument: usize) -> Result
         F_DUPFD_CLOEXEC => return Ok(duplicate(c, fd, number as usize, true)?),
         F_GETFD => return Ok(files.closes_on_exec(fd)?.into()),
         F_GETFL => return Ok((open.flags() | O_LARGEFILE) as i32),
-        F_GETPIPE_SZ if open.file.metadata().kind == Kind::Pipe => {
-            return Ok(file::PIPE_CAPACITY as i32);
-        }
+        F_GETPIPE_SZ => return Ok(open.file.pipe_size(None)? as i32),
+        F_SETPIPE_SZ => return Ok(open.file.pipe_size(Some(number))? as i32),
         F_SETFD => files.set_close_on_exec(fd, number & FD_CLOEXEC != 0)?,
         F_SETFL => open.set_flags(number),
         F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW => {
@@ -103,6 +101,9 @@ pub(super) fn device_control(c: &Call, fd: Fd, request: u32, argument: usize) ->
             let on = if c.space.read::<i32>(argument)? != 0 { O_NONBLOCK } else { 0 };
             open.set_flags(open.flags() & !O_NONBLOCK | on);
             Ok(())
+        }
+        SIOCGIFNAME..=SIOCGIFTXQLEN if sockets::socket(&open).is_ok() => {
+            sockets::interfaces(c, request, argument)
         }
         _ => Err(Errno::ENOTTY),
     }

@@ -110,7 +110,19 @@ pub(super) fn read_at(c: &Call, fd: Fd, to: Buffers, offset: i64) -> Reply {
 pub(super) fn write_at(c: &Call, fd: Fd, from: Buffers, offset: i64) -> Reply {
     let (open, offset) = (c.file(fd)?, unsigned(offset)?);
     let file = seekable(&open, open.is_writable())?;
-    c.transfer(&open, from, Patience::None, |from| file.place.node.write(offset, from))
+    c.transfer(&open, from, Patience::None, |from| file.place.write(offset, from))
+}
+
+/// `preadv2` and `pwritev2`, for which an offset of -1 means the file's own.
+pub(super) fn either(
+    c: &Call,
+    fd: Fd,
+    buffers: Buffers,
+    offset: i64,
+    plain: fn(&Call, Fd, Buffers) -> Reply,
+    placed: fn(&Call, Fd, Buffers, i64) -> Reply,
+) -> Reply {
+    if offset == -1 { plain(c, fd, buffers) } else { placed(c, fd, buffers, offset) }
 }
 
 pub(super) fn send_file(c: &Call, to: Fd, from: Fd, offset_at: usize, len: usize) -> Reply {
@@ -181,7 +193,7 @@ pub(super) fn splice(
     let count = len.min(SEND_FILE_STEP) - room.len();
     match given {
         Some(offset) => {
-            file.place.node.write(offset, &mut &buffer[..count])?;
+            file.place.write(offset, &mut &buffer[..count])?;
             c.space.write(to_at, &(offset + count))?;
         }
         None => target.write(&mut &buffer[..count])?,

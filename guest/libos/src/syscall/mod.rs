@@ -26,6 +26,7 @@ mod threads;
 mod time;
 mod timers;
 mod trace;
+mod watches;
 
 use alloc::rc::Rc;
 use core::cell::Cell;
@@ -107,7 +108,7 @@ arguments!(usize, i64, u32, i32);
 
 /// One attempt at a system call.
 struct Call<'a> {
-    kernel: &'a Kernel,
+    kernel: &'a Rc<Kernel>,
     thread: &'a Thread,
     process: &'a Process,
     space: &'a AddressSpace,
@@ -159,7 +160,7 @@ impl Call<'_> {
 }
 
 /// Makes the call in the running thread's registers, and says whether its turn should end.
-pub fn make(kernel: &Kernel, thread: &Thread) -> bool {
+pub fn make(kernel: &Rc<Kernel>, thread: &Thread) -> bool {
     let r = thread.context.borrow().registers;
     let (number, arguments) = (r.rax, [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9]);
     let earlier = thread.blocked.take();

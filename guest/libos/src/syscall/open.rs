@@ -52,7 +52,7 @@ pub(super) fn open(c: &Call, at: Fd, path: usize, flags: u32, mode: u32) -> Resu
         (Some(Body::Pipe(pipe)), _) => return open_pipe(c, pipe, metadata, flags),
         (Some(Body::Socket), _) => Err(Errno::ENXIO),
         (Some(Body::File(_)), _) if has(O_TRUNC) => {
-            place.node.resize(0).and_then(|()| c.install(NodeFile::new(place), flags))
+            place.resize(0).and_then(|()| c.install(NodeFile::new(place), flags))
         }
         _ => c.install(NodeFile::new(place), flags),
     }?)

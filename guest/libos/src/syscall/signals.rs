@@ -3,8 +3,10 @@
 use linux_raw_sys::general::*;
 use quickmatch_abi::frame::ExitCause;
 
+use super::descriptors::only;
 use super::time::Span;
 use super::{Call, Reply};
+use crate::file::{Fd, SignalFile};
 use crate::task::signal::{Action, AlternateStack, Info, Signal, SignalSet};
 use crate::wait::Tid;
 use crate::{Errno, Result};
@@ -74,7 +76,7 @@ pub(super) fn suspend(c: &Call, mask: usize) -> Reply {
 
 pub(super) fn wait(c: &Call, set: usize, out: usize, span: Span) -> Reply {
     c.set_timeout(|| span.read(c))?;
-    match c.thread.take_signal(c.space.read::<SignalSet>(set)?.complement()) {
+    match c.thread.take_signal(c.space.read::<SignalSet>(set)?.catchable().complement()) {
         Some(info) => {
             Ok(c.space.write_optional(out, &info).and(Ok(info.signal.number().into()))?)
         }
@@ -122,4 +124,18 @@ pub(super) fn queue(c: &Call, pid: Tid, signal: u32, info: usize) -> Result<()> 
     let mut info: Info = c.space.read(info)?;
     info.signal = Signal::new(signal)?;
     c.process_of(pid).map(|process| c.kernel.signal(&process, None, info))
+}
+
+/// `signalfd`, which makes a file for -1 and otherwise changes one.
+pub(super) fn open(c: &Call, fd: Fd, set: usize, len: usize, flags: u32) -> Result<Fd> {
+    if len != size_of::<SignalSet>() {
+        return Err(Errno::EINVAL);
+    }
+    let flags = only(flags, O_CLOEXEC | O_NONBLOCK)?;
+    let wanted = c.space.read::<SignalSet>(set)?.catchable();
+    if fd == -1 {
+        return c.install(SignalFile::new(c.kernel, wanted), flags | O_RDWR);
+    }
+    c.file(fd)?.kind::<SignalFile>().ok_or(Errno::EINVAL)?.wanted.set(wanted);
+    Ok(fd)
 }

@@ -3,6 +3,7 @@
 use alloc::rc::Rc;
 
 use linux_raw_sys::general::{O_CLOEXEC, O_NONBLOCK, O_RDWR};
+use linux_raw_sys::ioctl::{SIOCGIFADDR, SIOCGIFCONF};
 use linux_raw_sys::net::*;
 use zerocopy::IntoBytes;
 
@@ -13,7 +14,7 @@ use super::time::Timespec;
 use super::{Call, Stop};
 use crate::file::{Fd, File, OpenFile};
 use crate::fs::Place;
-use crate::net::{Address, Family, Socket, Style};
+use crate::net::{Address, Family, Interface, Socket, Style};
 use crate::{Errno, GID, Result, UID};
 
 const CREATION_FLAGS: u32 = O_CLOEXEC | O_NONBLOCK;
@@ -21,6 +22,7 @@ const TCP: u32 = IPPROTO_TCP as u32;
 const UDP: u32 = IPPROTO_UDP as u32;
 const IPV6: u32 = IPPROTO_IPV6 as u32;
 const IP: u32 = IPPROTO_IP as u32;
+const NETLINK_ROUTE: u32 = 0;
 
 /// Options are numbered below this at every level, which bounds those remembered.
 const OPTION_NAMES: u32 = 80;
@@ -61,6 +63,12 @@ fn classify(family: u32, kind: u32, protocol: u32) -> Result<(Family, Style)> {
         AF_INET => Family::Inet,
         AF_INET6 => Family::Inet6,
         AF_UNIX => Family::Unix,
+        AF_NETLINK => match (kind & !CREATION_FLAGS, protocol) {
+            (SOCK_RAW | SOCK_DGRAM, NETLINK_ROUTE) => {
+                return Ok((Family::Netlink, Style::Datagrams));
+            }
+            _ => return Err(Errno::EPROTONOSUPPORT),
+        },
         _ => return Err(Errno::EAFNOSUPPORT),
     };
     match (family == Family::Unix, kind & !CREATION_FLAGS, protocol) {
@@ -178,6 +186,7 @@ fn check_option(socket: &Socket, option: (u32, u32)) -> Result<()> {
     match (socket.family, option) {
         (_, (SOL_SOCKET, ..OPTION_NAMES)) => Ok(()),
         (Family::Unix, _) => Err(Errno::EOPNOTSUPP),
+        (Family::Netlink, _) => Err(Errno::ENOPROTOOPT),
         (_, (IP | TCP, ..OPTION_NAMES)) | (Family::Inet6, (IPV6, ..OPTION_NAMES)) => Ok(()),
         _ => Err(Errno::ENOPROTOOPT),
     }
@@ -191,7 +200,7 @@ pub(super) fn option(c: &Call, fd: Fd, option: (u32, u32), out: usize, len: usiz
         return c.write_sized(timeval.as_bytes(), out, len);
     }
     check_option(socket, option)?;
-    let is_inet = socket.family != Family::Unix;
+    let is_inet = matches!(socket.family, Family::Inet | Family::Inet6);
     let value = match option {
         (SOL_SOCKET, SO_TYPE) => match socket.style {
             Style::Stream => SOCK_STREAM,
@@ -206,6 +215,7 @@ pub(super) fn option(c: &Call, fd: Fd, option: (u32, u32), out: usize, len: usiz
             Family::Inet => AF_INET,
             Family::Inet6 => AF_INET6,
             Family::Unix => AF_UNIX,
+            Family::Netlink => AF_NETLINK,
         },
         (SOL_SOCKET, SO_PROTOCOL) if is_inet && socket.style == Style::Stream => TCP,
         (SOL_SOCKET, SO_PROTOCOL) if is_inet => UDP,
@@ -237,4 +247,24 @@ pub(super) fn set_option(
         _ => return Err(Errno::EINVAL),
     }
     Ok(())
+}
+
+/// The `ioctl`s that ask about interfaces.
+pub(super) fn interfaces(c: &Call, command: u32, argument: usize) -> Result<()> {
+    if command != SIOCGIFCONF {
+        return c.space.write(argument, &Interface::ask(command, &c.space.read(argument)?)?);
+    }
+    // An `ifconf`. With no buffer, it asks how large one must be.
+    let [room, buffer] = c.space.read::<[usize; 2]>(argument)?;
+    let (room, mut len) = ((room as i32).max(0) as usize, 0);
+    for interface in &Interface::ALL {
+        let entry = interface.answer(SIOCGIFADDR)?;
+        match buffer {
+            0 => {}
+            _ if len + entry.len() > room => break,
+            _ => c.space.write(buffer.wrapping_add(len), &entry)?,
+        }
+        len += entry.len();
+    }
+    c.space.write(argument, &(len as u32))
 }

@@ -8,7 +8,7 @@ use super::time::Span;
 use super::{
     Argument, Call, IntoReply, Reply, Stop, attributes, descriptors, futex, io, locks, memory,
     messages, open, paths, poll, processes, signals, sockets, status, system, threads, time,
-    timers,
+    timers, watches,
 };
 use crate::machine::TICK_NS;
 use crate::memory::Buffers;
@@ -55,12 +55,14 @@ calls! { c;
     fsync(fd) => io::flush(c, fd),
     fdatasync(fd) => io::flush(c, fd),
     fadvise64(fd) => io::flush(c, fd),
+    readahead(fd) => io::flush(c, fd),
+    sync_file_range(fd) => io::flush(c, fd),
     sync() => (),
     syncfs(fd) => c.file(fd).map(drop),
     splice(from, from_at, to, to_at, len) => io::splice(c, from, from_at, to, to_at, len),
     copy_file_range(from, from_at, to, to_at, len) => io::copy_range(c, from, from_at, to, to_at, len),
-    preadv2(fd, vectors, count, at) => io::read_at(c, fd, Buffers::many(c.space, vectors, count)?, at),
-    pwritev2(fd, vectors, count, at) => io::write_at(c, fd, Buffers::many(c.space, vectors, count)?, at),
+    preadv2(fd, vectors, count, at) => io::either(c, fd, Buffers::many(c.space, vectors, count)?, at, io::read, io::read_at),
+    pwritev2(fd, vectors, count, at) => io::either(c, fd, Buffers::many(c.space, vectors, count)?, at, io::write, io::write_at),
     flock(fd, action) => locks::whole_file(c, fd, action),
 
     close(fd) => descriptors::close(c, fd),
@@ -119,6 +121,8 @@ calls! { c;
     fchown(fd, uid, gid) => attributes::set_owner(c.place(fd)?, uid, gid),
     fchownat(at, path, uid, gid, flags) => attributes::set_owner(c.find(at, path, flags)?, uid, gid),
     utimensat(at, path, times, flags) => attributes::set_times(c, at, path, times, flags),
+    utimes(path, times) => attributes::set_coarse_times(c, CWD, path, times),
+    futimesat(at, path, times) => attributes::set_coarse_times(c, at, path, times),
     truncate(path, len) => attributes::truncate(c, path, len),
     ftruncate(fd, len) => attributes::truncate_open(c, fd, len),
     fallocate(fd, mode, offset, len) => attributes::allocate(c, fd, mode, offset, len),
@@ -132,6 +136,14 @@ calls! { c;
     setxattr(path) => attributes::extended(c.find(CWD, path, 0)?),
     lsetxattr(path) => attributes::extended(c.find(CWD, path, NO_FOLLOW)?),
     fsetxattr(fd) => attributes::extended(c.place(fd)?),
+    removexattr(path) => attributes::extended(c.find(CWD, path, 0)?),
+    lremovexattr(path) => attributes::extended(c.find(CWD, path, NO_FOLLOW)?),
+    fremovexattr(fd) => attributes::extended(c.place(fd)?),
+
+    inotify_init() => watches::create(c, 0),
+    inotify_init1(flags) => watches::create(c, flags),
+    inotify_add_watch(fd, path, mask) => watches::add(c, fd, path, mask),
+    inotify_rm_watch(fd, id) => watches::remove(c, fd, id),
 
     brk(end) => c.space.set_break(end),
     mmap(at, len, access, flags, fd, offset) => memory::map(c, at, len, access, flags, fd, offset),
@@ -142,7 +154,11 @@ calls! { c;
     msync(at, len) => memory::check_mapped(c, at, len),
     mincore(at, len, out) => memory::residence(c, at, len, out),
     mlock(at, len) => memory::lock(c, at, len),
+    mlock2(at, len) => memory::lock(c, at, len),
     munlock(at, len) => memory::lock(c, at, len),
+    // There is one node of memory, so every policy comes to the same.
+    mbind(at, len) => memory::check_mapped(c, at, len),
+    set_mempolicy() => (),
     membarrier(command) => system::barrier(command),
 
     poll(fds, count, ms) => poll::poll(c, fds, count, Span::Milliseconds(ms), 0),
@@ -213,6 +229,8 @@ calls! { c;
     rt_sigtimedwait(set, out, span) => signals::wait(c, set, out, Span::Timespec(span)),
     rt_sigreturn() => signals::leave_handler(c),
     sigaltstack(new, old) => signals::set_stack(c, new, old),
+    signalfd(fd, set, len) => signals::open(c, fd, set, len, 0),
+    signalfd4(fd, set, len, flags) => signals::open(c, fd, set, len, flags),
     pause() => signals::suspend(c, 0),
     kill(pid, signal) => signals::send_to_process(c, pid, signal),
     rt_sigqueueinfo(pid, signal, info) => signals::queue(c, pid, signal, info),
@@ -251,6 +269,8 @@ calls! { c;
     setregid(real, effective) => system::set_ids(GID, [real, effective]),
     setresuid(real, effective, saved) => system::set_ids(UID, [real, effective, saved]),
     setresgid(real, effective, saved) => system::set_ids(GID, [real, effective, saved]),
+    chroot() => Result::<()>::Err(Errno::EPERM),
+    settimeofday() => Result::<()>::Err(Errno::EPERM),
     sethostname() => Result::<()>::Err(Errno::EPERM),
     capget(header, out) => system::capabilities(c, header, out),
     setgroups() => Result::<()>::Err(Errno::EPERM),

@@ -60,6 +60,15 @@ impl SignalSet {
         Self(self.0 & !other.0)
     }
 
+    /// Without the signals that can be neither blocked nor read.
+    pub fn catchable(self) -> Self {
+        self.without(Self::of(Signal(SIGKILL)).with(Self::of(Signal(SIGSTOP))))
+    }
+
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
     pub fn complement(self) -> Self {
         Self(!self.0)
     }
@@ -95,6 +104,19 @@ impl Info {
 
     pub fn with_value(self, value: u64) -> Self {
         Self { value, ..self }
+    }
+
+    /// As a `signalfd_siginfo`, which is of the same size.
+    pub fn to_record(self) -> [u8; size_of::<Self>()] {
+        let mut words = [0u32; 32];
+        let (low, high) = (self.value as u32, (self.value >> 32) as u32);
+        let (pid, uid) = (self.detail as u32, (self.detail >> 32) as u32);
+        words[..5].copy_from_slice(&[self.signal.0, 0, self.code as u32, pid, uid]);
+        match self.signal {
+            Signal::CHILD => words[10] = low,
+            _ => words[11..14].copy_from_slice(&[low, low, high]),
+        }
+        zerocopy::transmute!(words)
     }
 
     pub fn sent_by(signal: Signal, code: i32, pid: Tid) -> Self {
@@ -154,6 +176,11 @@ impl Actions {
         }
     }
 
+    /// The signals whose action `matches`.
+    pub fn matching(&self, matches: impl Fn(Action) -> bool) -> SignalSet {
+        SignalSet(self.0.iter().rev().fold(0, |set, it| set << 1 | u64::from(matches(it.get()))))
+    }
+
     /// For `exec`, after which only what is ignored stays so.
     pub fn reset_handlers(&self) {
         for action in &self.0 {
@@ -200,6 +227,10 @@ pub struct Pending {
 }
 
 impl Pending {
+    pub fn signals(&self) -> SignalSet {
+        self.set.get()
+    }
+
     fn add(&self, info: Info) {
         let mut queue = self.queue.borrow_mut();
         let repeats = info.signal.0 >= SIGRTMIN && queue.len() < MAX_QUEUED;
@@ -223,8 +254,7 @@ impl Pending {
 impl Thread {
     /// Sets which signals are blocked.
     pub fn set_mask(&self, mask: SignalSet) {
-        let fixed = SignalSet::of(Signal(SIGKILL)).with(SignalSet::of(Signal(SIGSTOP)));
-        self.mask.set(mask.without(fixed));
+        self.mask.set(mask.catchable());
     }
 
     pub fn pending_signals(&self) -> SignalSet {

@@ -7,6 +7,7 @@ mod mapping;
 mod observer;
 mod pagemap;
 
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
@@ -106,6 +107,18 @@ impl Region {
         self.layout.pages
     }
 
+    /// Has the host back untouched zeros with huge pages, if it has any. One write then makes all
+    /// 512 pages private, so this is no use to a region that learns or rewinds.
+    pub fn prefer_huge_pages(&self) {
+        let _ = self.memory.advise(&self.all(), Advice::LinuxHugepage);
+    }
+
+    /// Writes `pages` to the same places in `file`.
+    pub fn store(&self, pages: &PageSet, file: &File) -> io::Result<()> {
+        self.check(pages)?;
+        pages.runs().iter().try_for_each(|run| self.memory.write(run, file))
+    }
+
     /// Faults in `hot` ahead of the guest: it copies the pages written, and maps the pages read.
     pub fn prepopulate(&self, hot: &WorkingSet) -> io::Result<()> {
         self.check(&hot.read)?;
@@ -152,7 +165,11 @@ impl Region {
     /// Compares every byte with the template, relying on no record of what was written, and
     /// returns the pages that differ. It touches all pages, so learn the working set first.
     pub fn verify(&self) -> io::Result<PageSet> {
-        self.compare(&std::iter::once(0..self.pages()).collect(), |_, _| {})
+        self.compare(&self.all(), |_, _| {})
+    }
+
+    fn all(&self) -> PageSet {
+        std::iter::once(0..self.pages()).collect()
     }
 
     fn compare(&self, pages: &PageSet, fix: impl Fn(*mut u8, *const u8)) -> io::Result<PageSet> {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use quickmatch_mmtemplate::Pagemap;
 use quickmatch_protocol::{Attach, Boot, Carrier, Report, Request, Socket, Stats, blob};
 use rustix::event::{PollFd, PollFlags};
 
@@ -16,8 +17,7 @@ use crate::sandbox::Sandbox;
 
 /// Where a guest came from.
 enum Origin {
-    /// A kernel, with RAM in this file.
-    Booted(OwnedFd),
+    Booted(Pagemap),
     Cloned(Box<Instance>),
 }
 
@@ -64,7 +64,7 @@ fn live(control: &Socket, console: File, remains: &mut Remains) -> Result<(), Fa
         remains.carrier = socket.try_clone().ok();
     }
     let (machine, origin) = remains.guest.insert(match request {
-        Request::Boot(boot) => sandbox.boot(boot).map(|(vm, ram)| (vm, Origin::Booted(ram)))?,
+        Request::Boot(boot) => sandbox.boot(boot).map(|(vm, map)| (vm, Origin::Booted(map)))?,
         Request::Attach(attach) => {
             sandbox.attach(attach).map(|(vm, instance)| (vm, Origin::Cloned(instance.into())))?
         }
@@ -93,10 +93,11 @@ fn answer(
             send(control, Report::Frozen)
         }
         (Request::Drain, _) => Ok(machine.drain()?),
-        (Request::Snapshot, Origin::Booted(ram)) => {
+        (Request::Snapshot, Origin::Booted(pagemap)) => {
             let state = machine.save()?.encode()?;
             let state = blob::seal("quickmatch-state", &state).to("store the state")?;
-            send(control, Report::Snapshot { state: state.as_fd(), ram: OwnedFd::as_fd(ram) })
+            let ram = machine.memory.export(pagemap).to("store RAM")?;
+            send(control, Report::Snapshot { state: state.as_fd(), ram: ram.as_fd() })
         }
         (Request::Learnt, Origin::Cloned(instance)) => {
             let pages = instance.learnt(&machine.memory)?;

@@ -2,17 +2,18 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use quickmatch_mmtemplate::{
-    AttachError, HugePages, Layout, MAX_WIRE_BYTES, PageSet, Region, Wire, WorkingSet,
+    AttachError, HugePages, Layout, MAX_WIRE_BYTES, PageSet, Pagemap, Region, Wire, WorkingSet,
 };
 use quickmatch_protocol::{self as protocol, blob};
-use rustix::fs::MemfdFlags;
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::MprotectFlags;
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
 use crate::host::{Attempt, HostError};
@@ -63,29 +64,20 @@ impl Reservation {
         Ok(Self { regions, ram_slot })
     }
 
-    /// Memory for a new guest: `images`, and zeros in a file that is also given.
+    /// Memory for a new guest: `images`, and zeros.
     pub fn boot(
         self,
         vm: &mut Vm,
         ram_size: u64,
         images: protocol::Memory<OwnedFd>,
-    ) -> Result<(Memory, OwnedFd), MemoryError> {
+    ) -> Result<Memory, MemoryError> {
         let pages = u32::try_from(ram_size / PAGE).or(Err(MemoryError::RamSize(ram_size)))?;
         let mut layouts = layouts(&images)?;
         layouts.insert(0, Layout { pages, extents: Vec::new() });
         let (memory, _) = self.fill(vm, layouts, images.segments, None)?;
-        let share = || -> io::Result<OwnedFd> {
-            let file = rustix::fs::memfd_create("quickmatch-ram", MemfdFlags::CLOEXEC)?;
-            rustix::fs::ftruncate(&file, ram_size)?;
-            let (start, access) = (memory.regions[0].as_ptr(), ProtFlags::READ | ProtFlags::WRITE);
-            let flags = MapFlags::SHARED | MapFlags::FIXED;
-            // SAFETY: this replaces the zeros of a region that nothing has used, and the region
-            // still unmaps its addresses.
-            unsafe { rustix::mm::mmap(start.cast(), ram_size as usize, access, flags, &file, 0) }?;
-            Ok(file)
-        };
-        let file = share().to("make the guest's RAM")?;
-        Ok((memory, file))
+        // A guest fills its RAM in order, and KVM maps ahead only pages that the host has backed.
+        memory.regions[0].prefer_huge_pages();
+        Ok(memory)
     }
 
     /// Memory for a clone. Also gives the pages of RAM that were copied onto `hot`'s huge pages.
@@ -160,6 +152,14 @@ impl Memory {
         let images = self.regions().iter().enumerate().skip(1);
         let end = |region| size(region).next_multiple_of(PMEM_ALIGN);
         images.map(|(index, region)| address(index, 0)..address(index, end(region))).collect()
+    }
+
+    /// A file with a booted guest's RAM, and holes where that was never written.
+    pub fn export(&self, pagemap: &Pagemap) -> io::Result<File> {
+        let ram = &self.regions[0];
+        let file = File::from(memfd_create("quickmatch-ram", MemfdFlags::CLOEXEC)?);
+        file.set_len(size(ram))?;
+        ram.store(&ram.private_pages(pagemap)?, &file).and(Ok(file))
     }
 
     pub fn ram(&self) -> Result<Ram, HostError> {

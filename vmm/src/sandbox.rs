@@ -46,15 +46,14 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Gives a machine at its kernel's entry, and the file that holds its RAM.
-    pub fn boot(self, boot: Boot<OwnedFd>) -> Result<(Machine, OwnedFd), Failure> {
-        let Self { vcpu, mut vm, reservation, console, .. } = self;
+    /// Gives a machine at its kernel's entry, and the means to find what it has written.
+    pub fn boot(self, boot: Boot<OwnedFd>) -> Result<(Machine, Pagemap), Failure> {
+        let Self { vcpu, mut vm, reservation, pagemap, console, .. } = self;
         let kernel = blob::read(&boot.kernel, MAX_KERNEL).to("read the kernel")?;
-        let (memory, file) =
-            reservation.boot(&mut vm, u64::from(boot.ram_mib) * MIB, boot.images)?;
+        let memory = reservation.boot(&mut vm, u64::from(boot.ram_mib) * MIB, boot.images)?;
         let bus = bus(&vm, &memory, boot.carrier, console)?;
         boot::load(&memory.ram()?, &vcpu, &kernel, &bus.cmdline())?;
-        Ok((Machine::new(vm, vcpu, bus, memory), file))
+        Ok((Machine::new(vm, vcpu, bus, memory), pagemap))
     }
 
     /// Gives a machine in its template's state, and what ties it to that template.

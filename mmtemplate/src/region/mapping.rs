@@ -1,7 +1,9 @@
 //! An owned range of addresses, and the system calls on it.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
@@ -70,6 +72,22 @@ impl Mapping {
             && let read @ 1.. = rustix::io::pread(file, &mut *rest, offset)?
         {
             (rest, offset) = (&mut rest[read..], offset + read as u64);
+        }
+        Ok(())
+    }
+
+    /// Copies `pages` to the same place in `file`.
+    pub fn write(&self, pages: &Range<u32>, file: &File) -> io::Result<()> {
+        let span = self.span(pages.start, pages.end - pages.start);
+        let mut done = 0;
+        while done < span.iov_len {
+            let (rest, offset) = (span.iov_base.wrapping_add(done), bytes(pages.start) + done);
+            // SAFETY: the kernel only reads, and only what is left of `span`.
+            match unsafe { libc::pwrite(file.as_raw_fd(), rest, span.iov_len - done, offset as _) }
+            {
+                written @ 1.. => done += written as usize,
+                _ => return Err(io::Error::last_os_error()),
+            }
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
-//! Compiles the addon for Node.js images, so that a host needs no compiler to build one.
+//! Compiles the one library of ours that images hold, so that a host needs no compiler to build them.
 
 use std::env;
 use std::path::Path;
 use std::process::Command;
 
-const SOURCE: &str = "node/reseed.rs";
+const SOURCE: &str = "openssl/kernel_rand.rs";
 
 fn main() {
     println!("cargo::rerun-if-changed={SOURCE}");
@@ -12,6 +12,6 @@ fn main() {
     let mut rustc = Command::new(variable("RUSTC"));
     rustc.args([SOURCE, "--edition=2024", "--crate-type=cdylib", "-Dwarnings"]);
     rustc.args(["-O", "-Cpanic=abort", "-Cstrip=symbols", "-o"]);
-    rustc.arg(Path::new(&variable("OUT_DIR")).join("reseed.node"));
+    rustc.arg(Path::new(&variable("OUT_DIR")).join("kernel_rand.so"));
     assert!(rustc.status().expect("rustc runs").success(), "{SOURCE} does not compile");
 }

@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -67,8 +68,10 @@ def test_a_handler_that_never_returns_times_out(create, fault):
 def test_a_vmm_killed_at_work_fails_only_its_request(create):
     function = create()
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(function.invoke, {"fault": "sleep"})
+        call = pool.submit(function.invoke, {"fault": "loop"})
         [pid] = eventually(lambda: function.pids("busy"))
+        # A request that the VMM had yet to read would be given to another.
+        eventually(lambda: int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) > 500e6)
         os.kill(pid, signal.SIGKILL)
         error = call.result().error
     assert error["errorType"] == "Runtime.ExitError"

@@ -1,5 +1,6 @@
 """`quickmatch run`: one program in a microVM."""
 
+import os
 import random
 import re
 import signal
@@ -72,6 +73,12 @@ def test_other_endings_have_a_shells_status_and_a_reason(guest, argv, status, me
     done = guest.run(*argv, flags=["--memory=128"])
     assert done.returncode == status, done.stderr
     assert message in done.stderr
+
+
+def test_an_added_file_keeps_its_time(guest, tmp_path):
+    (file := tmp_path / "old").touch()
+    os.utime(file, (1_000_000, 2_000_000))
+    assert guest.output("stat", "-c%Y", "/old", flags=[f"--add={file}:/old"]) == "2000000\n"
 
 
 def test_added_files_and_folders_are_there_and_read_only(guest, tmp_path):

@@ -43,7 +43,8 @@ pub struct Options {
     /// The function's name [default: the folder's or the zip's]
     #[arg(long)]
     name: Option<String>,
-    /// Such as python3.11 [default: provided.al2023 for a bootstrap, or the server's Python]
+    /// Such as python3.11 [default: provided.al2023 for a bootstrap, nodejs20.x for an index.js,
+    /// or the server's Python]
     #[arg(long)]
     runtime: Option<Runtime>,
     /// Such as app.handler [default: the one lambda_handler or handler in the code]
@@ -129,8 +130,8 @@ fn settings(options: Options, existing: &Value, zip: &[u8]) -> Result<Value> {
     let was = language(&request["Runtime"]);
     if let Some(runtime) = options.runtime {
         request["Runtime"] = json!(runtime);
-    } else if was.is_none() && guess::has_bootstrap(zip)? {
-        request["Runtime"] = json!(Runtime::ProvidedAl2023);
+    } else if was.is_none() {
+        request["Runtime"] = json!(guess::runtime(zip)?);
     }
     // With no runtime named, the server picks its Python.
     let language = language(&request["Runtime"]).unwrap_or("python".into());
@@ -245,11 +246,11 @@ mod tests {
     }
 
     #[test]
-    fn node_gets_its_usual_handler() {
-        assert_eq!(
-            request(&["--runtime", "nodejs20.x"], &existing(), &[])["Handler"],
-            "index.handler"
-        );
+    fn an_index_means_node_and_its_usual_handler_unless_there_is_a_python_one() {
+        let node = request(&[], &Value::Null, &[("index.mjs", "")]);
+        assert_eq!([&node["Runtime"], &node["Handler"]], ["nodejs20.x", "index.handler"]);
+        let both = request(&[], &Value::Null, &[("index.js", ""), ("app.py", "def handler(")]);
+        assert_eq!(both["Handler"], "app.handler");
     }
 
     #[test]

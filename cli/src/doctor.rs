@@ -68,7 +68,7 @@ pub fn run(data_dir: &DataDir, json: bool) -> Result<ExitCode> {
         ("huge pages", host::huge_pages()),
         ("vm.max_map_count", host::max_map_count()),
         ("open files", host::open_files()),
-        ("python", host::python()),
+        ("runtimes", host::runtimes(&data_dir.path()?)),
         ("pip", host::pip()),
         ("data folder", host::data_dir(&data_dir.path()?)),
     ]);

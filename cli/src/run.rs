@@ -46,6 +46,7 @@ pub struct Options {
 pub fn run(options: Options, data_dir: &DataDir) -> Result<ExitCode> {
     let vmm = serve::vmm_path()?;
     doctor::require_kvm()?;
+    serve::allow_many_files()?;
     let data_dir = data_dir.create()?;
     let store = RuntimeStore::new(data_dir.join("runtimes"));
     let runtime = options.runtime.or_else(|| default_runtime(&store));

@@ -1,7 +1,7 @@
 //! `quickmatch serve`.
 
 use std::io::{self, Write};
-use std::net::{AddrParseError, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -56,8 +56,12 @@ impl Network {
     }
 }
 
-fn name_server(text: &str) -> Result<SocketAddr, AddrParseError> {
-    text.parse().or_else(|_| Ok(SocketAddr::new(text.parse()?, 53)))
+fn name_server(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, 53)));
+    address
+        .ok()
+        .filter(|it| it.port() != 0)
+        .ok_or("expected an address, such as 10.0.0.2 or 10.0.0.2:5353")
 }
 
 pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
@@ -73,9 +77,7 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
 
     let vmm = vmm_path()?;
     doctor::require_kvm()?;
-    // Every instance holds descriptors, and the usual soft limit is 1,024.
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    allow_many_files()?;
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
 
     let data_dir = std::path::absolute(data_dir.path()?)?;
@@ -99,6 +101,12 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
     signals.forever().next();
     drop(server);
     Ok(ExitCode::SUCCESS)
+}
+
+/// Every instance and every flow holds descriptors, and the usual soft limit is 1,024.
+pub fn allow_many_files() -> Result<()> {
+    let most = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
 }
 
 /// The VMM is installed beside this program.

@@ -1,14 +1,13 @@
 // Runs the stock Lambda client, aws-lambda-ric, so that it can be cloned from a template.
 "use strict";
 
-const { reseed } = require("./random.cjs");
+const { whileCloning } = require("./random.cjs");
 const transport = require("./transport.cjs");
 
 // The template is taken inside the first `next`.
 let isTemplate = true;
-async function next() {
-  const invocation = await transport.next();
-  if (isTemplate) reseed();
+function next() {
+  const invocation = isTemplate ? whileCloning(transport.next) : transport.next();
   isTemplate = false;
   return invocation;
 }

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
 # The client imports this after the handler, by when its pages could not be shared.
 import awslambdaric.lambda_runtime_hooks_runner  # noqa: F401
@@ -48,10 +49,24 @@ def loaded_reseeders() -> list[Callable[[], object]]:
     )
     seeds = (getattr(generator, "seed", None) for generator in generators)
     reseeders = [seed for seed in seeds if seed]
-    if ssl := sys.modules.get("_ssl"):
+    if (ssl := sys.modules.get("_ssl")) and not draw_from_kernel(ssl):
         # This reseeds OpenSSL's primary generator, and each thread's follows on its next use.
         reseeders.append(lambda: ssl.RAND_add(os.urandom(32), 32))
     return reseeders
+
+
+def draw_from_kernel(ssl: ModuleType) -> bool:
+    """Leaves OpenSSL with no state to clone, unless this Python hides it.
+
+    Reseeding comes too late for a thread that wakes before the main one.
+    """
+    try:
+        from ctypes import CDLL
+
+        ours = CDLL(os.path.join(os.path.dirname(__file__), "kernel_rand.so"))
+        return bool(CDLL(getattr(ssl, "__file__", None)).RAND_set_rand_method(ours.KERNEL_RAND))
+    except (ImportError, AttributeError):
+        return False
 
 
 def unpack_environment() -> None:

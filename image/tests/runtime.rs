@@ -132,7 +132,7 @@ fn a_python_image_has_the_standard_library_and_nothing_else_of_the_hosts() {
 
 #[test]
 fn extra_certificates_come_without_their_keys_and_stay_until_they_are_withdrawn() {
-    const CERTIFICATE: &str = "-----BEGIN CERTIFICATE-----\nb3Vycw==\n-----END CERTIFICATE-----\n";
+    const CERTIFICATE: &str = "-----BEGIN CERTIFICATE-----\nMIEDb3Vy\n-----END CERTIFICATE-----\n";
     const KEY: &str = "-----BEGIN PRIVATE KEY-----\nc2VjcmV0\n-----END PRIVATE KEY-----\n";
     let folder = TempDir::new().unwrap();
     let (store, pem) = (|| RuntimeStore::new(folder.path()), [folder.path().join("ca.pem")]);
@@ -143,7 +143,7 @@ fn extra_certificates_come_without_their_keys_and_stay_until_they_are_withdrawn(
 
     fs::write(&pem[0], KEY).unwrap();
     let refusal = store().with_certificates(&pem).unwrap_err().to_string();
-    assert!(refusal.ends_with("ca.pem: it holds no PEM certificate"), "{refusal}");
+    assert!(refusal.contains("ca.pem: it holds no PEM certificate"), "{refusal}");
 
     fs::write(&pem[0], [KEY, CERTIFICATE, KEY].concat()).unwrap();
     let extended = bundle(store().with_certificates(&pem).unwrap());

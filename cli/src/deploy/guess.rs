@@ -4,6 +4,7 @@ use std::io::{Cursor, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use quickmatch_image::Runtime;
 use zip::ZipArchive;
 
 /// The handler that Lambda's console gives a new function.
@@ -21,9 +22,15 @@ pub fn name(path: &Path) -> Result<String> {
     Ok(stem.replace(|it: char| !it.is_ascii_alphanumeric() && it != '_', "-"))
 }
 
-/// Whether the code brings its own runtime.
-pub fn has_bootstrap(zip: &[u8]) -> Result<bool> {
-    Ok(open(zip)?.index_for_name("bootstrap").is_some())
+/// The runtime that the top of the code calls for, unless that is Python or is in doubt.
+pub fn runtime(zip: &[u8]) -> Result<Option<Runtime>> {
+    let archive = open(zip)?;
+    let has = |name| archive.index_for_name(name).is_some();
+    if has("bootstrap") {
+        return Ok(Some(Runtime::ProvidedAl2023));
+    }
+    let is_node = ["index.js", "index.mjs", "index.cjs"].into_iter().any(has);
+    Ok((is_node && python_handler(zip).is_err()).then_some(Runtime::Node(20)))
 }
 
 /// The one function called `lambda_handler` or `handler` in the top-level modules.
@@ -50,7 +57,7 @@ pub fn python_handler(zip: &[u8]) -> Result<String> {
         _ if found.iter().any(|handler| handler == USUAL) => Ok(USUAL.into()),
         [] => bail!(
             "the top of the code has no bootstrap, and no .py file that defines lambda_handler or \
-             handler; give --handler MODULE.FUNCTION"
+             handler; give --handler MODULE.FUNCTION, and --runtime if it is not Python"
         ),
         _ => bail!("choose one of these with --handler: {}", found.join(", ")),
     }

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use indicatif::HumanBytes;
 use quickmatch_api_server::{Config, Presence};
-use quickmatch_image::Runtime;
+use quickmatch_image::{Runtime, RuntimeStore};
 use rustix::fs::{Access, access, statvfs};
 use rustix::mm::UserfaultfdFlags;
 use rustix::process::{Resource, getrlimit};
@@ -82,16 +82,13 @@ pub fn open_files() -> Finding {
     }
 }
 
-pub fn python() -> Finding {
-    let pythons = Runtime::available().into_iter().filter(|it| matches!(it, Runtime::Python(_)));
-    let names: Vec<String> = pythons.map(String::from).collect();
-    if names.is_empty() {
-        return Finding::warn(
-            "none that Lambda supports",
-            "Install python3 to run Python functions.",
-        );
+pub fn runtimes(data_dir: &Path) -> Finding {
+    let runtimes = RuntimeStore::new(data_dir.join("runtimes")).available();
+    let names = runtimes.iter().map(Runtime::to_string).collect::<Vec<_>>().join(", ");
+    if runtimes.iter().any(|it| matches!(it, Runtime::Python(_))) {
+        return Finding::ok(names);
     }
-    Finding::ok(names.join(", "))
+    Finding::warn(names, "Install python3 to run Python functions.")
 }
 
 pub fn pip() -> Finding {

@@ -129,9 +129,11 @@ impl RuntimeImage {
                 PYTHON_FLAGS.to_owned(),
                 format!("{RUNTIME_DIR}/{WRAPPER_PYC}"),
             ],
-            Runtime::Node(_) => {
-                vec!["/var/lang/bin/node".into(), format!("{RUNTIME_DIR}/{}", node::WRAPPER)]
-            }
+            Runtime::Node(_) => vec![
+                "/var/lang/bin/node".into(),
+                format!("--require={RUNTIME_DIR}/{}", node::PRELOAD),
+                format!("{RUNTIME_DIR}/{}", node::WRAPPER),
+            ],
             Runtime::Java(_) => java::argv(function.memory_mib),
             Runtime::ProvidedAl2 | Runtime::ProvidedAl2023 => {
                 vec![format!("{TASK_ROOT}/bootstrap")]

@@ -21,6 +21,9 @@ pub use launch::{FunctionSpec, Launch, SEARCH_PATH, is_reserved_variable};
 pub use root::Addition;
 pub use store::{RuntimeImage, RuntimeStore};
 
+/// The library that is built from `openssl/kernel_rand.rs`.
+const KERNEL_RAND: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernel_rand.so"));
+
 /// A runtime, by Lambda's name for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

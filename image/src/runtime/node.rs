@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use super::root::Root;
-use super::{RuntimeError, at, run};
+use super::{KERNEL_RAND, RuntimeError, at, run};
 
 /// The major versions that are supported.
 pub const MAJORS: [u8; 1] = [20];
@@ -13,11 +13,14 @@ pub const MAJORS: [u8; 1] = [20];
 /// The wrapper's name in `/var/runtime`.
 pub const WRAPPER: &str = "bootstrap.cjs";
 
+/// What every thread loads first.
+pub const PRELOAD: &str = "random.cjs";
+
 const FILES: [(&str, &[u8]); 5] = [
     (WRAPPER, include_bytes!("../../node/bootstrap.cjs")),
-    ("random.cjs", include_bytes!("../../node/random.cjs")),
+    (PRELOAD, include_bytes!("../../node/random.cjs")),
     ("transport.cjs", include_bytes!("../../node/transport.cjs")),
-    ("reseed.node", include_bytes!(concat!(env!("OUT_DIR"), "/reseed.node"))),
+    ("kernel_rand.node", KERNEL_RAND),
     // Never loaded, but the client must find it before it is given the wrapper's transport.
     ("aws-lambda-ric/dist/rapid-client.node", b""),
 ];

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use super::root::Root;
-use super::{Runtime, RuntimeError, at, run, trust};
+use super::{KERNEL_RAND, Runtime, RuntimeError, at, run, trust};
 
 /// The versions that awslambdaric supports.
 pub const MINORS: RangeInclusive<u8> = 10..=15;
@@ -39,7 +39,7 @@ const PROBE: &str = "import os, sys; print(sys.implementation.cache_tag + sys.ab
 
 /// Changes whenever what we add to the host's Python does.
 pub fn recipe() -> String {
-    format!("{WRAPPER}{STAGE}{PACKAGES:?}")
+    format!("{WRAPPER}{STAGE}{PACKAGES:?}{KERNEL_RAND:?}")
 }
 
 /// The minor versions that the host has, best first.
@@ -88,6 +88,7 @@ pub fn install(
     install_client(minor, interpreter, runtime)?;
     let wrapper = runtime.join(WRAPPER_PYC).with_extension("py");
     fs::write(&wrapper, WRAPPER).map_err(at(&wrapper))?;
+    fs::write(runtime.join("kernel_rand.so"), KERNEL_RAND).map_err(at(runtime))?;
 
     let mut stage = Command::new(interpreter);
     // A fixed hash seed orders the sets in compiled code, so that a rebuild gives the same pages.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -42,6 +42,10 @@ enum Entry {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Root {
     entries: BTreeMap<String, Entry>,
+    /// A user's files keep their times, by which Python knows that their bytecode is good. Ours
+    /// have none, so that a rebuild gives the same pages.
+    #[serde(skip)]
+    dated: BTreeSet<PathBuf>,
 }
 
 impl Root {
@@ -102,7 +106,11 @@ impl Root {
         if MOUNT_POINTS.iter().any(|mount| Path::new(path).starts_with(mount)) {
             return refuse("the guest mounts its own /dev, /proc, /sys and /tmp");
         }
-        self.add(path, host)?.iter().try_for_each(|file| self.add_dependencies(file))
+        for file in self.add(path, host)? {
+            self.add_dependencies(&file)?;
+            self.dated.insert(file);
+        }
+        Ok(())
     }
 
     /// Where `path` leads through the image's own links.
@@ -174,10 +182,13 @@ impl Root {
                 }
                 Entry::Host(file) => {
                     let metadata = fs::metadata(folder.join(file)).map_err(at(file))?;
-                    let attributes = match metadata.permissions().mode() & 0o100 {
+                    let mut attributes = match metadata.permissions().mode() & 0o100 {
                         0 => Attributes::READABLE,
                         _ => Attributes::EXECUTABLE,
                     };
+                    if self.dated.contains(file) {
+                        attributes.mtime = metadata.mtime().try_into().unwrap_or(0);
+                    }
                     tree.add_file(path, attributes, metadata.len(), entry)
                 }
             };

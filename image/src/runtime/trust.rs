@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use base64::prelude::*;
+
 use super::RuntimeError;
 use super::root::Root;
 
@@ -34,12 +36,37 @@ pub fn read(file: &Path) -> Result<String, RuntimeError> {
     if bytes.len() as u64 > MAX_FILE {
         return Err(refuse(io::Error::other("it is over 4 MiB")));
     }
-    let text = String::from_utf8_lossy(&bytes);
-    let bodies = text.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0));
-    let whole = bodies.filter(|body| !body.contains('-'));
-    match whole.map(|body| format!("{BEGIN}{body}{END}\n")).collect::<String>() {
-        none if none.is_empty() => Err(refuse(io::Error::other("it holds no PEM certificate"))),
-        certificates => Ok(certificates),
+    certificates(&String::from_utf8_lossy(&bytes)).map_err(|cause| refuse(io::Error::other(cause)))
+}
+
+/// One damaged certificate would make OpenSSL refuse the whole bundle, so each is checked and
+/// written anew.
+fn certificates(text: &str) -> Result<String, String> {
+    let mut bundle = String::new();
+    for (at, _) in text.match_indices(BEGIN) {
+        let body = text[at + BEGIN.len()..].split_once(END).map_or("", |(body, _)| body);
+        let body: Vec<char> = body.chars().filter(|it| !it.is_whitespace()).collect();
+        if !BASE64_STANDARD.decode(String::from_iter(&body)).is_ok_and(|der| is_whole(&der)) {
+            let line = text[..at].matches('\n').count() + 1;
+            return Err(format!("the certificate at line {line} is damaged or cut short"));
+        }
+        let lines: Vec<_> = body.chunks(64).map(String::from_iter).collect();
+        bundle += &format!("{BEGIN}\n{}\n{END}\n", lines.join("\n"));
+    }
+    if bundle.is_empty() {
+        return Err(format!("it holds no PEM certificate: ASCII text that starts with {BEGIN}"));
+    }
+    Ok(bundle)
+}
+
+/// Whether `der` is one ASN.1 sequence, of the length that it states.
+fn is_whole(der: &[u8]) -> bool {
+    match der {
+        [0x30, 0x81, length, rest @ ..] => rest.len() == usize::from(*length),
+        [0x30, 0x82, high, low, rest @ ..] => {
+            rest.len() == usize::from(u16::from_be_bytes([*high, *low]))
+        }
+        _ => false,
     }
 }
 
@@ -51,4 +78,30 @@ pub fn host_bundle() -> Option<PathBuf> {
 pub fn install(root: &mut Root, bundle: &str) {
     root.add_text(&BUNDLE[1..], bundle);
     ALIASES.iter().for_each(|alias| root.add_symlink(&alias[1..], BUNDLE));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pem() -> String {
+        let body = BASE64_STANDARD.encode([&[0x30, 0x81, 141][..], &[7; 141]].concat());
+        format!("{BEGIN}\n{}\n{}\n{}\n{END}\n", &body[..64], &body[64..128], &body[128..])
+    }
+
+    #[test]
+    fn white_space_makes_no_difference() {
+        for gap in ["\r\n", "\r", "\n    ", "\n\n", " ", ""] {
+            assert_eq!(certificates(&pem().replace('\n', gap)), Ok(pem()), "{gap:?}");
+        }
+    }
+
+    #[test]
+    fn a_damaged_certificate_is_refused_although_the_others_are_whole() {
+        let pem = pem();
+        for damaged in [&pem[..100], &pem.replacen("BwcH", "", 1), &pem.replacen("wcH", "w?H", 1)] {
+            let refusal = certificates(&[&pem, damaged, &pem].concat()).unwrap_err();
+            assert_eq!(refusal, "the certificate at line 6 is damaged or cut short");
+        }
+    }
 }

@@ -9,7 +9,9 @@
 
 pub mod blob;
 mod message;
+mod microvm;
 mod socket;
 
 pub use message::{Attach, Boot, Carrier, Difference, Memory, Report, Request, Stats, WorkingSet};
+pub use microvm::{Disk, GUEST_MAC, MicroVm, Origin, Saving};
 pub use socket::{MAX_DESCRIPTORS, MAX_MESSAGE, Socket};

@@ -2,18 +2,18 @@
 //!
 //! ```text
 //! server                VMM
-//!           ◀────────   Ready
+//!  Equip    ────────▶   Ready
 //!  Boot     ────────▶
 //!  Snapshot ────────▶   Snapshot        and the VMM has done its job
 //!
-//!           ◀────────   Ready
+//!  Equip    ────────▶   Ready
 //!  Prepare  ────────▶   Ready
 //!  Attach   ────────▶
 //!  Freeze   ────────▶   Frozen
 //!  Rewind   ────────▶
 //! ```
 //!
-//! Requests are served in order, and no report comes unasked but `Ready`, `Exited` and `Failed`.
+//! Requests are served in order, and no report comes unasked but `Exited` and `Failed`.
 //!
 //! Messages are generic over the descriptor type `F`: a sender lends `BorrowedFd`s, and a receiver
 //! gets `OwnedFd`s.
@@ -22,9 +22,19 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{MicroVm, Saving};
+
 /// A message from the server to a VMM.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request<F> {
+    /// The first message: all that a VMM needs of its host, so that its jail can be empty. Answered
+    /// by [`Report::Ready`].
+    Equip {
+        /// `/dev/kvm`.
+        kvm: F,
+        /// The VMM's own `/proc/PID/pagemap`, opened after its `exec`.
+        pagemap: F,
+    },
     /// Before `Attach`: faults in this many huge pages, onto which a clone that will not be rewound
     /// copies its hottest RAM. A host that can fault guest memory in ahead needs none, and takes
     /// none. Answered by another [`Report::Ready`].
@@ -59,6 +69,16 @@ pub enum Request<F> {
     /// Compares all guest memory with the template. Answered by [`Report::Verified`]. To check a
     /// rewind, send it after `Rewind` and before writing to the new channel.
     Verify,
+    /// In place of `Boot` or `Attach`: runs a general VM. Answered by [`Report::Running`]. Only the
+    /// requests below may follow, and `Learnt` and `Stats`.
+    Start(MicroVm<F>),
+    /// Stops its vCPUs and devices. Answered by [`Report::Frozen`].
+    Pause,
+    /// Answered by [`Report::Running`].
+    Resume,
+    /// Writes out a paused VM, which can then go on. Answered by [`Report::Saved`], or by
+    /// [`Report::Refused`].
+    Save(Saving<F>),
 }
 
 /// A new VM with one vCPU.
@@ -123,7 +143,7 @@ pub enum Carrier<F> {
 /// A message from a VMM to the server.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Report<F> {
-    /// The first message: all that does not depend on the function has been done.
+    /// All that does not depend on the guest has been done.
     Ready,
     /// The guest as it was stopped.
     Snapshot {
@@ -140,6 +160,12 @@ pub enum Report<F> {
     Stats(Stats),
     /// How guest memory differs from the template.
     Verified(Difference),
+    /// A general VM's vCPUs are running.
+    Running,
+    /// The files are whole, but not yet synced.
+    Saved,
+    /// Why a request did nothing. The VM is as it was.
+    Refused(String),
     /// The guest asked to end, and the VMM exits with status 0.
     Exited,
     /// Why the VMM exits with status 1.
@@ -194,6 +220,9 @@ impl<F> Request<F> {
         convert: &mut impl FnMut(F) -> io::Result<G>,
     ) -> io::Result<Request<G>> {
         Ok(match self {
+            Self::Equip { kvm, pagemap } => {
+                Request::Equip { kvm: convert(kvm)?, pagemap: convert(pagemap)? }
+            }
             Self::Prepare { huge_pages } => Request::Prepare { huge_pages },
             Self::Boot(boot) => Request::Boot(Boot {
                 kernel: convert(boot.kernel)?,
@@ -204,11 +233,7 @@ impl<F> Request<F> {
             Self::Attach(attach) => Request::Attach(Attach {
                 memory: attach.memory.map(convert)?,
                 state: convert(attach.state)?,
-                working_set: match attach.working_set {
-                    WorkingSet::Ignore => WorkingSet::Ignore,
-                    WorkingSet::Learn => WorkingSet::Learn,
-                    WorkingSet::Prepopulate(pages) => WorkingSet::Prepopulate(convert(pages)?),
-                },
+                working_set: attach.working_set.map(convert)?,
                 rewindable: attach.rewindable,
                 carrier: attach.carrier.map(convert)?,
             }),
@@ -219,6 +244,10 @@ impl<F> Request<F> {
             Self::Learnt => Request::Learnt,
             Self::Stats => Request::Stats,
             Self::Verify => Request::Verify,
+            Self::Start(vm) => Request::Start(vm.map(convert)?),
+            Self::Pause => Request::Pause,
+            Self::Resume => Request::Resume,
+            Self::Save(files) => Request::Save(files.map(convert)?),
         })
     }
 }
@@ -238,14 +267,33 @@ impl<F> Report<F> {
             Self::Learnt(pages) => Report::Learnt(convert(pages)?),
             Self::Stats(stats) => Report::Stats(stats),
             Self::Verified(difference) => Report::Verified(difference),
+            Self::Running => Report::Running,
+            Self::Saved => Report::Saved,
+            Self::Refused(why) => Report::Refused(why),
             Self::Exited => Report::Exited,
             Self::Failed(why) => Report::Failed(why),
         })
     }
 }
 
+impl<F> WorkingSet<F> {
+    pub(crate) fn map<G>(
+        self,
+        convert: &mut impl FnMut(F) -> io::Result<G>,
+    ) -> io::Result<WorkingSet<G>> {
+        Ok(match self {
+            Self::Ignore => WorkingSet::Ignore,
+            Self::Learn => WorkingSet::Learn,
+            Self::Prepopulate(pages) => WorkingSet::Prepopulate(convert(pages)?),
+        })
+    }
+}
+
 impl<F> Memory<F> {
-    fn map<G>(self, convert: &mut impl FnMut(F) -> io::Result<G>) -> io::Result<Memory<G>> {
+    pub(crate) fn map<G>(
+        self,
+        convert: &mut impl FnMut(F) -> io::Result<G>,
+    ) -> io::Result<Memory<G>> {
         Ok(Memory {
             layout: convert(self.layout)?,
             segments: self.segments.into_iter().map(convert).collect::<io::Result<_>>()?,

@@ -45,7 +45,10 @@ pub fn serve(control: &Socket, console: File) -> Result<(), Failure> {
 }
 
 fn live(control: &Socket, console: File, remains: &mut Remains) -> Result<(), Failure> {
-    let mut sandbox = Sandbox::new(console)?;
+    let Some(Request::Equip { kvm, pagemap }) = receive(control)? else {
+        return Err(Failure::OutOfTurn("is not equipped"));
+    };
+    let mut sandbox = Sandbox::new(kvm, pagemap, console)?;
     Kicks::watch(control).to("watch the control socket")?;
     send(control, Report::Ready)?;
     let request = loop {
@@ -108,9 +111,17 @@ fn answer(
             send(control, Report::Verified(instance::verify(&machine.memory)?))
         }
         (Request::Stats, origin) => send(control, Report::Stats(stats(machine, origin)?)),
-        (Request::Prepare { .. } | Request::Boot(_) | Request::Attach(_), _) => {
-            Err(Failure::OutOfTurn("has a guest"))
+        (Request::Pause | Request::Resume | Request::Save(_), _) => {
+            Err(Failure::OutOfTurn("is a function's"))
         }
+        (
+            Request::Equip { .. }
+            | Request::Prepare { .. }
+            | Request::Boot(_)
+            | Request::Attach(_)
+            | Request::Start(_),
+            _,
+        ) => Err(Failure::OutOfTurn("has a guest")),
         (Request::Snapshot, Origin::Cloned(_)) => Err(Failure::OutOfTurn("is a clone")),
         (Request::Rewind(_) | Request::Learnt | Request::Verify, Origin::Booted(_)) => {
             Err(Failure::OutOfTurn("has no template"))

@@ -30,11 +30,11 @@ pub struct Sandbox {
 
 impl Sandbox {
     /// The calling thread becomes the vCPU's.
-    pub fn new(console: File) -> Result<Self, HostError> {
-        let mut vm = Vm::new()?;
+    pub fn new(kvm: OwnedFd, pagemap: OwnedFd, console: File) -> Result<Self, HostError> {
+        let mut vm = Vm::new(kvm)?;
         let reservation = Reservation::new(&mut vm)?;
         let vcpu = vm.add_vcpu()?;
-        let pagemap = Pagemap::open().to("open /proc/self/pagemap")?;
+        let pagemap = Pagemap::new(pagemap.into());
         Ok(Self { vcpu, vm, reservation, pagemap, huge_pages: None, console })
     }
 

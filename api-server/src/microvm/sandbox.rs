@@ -49,10 +49,16 @@ impl Sandbox {
         command.args(["--control-fd", "0"]).env_clear().kill_on_drop(true);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         command.stderr(if debugging { Stdio::inherit() } else { Stdio::null() });
-        match tokio::task::spawn_blocking(move || command.spawn()).await? {
-            Ok(process) => Ok(Self { process, control }),
-            Err(error) => Err(io::Error::other(format!("cannot run {}: {error}", vmm.display()))),
-        }
+        let cannot =
+            |what: String| move |error| io::Error::other(format!("cannot {what}: {error}"));
+        let spawned = tokio::task::spawn_blocking(move || command.spawn()).await?;
+        let process = spawned.map_err(cannot(format!("run {}", vmm.display())))?;
+        let sandbox = Self { process, control };
+        let open = |path: &str| File::open(path).map_err(cannot(format!("open {path}")));
+        let (kvm, pagemap) =
+            (open("/dev/kvm")?, open(&format!("/proc/{}/pagemap", sandbox.pid()))?);
+        sandbox.send(Request::Equip { kvm: kvm.as_fd(), pagemap: pagemap.as_fd() })?;
+        Ok(sandbox)
     }
 
     /// Runs `spec`'s initialisation on `kernel`, with no network. The caller limits how long

@@ -37,7 +37,7 @@ struct ScanRequest {
 
 const _: () = assert!(size_of::<ScanRequest>() == 96);
 
-/// This process's page tables. Open it before entering a jail, which has no `/proc`.
+/// This process's page tables.
 #[derive(Debug)]
 pub struct Pagemap {
     file: File,
@@ -48,9 +48,13 @@ pub struct Pagemap {
 impl Pagemap {
     /// Opens `/proc/self/pagemap`.
     pub fn open() -> io::Result<Self> {
-        let mut pagemap = Self { file: File::open("/proc/self/pagemap")?, can_scan: false };
-        pagemap.can_scan = pagemap.scan(0, 1, 0).is_ok();
-        Ok(pagemap)
+        File::open("/proc/self/pagemap").map(Self::new)
+    }
+
+    /// Takes that file from whoever opened it for a process whose jail has no `/proc`.
+    pub fn new(file: File) -> Self {
+        let pagemap = Self { file, can_scan: false };
+        Self { can_scan: pagemap.scan(0, 1, 0).is_ok(), ..pagemap }
     }
 
     pub(super) fn mapped(&self, start: usize, pages: u32) -> io::Result<PageSet> {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
 use kvm_bindings::{
@@ -48,8 +49,9 @@ impl Vm {
 
     /// An empty VM. Add what slots you can before [`Self::add_vcpu`]: it starts an SRCU grace
     /// period of several milliseconds, and a change of slots waits for that to end.
-    pub fn new() -> Result<Self, HostError> {
-        let kvm = Kvm::new().to("open /dev/kvm")?;
+    pub fn new(kvm: OwnedFd) -> Result<Self, HostError> {
+        // SAFETY: the descriptor is given up. If it is not KVM's, every call on it fails.
+        let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
         let fd = loop {
             match kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}

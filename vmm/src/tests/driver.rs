@@ -71,7 +71,7 @@ pub struct Driver<D> {
 
 impl<D: Device> Driver<D> {
     pub fn new(device: impl FnOnce() -> D) -> Self {
-        let vm = Vm::new().unwrap();
+        let vm = Vm::new(super::harness::kvm()).unwrap();
         let vcpu = vm.add_vcpu().unwrap();
         let ram = Ram::from_ranges(&[(GuestAddress(0), BUFFERS.end as usize)]).unwrap();
         let mmio = Mmio::new(device(), ram.clone(), vm.irq(5)).unwrap();

@@ -21,6 +21,10 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub const RAM_MIB: u32 = 32;
 
+pub fn kvm() -> OwnedFd {
+    File::open("/dev/kvm").unwrap().into()
+}
+
 /// Regions in a pool.
 pub struct Pooled {
     regions: Vec<Arc<Stored>>,
@@ -104,7 +108,8 @@ impl Vmm {
         let output = File::from(OwnedFd::from(output));
         let thread = thread::spawn(move || crate::control::serve(&theirs, output).is_ok());
         let vmm = Self { control, console, thread };
-        let first = vmm.report();
+        let pagemap = File::open("/proc/self/pagemap").unwrap();
+        let first = vmm.ask(Request::Equip { kvm: kvm().as_fd(), pagemap: pagemap.as_fd() });
         assert!(matches!(first, Report::Ready), "{first:?}");
         vmm
     }

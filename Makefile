@@ -30,7 +30,7 @@ lint: tools
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/mypy"
-	git ls-files -z '*.sh' .ci | xargs -0 shellcheck
+	git ls-files -z '*.sh' .ci tests/lab/run | xargs -0 shellcheck
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked $(KERNEL) --examples --release --target-dir "$(TARGET)/kernel-lint" -- -D warnings
 	cargo clippy --locked $(RUST_EXAMPLE) --all-targets --target-dir "$(TARGET)/examples" -- -D warnings
@@ -48,3 +48,4 @@ tools:
 		python3 -m venv --clear "$(VENV)" && \
 		"$(VENV)/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt && \
 		cp tests/requirements.txt "$(VENV)"; }
+	@CARGO_TARGET_DIR="$(TARGET)" tests/lab/run

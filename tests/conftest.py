@@ -3,9 +3,36 @@ import shutil
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "lab.plugin")
 
-from harness import PYTHON, Guest, Server  # noqa: E402
+import lab  # noqa: E402
+from harness import PYTHON, QUICKMATCH, Guest, Server, run  # noqa: E402
+from lab import plugin  # noqa: E402
+
+# The lab has no network, so the runtime's image is built outside it.
+LAB_DATA = lab.HOME / "data"
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(plugin)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "_shared_server" in item.fixturenames:
+            item.add_marker(pytest.mark.before_lab.with_args(build_python_image))
+
+
+def build_python_image():
+    done = run(QUICKMATCH, "runtime", "add", PYTHON, "--data-dir", LAB_DATA)
+    assert done.returncode == 0, done.stderr
+
+
+def new_data_dir(folder):
+    folder.mkdir(exist_ok=True)
+    if lab.INSIDE:
+        (folder / "runtimes").symlink_to(LAB_DATA / "runtimes")
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,7 +50,7 @@ def _own_settings():
 
 @pytest.fixture(scope="session")
 def _shared_server(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("data"))
+    server = Server(new_data_dir(tmp_path_factory.mktemp("data")))
     yield server
     server.stop()
 
@@ -42,9 +69,9 @@ def own_server(tmp_path, _shared_server):
     started = []
 
     def start(*flags):
-        data_dir, image = tmp_path / f"data-{len(started)}", f"runtimes/{PYTHON}"
+        data_dir, image = new_data_dir(tmp_path / f"data-{len(started)}"), f"runtimes/{PYTHON}"
         # Linking to an image that exists is much quicker than building another.
-        if (built := _shared_server.data_dir / image).exists():
+        if not lab.INSIDE and (built := _shared_server.data_dir / image).exists():
             shutil.copytree(built, data_dir / image, copy_function=os.link)
         started.append(Server(data_dir, *flags))
         return started[-1]

@@ -1,0 +1,101 @@
+"""Runs one command in the lab.
+
+All that passes between the two is files in a shared folder, so nothing is in flight at power-off.
+"""
+
+import os
+import shlex
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from lab import LabError, parts
+from lab.parts import BUILT, PACKAGES
+
+# Where the lab mounts the shared folder.
+EXCHANGE = Path("/run/exchange")
+
+POLL_SECONDS = 0.1
+
+KERNEL_FLAGS = [
+    "console=ttyS0 quiet panic=-1",
+    "mitigations=off cryptomgr.notests init_on_alloc=0",
+    # KVM tells the wall-clock time of a snapshot only while the host's own clock is the TSC.
+    "tsc=reliable",
+    # Debian's default is `always`. Most hosts of VMs choose this.
+    "transparent_hugepage=madvise",
+]
+
+
+class Lab:
+    """A lab that is running, or that has ended."""
+
+    def __init__(self, qemu: "subprocess.Popen[bytes]", exchange: Path) -> None:
+        self._qemu, self._exchange = qemu, exchange
+        self._read: dict[str, int] = {}
+
+    def running(self) -> bool:
+        """Waits a moment for more to happen, and says whether still more can."""
+        time.sleep(POLL_SECONDS)
+        return self._qemu.poll() is None
+
+    def news(self, name: str) -> bytes:
+        """What has been added since the last call to a shared file, such as stdout or stderr."""
+        with (self._exchange / name).open("a+b") as file:
+            file.seek(self._read.get(name, 0))
+            added = file.read()
+            self._read[name] = file.tell()
+        return added
+
+    def status(self) -> int:
+        """The command's exit status, once the lab has ended."""
+        status = self._exchange / "status"
+        if not status.exists():
+            console = (self._exchange / "console").read_text(errors="replace")
+            raise LabError(f"the lab ended before its command did:\n{console[-8000:]}")
+        return int(status.read_text())
+
+
+@contextmanager
+def start(command: Sequence[str], *, cpus: int = 1, memory_mib: int = 4096) -> Iterator[Lab]:
+    """Starts `command` as root, in this process's folder and with its environment."""
+    parts.ensure()
+    with tempfile.TemporaryDirectory(prefix="lab-") as scratch:
+        exchange = Path(scratch)
+        environment = os.environ | {"IN_THE_LAB": "1", "TMPDIR": "/scratch"}
+        settings = [f"{name}={value}" for name, value in environment.items()]
+        script = shlex.join(["exec", "env", "-i", "-C", os.getcwd(), *settings, *command])
+        (exchange / "command").write_bytes(os.fsencode(script))
+        (exchange / "packages").symlink_to(PACKAGES)
+        with (exchange / "console").open("wb") as console:
+            qemu = subprocess.Popen(
+                # The lab must not outlive this process, however that ends.
+                ["setpriv", "--pdeathsig", "KILL", *_qemu(exchange, cpus, memory_mib)],
+                env={"LD_LIBRARY_PATH": parts.libraries(), "PATH": os.defpath},
+                stdin=subprocess.DEVNULL,
+                stdout=console,
+                stderr=console,
+            )
+        try:
+            yield Lab(qemu, exchange)
+        finally:
+            qemu.kill()
+            qemu.wait()
+
+
+def _qemu(exchange: Path, cpus: int, memory_mib: int) -> list[str]:
+    share = "local,security_model=none,multidevs=remap"
+    return [
+        f"{PACKAGES}/usr/bin/qemu-system-x86_64",
+        *("-L", f"{PACKAGES}/usr/share/qemu", "-L", f"{PACKAGES}/usr/share/seabios"),
+        *("-accel", "tcg", "-machine", "q35,sata=off,smbus=off", "-cpu", "max"),
+        *("-smp", str(cpus), "-m", f"{memory_mib}M"),
+        *("-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"),
+        *("-kernel", f"{BUILT}/lab-kernel", "-initrd", f"{BUILT}/lab-initrd"),
+        *("-append", " ".join(KERNEL_FLAGS)),
+        *("-virtfs", f"{share},mount_tag=root,path=/,readonly=on"),
+        *("-virtfs", f"{share},mount_tag=exchange,path={exchange}"),
+    ]

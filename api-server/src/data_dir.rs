@@ -8,6 +8,7 @@
 //! | `metadata.redb` | The store |
 //! | `code/` | Functions' code |
 //! | `runtimes/` | Runtime images |
+//! | `jails/` | Links to the cgroups in use, by which a successor finds them |
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};

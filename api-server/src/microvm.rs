@@ -8,6 +8,7 @@ mod booted;
 mod instance;
 mod memory;
 mod sandbox;
+mod size;
 mod stock;
 mod template;
 
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use quickmatch_abi::flow::Transport;
 use quickmatch_gateway::Egress;
+use quickmatch_jailer::Pool as Jails;
 use quickmatch_mmtemplate::{Pool, Pools, Stored};
 use quickmatch_protocol::blob;
 
@@ -28,6 +30,7 @@ use self::booted::{BootedVm, Recipe, Uncloned};
 pub use self::instance::MicroVm;
 use self::memory::PooledMemory;
 pub use self::sandbox::{Sandbox, Snapshot};
+pub use self::size::Size;
 use self::stock::Stock;
 pub use self::template::VmTemplate;
 use crate::backend::{Backend, Cloning, Instance, Log, PrepareError, Spec, Template, async_trait};
@@ -64,18 +67,22 @@ pub struct MicroVms {
 }
 
 impl MicroVms {
-    /// A backend that runs the ELF `kernel` under the program `vmm`. Call it inside the runtime.
-    pub fn new(vmm: &Path, kernel: &[u8]) -> io::Result<Self> {
-        Self::tuned(vmm, kernel, Tuning::default())
+    /// How many empty jails to keep, for the starts that find no sandbox ready.
+    pub const SPARE_JAILS: usize = 8;
+
+    /// A backend that runs the ELF `kernel` under the program `vmm`, in `jails`. Call it inside
+    /// the runtime.
+    pub fn new(vmm: &Path, jails: Jails, kernel: &[u8]) -> io::Result<Self> {
+        Self::tuned(vmm, jails, kernel, Tuning::default())
     }
 
     /// The same, with other trade-offs.
-    pub fn tuned(vmm: &Path, kernel: &[u8], tuning: Tuning) -> io::Result<Self> {
+    pub fn tuned(vmm: &Path, jails: Jails, kernel: &[u8], tuning: Tuning) -> io::Result<Self> {
         Ok(Self {
             kernel: blob::seal("quickmatch-kernel", kernel)?.into(),
             egress: Egress::default(),
             tuning,
-            stock: Stock::new(vmm, tuning),
+            stock: Stock::new(vmm, jails, tuning),
             pools: Pools::default(),
             runtimes: Arc::default(),
         })
@@ -99,7 +106,7 @@ impl MicroVms {
         let runtime = self.runtime(spec.runtime_image.clone()).await?;
         let code = intern(&pool, File::open(&spec.code_image)?, IMAGE_MAPPINGS).await?;
         Ok(Recipe {
-            vmm: self.stock.vmm().into(),
+            stock: self.stock.clone(),
             kernel: self.kernel.clone(),
             images: PooledMemory::new([runtime, code])?,
             policy: self.egress.policy(Some(&spec.name)),

@@ -17,6 +17,7 @@ use quickmatch_api_server::backend::{Backend, Log, PrepareError, Spec, Template,
 use quickmatch_api_server::microvm::{MicroVms, VmTemplate};
 use quickmatch_guest::KERNEL;
 use quickmatch_image::RuntimeImage;
+use quickmatch_jailer::Pool;
 use quickmatch_mmtemplate::Pools;
 
 pub use self::lazy::LazyTemplate;
@@ -94,7 +95,8 @@ pub struct Systems {
 
 impl Systems {
     pub fn new(programs: Programs, templates: Arc<Mutex<Templates>>) -> io::Result<Self> {
-        Ok(Self { ours: MicroVms::new(&programs.vmm, KERNEL)?, programs, templates })
+        let jails = Pool::open(None, MicroVms::SPARE_JAILS)?;
+        Ok(Self { ours: MicroVms::new(&programs.vmm, jails, KERNEL)?, programs, templates })
     }
 }
 

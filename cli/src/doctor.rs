@@ -1,6 +1,7 @@
 //! `quickmatch doctor`.
 
 mod host;
+mod jails;
 mod kvm;
 
 use std::io::{self, Write};
@@ -62,8 +63,9 @@ pub fn run(data_dir: &DataDir, json: bool) -> Result<ExitCode> {
         ],
         Err(finding) => vec![("kvm", finding)],
     };
+    findings.push(("vmm", host::vmm()));
+    findings.extend(crate::serve::vmm_path().map(|vmm| ("jails", jails::check(&vmm))));
     findings.extend([
-        ("vmm", host::vmm()),
         ("userfaultfd", host::userfaultfd()),
         ("huge pages", host::huge_pages()),
         ("vm.max_map_count", host::max_map_count()),

@@ -1,5 +1,6 @@
 //! `quickmatch run`: one program in a microVM, with no server.
 
+mod interruption;
 mod outcome;
 mod root;
 
@@ -7,15 +8,17 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use quickmatch_abi::frame::{self, ExitCause, Stream};
 use quickmatch_api_server::channel::{self, Channel};
-use quickmatch_api_server::microvm::Sandbox;
+use quickmatch_api_server::microvm::{Sandbox, Size};
 use quickmatch_image::{Addition, Runtime, RuntimeStore};
 use quickmatch_protocol::{Boot, Carrier, Request, blob};
 use signal_hook::consts::SIGPIPE;
 
+use self::interruption::Closer;
 use self::outcome::Outcome;
 use self::root::Root;
 use crate::data_dir::DataDir;
@@ -64,14 +67,17 @@ pub fn run(options: Options, data_dir: &DataDir) -> Result<ExitCode> {
         is_function: false,
         trace: options.trace,
     };
+    let jails = Arc::new(serve::jails(&data_dir, 0)?);
+    let closer = Closer::new(jails.clone())?;
     let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let cause = executor.block_on(async {
-        let sandbox = Sandbox::spawn(&vmm).await?;
+        let size = Size::of_program(options.memory);
+        let sandbox = Sandbox::spawn(&vmm, &jails, size).await?;
         let kernel = blob::seal("quickmatch-kernel", quickmatch_guest::KERNEL)?;
         let (channel, theirs) = Channel::pair()?;
         sandbox.send(Request::Boot(Boot {
             kernel: kernel.as_fd(),
-            ram_mib: quickmatch_abi::ram_mib(options.memory),
+            ram_mib: size.ram_mib,
             images: root.lend(),
             carrier: Carrier::Rings(theirs.as_fd()),
         }))?;
@@ -90,6 +96,7 @@ pub fn run(options: Options, data_dir: &DataDir) -> Result<ExitCode> {
     });
     // A read of standard input may never return.
     executor.shutdown_background();
+    drop(closer);
 
     let Outcome { status, complaint } = Outcome::of(cause?, &options.argv[0], options.memory);
     if let Some(complaint) = complaint {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use quickmatch_api_server::microvm::MicroVms;
 use quickmatch_api_server::{Config, Server};
 use quickmatch_gateway::{Egress, Rule};
+use quickmatch_jailer::Pool;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -89,7 +90,9 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         ca_certificates: options.ca_certificate,
     };
     let server = Server::start(config, || {
-        let backend = MicroVms::new(&vmm, quickmatch_guest::KERNEL)?;
+        let jails = jails(&data_dir, MicroVms::SPARE_JAILS)?;
+        jails.gaps().iter().for_each(|gap| tracing::warn!("Could not apply {gap}"));
+        let backend = MicroVms::new(&vmm, jails, quickmatch_guest::KERNEL)?;
         Ok(Arc::new(backend.with_egress(options.network.egress())))
     })?;
     let (endpoint, data_dir) = (&server.access().endpoint, data_dir.to_string_lossy());
@@ -101,6 +104,11 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
     signals.forever().next();
     drop(server);
     Ok(ExitCode::SUCCESS)
+}
+
+/// Opens a pool of jails, and clears away any that a killed user of `data_dir` left.
+pub fn jails(data_dir: &Path, spare: usize) -> io::Result<Pool> {
+    Pool::open(Some(&data_dir.join("jails")), spare)
 }
 
 /// Every instance and every flow holds descriptors, and the usual soft limit is 1,024.

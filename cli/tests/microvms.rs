@@ -11,9 +11,10 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use quickmatch_api_server::backend::{Cloning, Instance, Invocation, Log, Outcome, Spec, Template};
 use quickmatch_api_server::channel::Channel;
-use quickmatch_api_server::microvm::{MicroVm, MicroVms, Sandbox, Tuning, VmTemplate};
+use quickmatch_api_server::microvm::{MicroVm, MicroVms, Sandbox, Size, Tuning, VmTemplate};
 use quickmatch_guest::KERNEL;
 use quickmatch_image::{FunctionSpec, Runtime, RuntimeImage, RuntimeStore, TASK_ROOT};
+use quickmatch_jailer::Pool;
 use quickmatch_mmtemplate::{Layout, PAGE_SIZE, Wire};
 use quickmatch_protocol::{Attach, Boot, Carrier, Memory, Report, Request, WorkingSet, blob};
 use serde_json::{Value, json};
@@ -35,7 +36,8 @@ static PYTHON: LazyLock<Arc<RuntimeImage>> = LazyLock::new(|| {
 });
 
 fn backend(tuning: Tuning) -> MicroVms {
-    MicroVms::tuned(env!("CARGO_BIN_EXE_quickmatch-vmm").as_ref(), KERNEL, tuning).unwrap()
+    let jails = Pool::open(None, 0).unwrap();
+    MicroVms::tuned(env!("CARGO_BIN_EXE_quickmatch-vmm").as_ref(), jails, KERNEL, tuning).unwrap()
 }
 
 /// Functions that run [`PROBE`] are rewound, and the others are not.
@@ -224,12 +226,14 @@ async fn the_guest_serves_over_vsock_and_takes_a_new_connection_after_a_restore(
     let sockets = ["boot", "clone"].map(|name| folder.path().join(name));
     let listeners = sockets.each_ref().map(|path| UnixListener::bind(path).unwrap());
 
+    let (jails, size) = (Arc::new(Pool::open(None, 0).unwrap()), Size::of_program(spec.memory_mib));
+
     let served = timeout(PATIENCE, async {
         let (kernel, layout) = (blob::seal("kernel", KERNEL).unwrap(), flat(&[&runtime, &code]));
-        let first = Sandbox::spawn(vmm).await.unwrap();
+        let first = Sandbox::spawn(vmm, &jails, size).await.unwrap();
         let boot = Boot {
             kernel: kernel.as_fd(),
-            ram_mib: quickmatch_abi::ram_mib(spec.memory_mib),
+            ram_mib: size.ram_mib,
             images: Memory {
                 layout: layout.as_fd(),
                 segments: vec![runtime.as_fd(), code.as_fd()],
@@ -246,7 +250,7 @@ async fn the_guest_serves_over_vsock_and_takes_a_new_connection_after_a_restore(
         let (state, ram) = snapshot.await.unwrap();
 
         let files = [&ram, &runtime, &code];
-        let (layout, clone) = (flat(&files), Sandbox::spawn(vmm).await.unwrap());
+        let (layout, clone) = (flat(&files), Sandbox::spawn(vmm, &jails, size).await.unwrap());
         let attach = Attach {
             memory: Memory { layout: layout.as_fd(), segments: files.map(AsFd::as_fd).into() },
             state: state.as_fd(),

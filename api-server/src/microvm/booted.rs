@@ -3,14 +3,14 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use quickmatch_gateway::Policy;
 use quickmatch_mmtemplate::Stored;
 
-use super::Sandbox;
 use super::memory::PooledMemory;
+use super::stock::Stock;
+use super::{Sandbox, Size};
 use crate::backend::{
     Ended, Instance, Invocation, Log, PrepareError, Reply, Spec, Template, async_trait,
 };
@@ -18,7 +18,7 @@ use crate::channel::Channel;
 
 /// What it takes to boot one function.
 pub struct Recipe {
-    pub vmm: PathBuf,
+    pub(super) stock: Arc<Stock>,
     pub kernel: Arc<OwnedFd>,
     /// The runtime's and the code's.
     pub images: PooledMemory<2>,
@@ -29,7 +29,7 @@ impl Recipe {
     /// A VM that has yet to be initialised.
     pub async fn power_on(&self, spec: Spec) -> io::Result<BootedVm> {
         // A boot is long, so it leaves the ready sandboxes to the starts that need them.
-        let sandbox = Sandbox::spawn(&self.vmm).await?;
+        let sandbox = self.stock.spawn(Size::of_program(spec.memory_mib)).await?;
         let channel = sandbox.power_on(self.kernel.as_fd(), self.images.lend(), &spec).await?;
         let channel = channel.with_network(self.policy.clone());
         Ok(BootedVm { sandbox, channel, spec, _images: self.images.regions.clone() })

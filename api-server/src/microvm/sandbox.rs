@@ -1,19 +1,23 @@
 //! One VMM process, and its control socket.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
+use quickmatch_jailer::{Inmate, Limits, Pool, Program};
 use quickmatch_protocol::{Boot, Carrier, Memory, Report, Request, Socket};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
+use super::Size;
 use crate::backend::{Ended, Log, PrepareError, Spec};
 use crate::channel::Channel;
+
+const ARGUMENTS: [&str; 2] = ["--control-fd", "0"];
 
 /// How long a VMM has to answer. The slowest answers go through all of a guest's memory.
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
@@ -21,12 +25,19 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 /// More reports than an honest VMM ever leaves unread.
 const MAX_UNREAD: usize = 16;
 
-/// A VMM process. Dropping it kills it, and the runtime reaps it later. If the server dies
+/// A VMM process. Dropping it kills it, and its jail is cleaned later. If the server dies
 /// first, the VMM sees its control socket close, and exits.
 #[derive(Debug)]
 pub struct Sandbox {
-    process: Child,
+    process: Process,
     control: Socket,
+    size: Size,
+}
+
+#[derive(Debug)]
+enum Process {
+    Jailed(Inmate),
+    Unjailed(Child),
 }
 
 /// A guest that has asked for work.
@@ -39,26 +50,67 @@ pub struct Snapshot {
 }
 
 impl Sandbox {
-    /// Starts the program `vmm`. Requests may be sent before it is ready.
-    pub async fn spawn(vmm: &Path) -> io::Result<Self> {
-        let (control, theirs) = Socket::pair()?;
-        control.set_nonblocking(true)?;
+    /// Starts the program `vmm` in one of `jails`, for a guest of `size`. Requests may be sent
+    /// before it is ready.
+    pub async fn spawn(vmm: &Path, jails: &Arc<Pool>, size: Size) -> io::Result<Self> {
+        let (path, jails) = (vmm.to_owned(), jails.clone());
+        Self::launch(size, move |stdio| {
+            let stdio = stdio.each_ref().map(AsFd::as_fd);
+            let program = Program { path: &path, arguments: &ARGUMENTS, stdio };
+            Ok(Process::Jailed(jails.run(jails.take(size.limits())?, &program)?))
+        })
+        .await
+    }
+
+    /// The same with no jail, for a benchmark's baseline. No tenant's guest may run in it.
+    pub async fn spawn_unjailed(vmm: &Path, size: Size) -> io::Result<Self> {
+        let mut command = Command::new(vmm);
+        Self::launch(size, move |[input, output, error]| {
+            command.args(ARGUMENTS).env_clear().kill_on_drop(true);
+            // The pipe closes once the process has a page map of its own.
+            let (mut loaded, loading) = io::pipe()?;
+            let child = command.stdin(input).stdout(output).stderr(error).spawn()?;
+            drop(loading);
+            loaded.read_to_end(&mut Vec::new()).and(Ok(Process::Unjailed(child)))
+        })
+        .await
+    }
+
+    /// `start` is given the VMM's standard streams, and may block.
+    async fn launch(
+        size: Size,
+        start: impl FnOnce([OwnedFd; 3]) -> io::Result<Process> + Send + 'static,
+    ) -> io::Result<Self> {
         // The guest's console is raw text from a stranger, so it is shown only when debugging.
         let debugging = tracing::enabled!(tracing::Level::DEBUG);
-        let mut command = Command::new(vmm);
-        command.args(["--control-fd", "0"]).env_clear().kill_on_drop(true);
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-        command.stderr(if debugging { Stdio::inherit() } else { Stdio::null() });
-        let cannot =
-            |what: String| move |error| io::Error::other(format!("cannot {what}: {error}"));
-        let spawned = tokio::task::spawn_blocking(move || command.spawn()).await?;
-        let process = spawned.map_err(cannot(format!("run {}", vmm.display())))?;
-        let sandbox = Self { process, control };
-        let open = |path: &str| File::open(path).map_err(cannot(format!("open {path}")));
-        let (kvm, pagemap) =
-            (open("/dev/kvm")?, open(&format!("/proc/{}/pagemap", sandbox.pid()))?);
-        sandbox.send(Request::Equip { kvm: kvm.as_fd(), pagemap: pagemap.as_fd() })?;
-        Ok(sandbox)
+        let launch = move || {
+            let (control, theirs) = Socket::pair()?;
+            control.set_nonblocking(true)?;
+            let null = OwnedFd::from(File::options().write(true).open("/dev/null")?);
+            let stderr = io::stderr();
+            let console = if debugging { stderr.as_fd() } else { null.as_fd() };
+            let console = console.try_clone_to_owned()?;
+            let sandbox = Self { process: start([theirs.into(), null, console])?, control, size };
+            let kvm = File::open("/dev/kvm")
+                .map_err(|error| io::Error::other(format!("cannot open /dev/kvm: {error}")))?;
+            let pagemap = quickmatch_jailer::pagemap(sandbox.pid())?;
+            sandbox.send(Request::Equip { kvm: kvm.as_fd(), pagemap: pagemap.as_fd() })?;
+            Ok(sandbox)
+        };
+        tokio::task::spawn_blocking(launch).await?
+    }
+
+    /// Changes its jail's limits, in place, for a guest of `size`.
+    pub(super) fn resize(&mut self, size: Size) -> io::Result<()> {
+        self.size = size;
+        self.limit(size.limits())
+    }
+
+    fn limit(&self, limits: Limits) -> io::Result<()> {
+        match &self.process {
+            Process::Jailed(inmate) => inmate.jail().limit(limits),
+            Process::Unjailed(_) => Ok(()),
+        }
     }
 
     /// Runs `spec`'s initialisation on `kernel`, with no network. The caller limits how long
@@ -114,6 +166,9 @@ impl Sandbox {
 
     /// Sends a request, without waiting.
     pub fn send(&self, request: Request<BorrowedFd<'_>>) -> io::Result<()> {
+        if matches!(request, Request::Snapshot | Request::Save(_)) {
+            self.limit(self.size.limits_with_snapshot())?;
+        }
         self.control.send_request(request).map_err(|error| self.last_words().unwrap_or(error))
     }
 
@@ -129,7 +184,10 @@ impl Sandbox {
 
     /// The id of the process.
     pub fn pid(&self) -> u32 {
-        self.process.id().unwrap_or_default()
+        match &self.process {
+            Process::Jailed(inmate) => inmate.pid(),
+            Process::Unjailed(child) => child.id().unwrap_or_default(),
+        }
     }
 
     /// Gives the VMM's own reason, if it left one, for a channel that closed.

@@ -7,11 +7,12 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use quickmatch_jailer::Pool;
 use quickmatch_protocol::Request;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Sandbox, Tuning};
+use super::{Sandbox, Size, Tuning};
 
 /// Making a sandbox would slow the start that took one. It waits for the reply, or this long.
 const AFTER_TAKING: Duration = Duration::from_millis(25);
@@ -22,6 +23,7 @@ const AFTER_REPLY: Duration = Duration::from_millis(1);
 /// Generic sandboxes: each has a VM and a vCPU, and has seen no function.
 pub(super) struct Stock {
     vmm: PathBuf,
+    jails: Arc<Pool>,
     tuning: Tuning,
     ready: Mutex<Vec<Sandbox>>,
     /// When the next refill is due. The latest word stands.
@@ -29,26 +31,33 @@ pub(super) struct Stock {
 }
 
 impl Stock {
-    pub fn new(vmm: &Path, tuning: Tuning) -> Arc<Self> {
+    pub fn new(vmm: &Path, jails: Pool, tuning: Tuning) -> Arc<Self> {
         let (refill, due) = watch::channel(Instant::now());
-        let stock = Arc::new(Self { vmm: vmm.to_owned(), tuning, ready: Mutex::default(), refill });
+        let (vmm, jails) = (vmm.to_owned(), Arc::new(jails));
+        let stock = Arc::new(Self { vmm, jails, tuning, ready: Mutex::default(), refill });
         tokio::spawn(keep_full(Arc::downgrade(&stock), due));
         stock
     }
 
-    pub fn vmm(&self) -> &Path {
-        &self.vmm
+    /// A new sandbox for a guest of `size`, which leaves the ready ones to others.
+    pub async fn spawn(&self, size: Size) -> io::Result<Sandbox> {
+        Sandbox::spawn(&self.vmm, &self.jails, size).await
     }
 
-    /// Gives `request` to a ready sandbox, or to a new one if none is left alive.
-    pub async fn assign(&self, request: Request<BorrowedFd<'_>>) -> io::Result<Sandbox> {
-        while let Some(sandbox) = self.take() {
-            if sandbox.send(request.clone()).is_ok() {
+    /// Gives `request`, for a guest of `size`, to a ready sandbox, or to a new one if none is left
+    /// alive.
+    pub async fn assign(
+        &self,
+        request: Request<BorrowedFd<'_>>,
+        size: Size,
+    ) -> io::Result<Sandbox> {
+        while let Some(mut sandbox) = self.take() {
+            if sandbox.resize(size).and_then(|()| sandbox.send(request.clone())).is_ok() {
                 self.refill.send_replace(Instant::now() + AFTER_TAKING);
                 return Ok(sandbox);
             }
         }
-        let sandbox = Sandbox::spawn(&self.vmm).await?;
+        let sandbox = self.spawn(size).await?;
         sandbox.send(request)?;
         Ok(sandbox)
     }
@@ -65,8 +74,9 @@ impl Stock {
     async fn fill(&self) -> io::Result<()> {
         // Bounded, so that the task looks at the time again while starts keep taking.
         let missing = self.tuning.sandboxes - self.ready.lock().len();
+        let waiting = Size { ram_mib: 2 * u32::from(self.tuning.huge_pages), vcpus: 1 };
         for _ in 0..missing {
-            let sandbox = Sandbox::spawn(&self.vmm).await?;
+            let sandbox = self.spawn(waiting).await?;
             sandbox.ready().await?;
             sandbox.send(Request::Prepare { huge_pages: self.tuning.huge_pages })?;
             sandbox.ready().await?;

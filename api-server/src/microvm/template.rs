@@ -9,9 +9,9 @@ use quickmatch_gateway::{Held, Policy};
 use quickmatch_mmtemplate::{MAX_WIRE_BYTES, PAGE_SIZE, Stored, Wire, WorkingSet};
 use quickmatch_protocol::{self as protocol, Attach, Carrier, Request, blob};
 
-use super::MicroVm;
 use super::memory::PooledMemory;
 use super::stock::Stock;
+use super::{MicroVm, Size};
 use crate::backend::{Instance, Template, async_trait};
 use crate::channel::Channel;
 
@@ -68,7 +68,9 @@ impl VmTemplate {
             rewindable: self.fresh,
             carrier: Carrier::Rings(theirs.as_fd()),
         };
-        let sandbox = self.stock.assign(Request::Attach(attach)).await?;
+        let ram_mib = self.regions()[0].layout().pages.div_ceil((1 << 20) / PAGE_SIZE as u32);
+        let sandbox =
+            self.stock.assign(Request::Attach(attach), Size { ram_mib, vcpus: 1 }).await?;
         Ok(MicroVm::new(self, sandbox, channel, learning))
     }
 

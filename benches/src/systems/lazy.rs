@@ -1,5 +1,5 @@
 //! Firecracker's method in our VMM: a new process for each start, which maps one cached memory
-//! file privately and lets its pages fault in.
+//! file privately and lets its pages fault in. It is spared the cost of a jail.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -11,13 +11,14 @@ use quickmatch_api_server::backend::{
     Ended, Instance, Invocation, Log, PrepareError, Reply, Spec, Template, async_trait,
 };
 use quickmatch_api_server::channel::Channel;
-use quickmatch_api_server::microvm::Sandbox;
+use quickmatch_api_server::microvm::{Sandbox, Size};
 use quickmatch_guest::KERNEL;
 use quickmatch_mmtemplate::{Layout, PAGE_SIZE, Wire};
 use quickmatch_protocol::{Attach, Carrier, Memory, Request, WorkingSet, blob};
 
 pub struct LazyTemplate {
     vmm: PathBuf,
+    size: Size,
     memory: FlatFiles,
     state: OwnedFd,
 }
@@ -36,10 +37,11 @@ struct FlatFiles {
 pub async fn prepare(vmm: &Path, spec: &Spec, log: &mut Log) -> Result<LazyTemplate, PrepareError> {
     let images = [super::runtime_image(spec)?, File::open(&spec.code_image)?];
     let (images, kernel) = (FlatFiles::new(images)?, blob::seal("kernel", KERNEL)?);
-    let snapshot =
-        Sandbox::spawn(vmm).await?.boot(kernel.as_fd(), images.lend(), spec, log).await?;
+    let size = Size::of_program(spec.memory_mib);
+    let sandbox = Sandbox::spawn_unjailed(vmm, size).await?;
+    let snapshot = sandbox.boot(kernel.as_fd(), images.lend(), spec, log).await?;
     let memory = FlatFiles::new([snapshot.ram].into_iter().chain(images.files))?;
-    Ok(LazyTemplate { vmm: vmm.to_owned(), memory, state: snapshot.state })
+    Ok(LazyTemplate { vmm: vmm.to_owned(), size, memory, state: snapshot.state })
 }
 
 impl FlatFiles {
@@ -63,7 +65,7 @@ impl FlatFiles {
 impl LazyTemplate {
     /// Like ours, this start waits for no acknowledgement.
     pub async fn restore(&self) -> io::Result<LazyVm> {
-        let sandbox = Sandbox::spawn(&self.vmm).await?;
+        let sandbox = Sandbox::spawn_unjailed(&self.vmm, self.size).await?;
         let (channel, theirs) = Channel::pair()?;
         sandbox.send(Request::Attach(Attach {
             memory: self.memory.lend(),

@@ -107,7 +107,7 @@ impl Channel {
         output: impl FnMut(Stream, &[u8]) -> io::Result<()>,
     ) -> Result<ExitCause, Ended> {
         self.outbox.push(&ToGuest::Boot(boot)).map_err(Ended::Undelivered)?;
-        self.gateway.feed(input).map_err(Ended::Undelivered)?;
+        self.gateway.feed(input, 0).map_err(Ended::Undelivered)?;
         match self.converse(output).await {
             Err(Ended::Exit { cause, .. }) => {
                 std::mem::take(&mut self.gateway).close().await;

@@ -13,6 +13,7 @@ use std::time::Duration;
 use quickmatch_abi::flow::{Flow, FlowId, MAX_DATA, MAX_FLOWS, STDIN, Transport};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::sleep;
@@ -60,7 +61,7 @@ pub enum Violation {
 }
 
 /// A flow that the guest believes to be open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Held {
     /// Its name.
     pub id: FlowId,
@@ -81,6 +82,7 @@ pub struct Gateway {
     /// Flows that have failed, with the news that the guest has yet to be given.
     failed: BTreeMap<FlowId, News>,
     last_id: FlowId,
+    input_owed: u32,
     denied: Vec<SocketAddr>,
     tasks: Option<Tasks>,
 }
@@ -116,9 +118,15 @@ impl Gateway {
         Self { policy: Some(policy), ..Self::default() }
     }
 
-    /// Makes `input` the flow [`STDIN`].
-    pub fn feed(&mut self, input: impl AsyncRead + Send + Unpin + 'static) -> io::Result<()> {
-        let pipe = Arc::new(Pipe::new());
+    /// Makes `input` the flow [`STDIN`]. A restored guest still owes its template's
+    /// [`Self::input_owed`], and any other owes nothing.
+    pub fn feed(
+        &mut self,
+        input: impl AsyncRead + Send + Unpin + 'static,
+        owed: u32,
+    ) -> io::Result<()> {
+        let pipe = Arc::new(Pipe::owed(owed));
+        self.input_owed = owed;
         let theirs = pipe.clone();
         let leash = self.spawn(STDIN, Duration::ZERO, |reporter| async move {
             theirs.download(input, &reporter).await
@@ -137,7 +145,13 @@ impl Gateway {
             (Flow::Close(_), _) => self.forget(id),
             (_, None | Some(End::Failed)) => {}
             (Flow::Data(bytes), Some(End::Stream { pipe, .. })) => pipe.push(bytes)?,
-            (Flow::Credit(bytes), Some(End::Stream { pipe, .. })) => pipe.credit_host(bytes)?,
+            (Flow::Credit(bytes), Some(End::Stream { pipe, .. })) => {
+                pipe.credit_host(bytes)?;
+                if id == STDIN {
+                    let owed = self.input_owed.checked_sub(bytes);
+                    self.input_owed = owed.ok_or(Violation::Overcredited)?;
+                }
+            }
             (Flow::Finish, Some(End::Stream { pipe, .. })) => pipe.finish(),
             (Flow::Data(bytes), Some(End::Datagrams { socket, .. })) => {
                 if let Err(error) = socket.send(bytes) {
@@ -161,6 +175,7 @@ impl Gateway {
             match (&news, self.flows.get(&id).map(|entry| &entry.end)) {
                 (_, None) => continue,
                 (News::Credit(bytes), Some(End::Stream { pipe, .. })) => pipe.credit_guest(*bytes),
+                (News::Data(bytes), _) if id == STDIN => self.input_owed += bytes.len() as u32,
                 (News::Close(_), _) => self.forget(id),
                 _ => {}
             }
@@ -172,6 +187,11 @@ impl Gateway {
     /// The flows that the guest has opened, and has neither closed nor been told are closed.
     pub fn held(&self) -> impl Iterator<Item = Held> {
         self.flows.values().filter_map(|entry| entry.held)
+    }
+
+    /// The bytes of [`STDIN`] that the guest has been given, and has yet to credit.
+    pub fn input_owed(&self) -> u32 {
+        self.input_owed
     }
 
     /// Closes every flow, and waits for peers to take what was sent to them, as a process must

@@ -38,10 +38,15 @@ struct State {
 
 impl Pipe {
     pub fn new() -> Self {
+        Self::owed(0)
+    }
+
+    /// A pipe whose guest already has `bytes` that it has not credited.
+    pub fn owed(bytes: u32) -> Self {
         let state = State {
             unsent: Vec::new(),
             guests_credit: WINDOW,
-            hosts_credit: WINDOW,
+            hosts_credit: WINDOW.saturating_sub(bytes as usize),
             finished: false,
             closed: false,
         };

@@ -1,0 +1,238 @@
+//! A guest's TCP connections, which smoltcp ends.
+
+use std::hash::{BuildHasher, RandomState};
+use std::mem::take;
+use std::time::Duration;
+
+use quickmatch_abi::flow::{Flow, MAX_DATA, WINDOW};
+use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
+use smoltcp::phy::{self, DeviceCapabilities, Medium};
+use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+use smoltcp::time::Instant;
+use smoltcp::wire::{EthernetProtocol, HardwareAddress};
+
+use super::MTU;
+use super::inbound::Ends;
+use super::outbound::Outbound;
+
+/// A guest may forget a connection without a word. Asking it this often finds that out.
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
+
+/// A TCP stack that answers to every address. Each connection has a socket set of its own, so a
+/// segment reaches only the socket that we chose for it.
+pub struct Stack {
+    interface: Interface,
+    /// Since the link was made.
+    pub now: Duration,
+}
+
+impl Stack {
+    pub fn new(outbound: &mut Outbound) -> Self {
+        let mut config = Config::new(HardwareAddress::Ip);
+        config.random_seed = RandomState::new().hash_one(());
+        let mut interface = Interface::new(config, &mut Wire(None, outbound), Instant::ZERO);
+        interface.set_any_ip(true);
+        Self { interface, now: Duration::ZERO }
+    }
+
+    /// Answers a segment that belongs to no connection, with a reset.
+    pub fn refuse(&mut self, packet: &[u8], outbound: &mut Outbound) {
+        self.deliver(packet, &mut SocketSet::new(Vec::new()), outbound);
+    }
+
+    fn deliver(&mut self, packet: &[u8], sockets: &mut SocketSet, outbound: &mut Outbound) {
+        let now = self.instant();
+        self.interface.poll_ingress_single(now, &mut Wire(Some(packet), outbound), sockets);
+    }
+
+    fn emit(&mut self, sockets: &mut SocketSet, outbound: &mut Outbound) {
+        let (now, mut wire) = (self.instant(), Wire(None, outbound));
+        while self.interface.poll_egress(now, &mut wire, sockets) != PollResult::None {}
+    }
+
+    fn instant(&self) -> Instant {
+        Instant::ZERO + self.now.into()
+    }
+}
+
+/// A connection whose flow has reached its peer.
+pub struct Connection {
+    sockets: SocketSet<'static>,
+    handle: SocketHandle,
+    /// What may still be sent on the flow.
+    credit: usize,
+    /// What came from the flow, and the socket has yet to take: it takes none during the handshake.
+    early: Vec<u8>,
+    /// The peer has no more data.
+    drained: bool,
+    /// What the socket has taken, and has not been credited.
+    uncredited: usize,
+    /// The flow has been told that the guest has no more data.
+    finished: bool,
+    /// The flow has failed.
+    broken: bool,
+    /// The guest has heard the last of it, and only bytes for the peer may be left.
+    silent: bool,
+    /// When it next needs to [`Self::run`].
+    pub due: Option<Duration>,
+}
+
+impl Connection {
+    /// Answers the guest's `syn`.
+    pub fn accept(ends: Ends, syn: &[u8], stack: &mut Stack, outbound: &mut Outbound) -> Self {
+        let buffer = |len| SocketBuffer::new(vec![0; len]);
+        let mut socket = Socket::new(buffer(MAX_DATA), buffer(WINDOW));
+        socket.set_nagle_enabled(false);
+        socket.set_ack_delay(None);
+        socket.set_keep_alive(Some(KEEP_ALIVE.into()));
+        // It fails only for port 0, and a socket that is left closed resets the guest.
+        _ = socket.listen(ends.peer);
+        let mut sockets = SocketSet::new(Vec::new());
+        let handle = sockets.add(socket);
+        stack.deliver(syn, &mut sockets, outbound);
+        Self {
+            sockets,
+            handle,
+            credit: WINDOW,
+            early: Vec::new(),
+            drained: false,
+            uncredited: 0,
+            finished: false,
+            broken: false,
+            silent: false,
+            due: Some(stack.now),
+        }
+    }
+
+    /// Takes a segment from the guest, and says whether the socket is still connected.
+    pub fn receive(&mut self, packet: &[u8], stack: &mut Stack, outbound: &mut Outbound) -> bool {
+        stack.deliver(packet, &mut self.sockets, outbound);
+        self.wake(stack.now);
+        self.socket().is_active()
+    }
+
+    /// Takes news of the flow.
+    pub fn hear(&mut self, news: Flow, now: Duration) {
+        match news {
+            Flow::Data(bytes) => self.early.extend_from_slice(bytes),
+            Flow::Credit(bytes) => self.credit += bytes as usize,
+            Flow::Finish => self.drained = true,
+            Flow::Close(_) => self.broken = true,
+            Flow::Connect(..) | Flow::Connected => {}
+        }
+        self.wake(now);
+    }
+
+    /// Moves bytes in both directions, and says whether there may ever be more.
+    pub fn run(
+        &mut self,
+        stack: &mut Stack,
+        outbound: &mut Outbound,
+        mut tell: impl FnMut(Flow),
+    ) -> bool {
+        self.upload(&mut tell);
+        self.download(&mut tell);
+        if !self.silent {
+            stack.emit(&mut self.sockets, outbound);
+            // A peer that failed may have said why, so that goes first, unless the guest is writing.
+            let has_said_all = self.early.is_empty() && self.socket().send_queue() == 0;
+            if self.broken && (has_said_all || self.socket().can_recv()) {
+                self.socket().abort();
+                stack.emit(&mut self.sockets, outbound);
+            }
+            self.silent = outbound.has_room() && !self.socket().is_active();
+        }
+        // Waiting out TIME-WAIT would empty the buffer, and there are no old segments to wait for.
+        let delay = stack.interface.poll_delay(stack.instant(), &self.sockets);
+        self.due = match delay {
+            _ if self.silent => None,
+            _ if !outbound.has_room() => Some(stack.now),
+            delay => delay.map(|delay| stack.now + Duration::from(delay)),
+        };
+        !self.silent || !self.broken && !self.finished && self.socket().can_recv()
+    }
+
+    fn upload(&mut self, tell: &mut impl FnMut(Flow)) {
+        let socket = self.sockets.get_mut::<Socket>(self.handle);
+        // The socket takes bytes that follow a FIN, which a flow does not.
+        while !self.broken && !self.finished && self.credit > 0 && socket.can_recv() {
+            let sent = socket.recv(|bytes| {
+                let len = bytes.len().min(self.credit);
+                tell(Flow::Data(&bytes[..len]));
+                (len, len)
+            });
+            let Ok(len) = sent else { break };
+            self.credit -= len;
+        }
+        if !self.finished && !socket.may_recv() && socket.state() != State::SynReceived {
+            self.finished = true;
+            tell(Flow::Finish);
+        }
+    }
+
+    fn download(&mut self, tell: &mut impl FnMut(Flow)) {
+        let socket = self.sockets.get_mut::<Socket>(self.handle);
+        if socket.may_send() {
+            // The flow's credit is the room in the buffer, so all of it fits.
+            self.uncredited += socket.send_slice(&take(&mut self.early)).unwrap_or(0);
+            if self.drained {
+                socket.close();
+            }
+        }
+        let taken = self.uncredited - socket.send_queue();
+        if taken >= WINDOW / 4 {
+            self.uncredited -= taken;
+            tell(Flow::Credit(taken as u32));
+        }
+    }
+
+    fn wake(&mut self, now: Duration) {
+        self.due = Some(self.due.map_or(now, |due| due.min(now)));
+    }
+
+    fn socket(&mut self) -> &mut Socket<'static> {
+        self.sockets.get_mut(self.handle)
+    }
+}
+
+/// A device with at most one packet to give.
+struct Wire<'a>(Option<&'a [u8]>, &'a mut Outbound);
+
+struct Arrival<'a>(&'a [u8]);
+
+impl phy::Device for Wire<'_> {
+    type RxToken<'a>
+        = Arrival<'a>
+    where
+        Self: 'a;
+    type TxToken<'a>
+        = &'a mut Outbound
+    where
+        Self: 'a;
+
+    fn receive(&mut self, _: Instant) -> Option<(Arrival<'_>, &mut Outbound)> {
+        Some((Arrival(self.0.take()?), self.1))
+    }
+
+    fn transmit(&mut self, _: Instant) -> Option<&mut Outbound> {
+        self.1.has_room().then_some(self.1)
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, MTU);
+        capabilities
+    }
+}
+
+impl phy::RxToken for Arrival<'_> {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(self.0)
+    }
+}
+
+impl phy::TxToken for &mut Outbound {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
+        self.push(EthernetProtocol::Ipv4, len, fill)
+    }
+}

@@ -1,0 +1,238 @@
+//! Packets to flows, and back. It is given the time, and touches no socket of the guest's.
+
+use std::collections::BTreeMap;
+use std::net::{SocketAddr, SocketAddrV4};
+use std::sync::Arc;
+use std::task::Context;
+use std::time::Duration;
+
+use quickmatch_abi::flow::{Flow, FlowId, MAX_FLOWS, Transport};
+use smoltcp::wire::EthernetAddress;
+
+use super::connection::{Connection, Stack};
+use super::inbound::{Ends, Inbound, Message, Segment};
+use super::outbound::Outbound;
+use super::{GUEST, dhcp};
+use crate::{Denial, Gateway, Held, Policy};
+
+/// A guest does not say when it closes a UDP socket, so a flow ends after this much silence.
+const DATAGRAMS_IDLE: Duration = Duration::from_secs(120);
+
+/// How much news is taken in one turn.
+const BATCH: usize = 64;
+
+pub struct Router {
+    pub outbound: Outbound,
+    inbound: Inbound,
+    stack: Stack,
+    table: Table,
+}
+
+/// The guest's flows. Towards the gateway it plays a guest that keeps the rules.
+struct Table {
+    gateway: Gateway,
+    entries: BTreeMap<FlowId, Entry>,
+    ids: BTreeMap<Key, FlowId>,
+    last_id: FlowId,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    Tcp(Ends),
+    Udp(Ends),
+}
+
+struct Entry {
+    key: Key,
+    state: State,
+}
+
+enum State {
+    /// The guest's SYN, which is answered as the peer answers.
+    Connecting(Vec<u8>),
+    Connected(Box<Connection>),
+    Datagrams {
+        used: Duration,
+    },
+}
+
+impl Router {
+    pub fn new(policy: Arc<Policy>, guest: EthernetAddress) -> Self {
+        let mut outbound = Outbound::new(guest);
+        let (entries, ids) = Default::default();
+        let table = Table { gateway: Gateway::new(policy), entries, ids, last_id: 0 };
+        Self { stack: Stack::new(&mut outbound), outbound, inbound: Inbound::default(), table }
+    }
+
+    pub fn set_time(&mut self, now: Duration) {
+        self.stack.now = now;
+    }
+
+    pub fn held(&self) -> impl Iterator<Item = Held> {
+        self.table.ids.keys().filter_map(|key| match *key {
+            Key::Tcp(Ends { port, peer }) => {
+                Some(Held { id: port.into(), transport: Transport::Tcp, peer: peer.into() })
+            }
+            Key::Udp(_) => None,
+        })
+    }
+
+    pub fn sever(&mut self, held: &Held) {
+        if let (Ok(port), SocketAddr::V4(peer)) = (held.id.try_into(), held.peer) {
+            self.outbound.provoke(Ends { port, peer });
+        }
+    }
+
+    /// Takes a frame from the guest.
+    pub fn receive(&mut self, frame: &[u8]) -> Option<Denial> {
+        let Self { outbound, inbound, stack, table } = self;
+        match inbound.read(frame)? {
+            Message::Arp(asker) => outbound.arp_reply(asker),
+            Message::Dhcp(request) => dhcp::answer(request, outbound)?,
+            Message::Datagram(ends, bytes) => return table.datagram(ends, bytes, stack.now),
+            Message::Segment(segment) => return table.segment(&segment, stack, outbound),
+        }
+        None
+    }
+
+    /// Takes the gateway's news, does what is due, and says when more will be.
+    pub fn advance(&mut self, cx: &mut Context) -> Option<Duration> {
+        let Self { outbound, stack, table, .. } = self;
+        let has_more = (0..BATCH).all(|_| outbound.has_room() && table.hear(cx, stack, outbound));
+        let due = table.run(stack, outbound);
+        if has_more { Some(stack.now) } else { due }
+    }
+}
+
+impl Table {
+    fn datagram(&mut self, ends: Ends, bytes: &[u8], now: Duration) -> Option<Denial> {
+        let (id, denial) = match self.ids.get(&Key::Udp(ends)) {
+            Some(&id) => (id, None),
+            None => self.open(Key::Udp(ends), State::Datagrams { used: now })?,
+        };
+        self.entries.get_mut(&id)?.state = State::Datagrams { used: now };
+        tell(&mut self.gateway, id, Flow::Data(bytes));
+        denial
+    }
+
+    fn segment(
+        &mut self,
+        segment: &Segment,
+        stack: &mut Stack,
+        outbound: &mut Outbound,
+    ) -> Option<Denial> {
+        let &Segment { ends, opens, resets, packet } = segment;
+        let Some(&id) = self.ids.get(&Key::Tcp(ends)) else {
+            let opened = opens.then(|| self.open(Key::Tcp(ends), State::Connecting(packet.into())));
+            let Some((_, denial)) = opened.flatten() else {
+                stack.refuse(packet, outbound);
+                return None;
+            };
+            return denial;
+        };
+        let is_connected = match &mut self.entries.get_mut(&id)?.state {
+            State::Connected(connection) => connection.receive(packet, stack, outbound),
+            State::Connecting(syn) if opens => {
+                packet.clone_into(syn);
+                false
+            }
+            _ => false,
+        };
+        if resets && !is_connected {
+            self.close(id);
+        }
+        None
+    }
+
+    /// Opens a flow, if there is room or the stalest UDP flow can make some.
+    fn open(&mut self, key: Key, state: State) -> Option<(FlowId, Option<Denial>)> {
+        if self.entries.len() >= MAX_FLOWS {
+            let datagrams = self.entries.iter().filter_map(|(&id, entry)| match entry.state {
+                State::Datagrams { used } => Some((used, id)),
+                _ => None,
+            });
+            self.close(datagrams.min()?.1);
+        }
+        self.last_id += 1;
+        self.ids.insert(key, self.last_id);
+        self.entries.insert(self.last_id, Entry { key, state });
+        let connect = match key {
+            Key::Tcp(ends) => Flow::Connect(Transport::Tcp, ends.peer.into()),
+            Key::Udp(ends) => Flow::Connect(Transport::Udp, ends.peer.into()),
+        };
+        Some((self.last_id, tell(&mut self.gateway, self.last_id, connect)))
+    }
+
+    fn close(&mut self, id: FlowId) {
+        if let Some(entry) = self.entries.remove(&id) {
+            self.ids.remove(&entry.key);
+            tell(&mut self.gateway, id, Flow::Close(0));
+        }
+    }
+
+    /// Takes one piece of news, and says whether there was any.
+    fn hear(&mut self, cx: &mut Context, stack: &mut Stack, outbound: &mut Outbound) -> bool {
+        let mut failed = None;
+        let heard = self.gateway.poll_news(cx, |id, news| {
+            let Some(Entry { key, state }) = self.entries.get_mut(&id) else { return };
+            let (Key::Tcp(ends) | Key::Udp(ends)) = *key;
+            match (&mut *state, news) {
+                (State::Connected(connection), _) => connection.hear(news, stack.now),
+                (State::Connecting(syn), Flow::Connected) => {
+                    *state =
+                        State::Connected(Connection::accept(ends, syn, stack, outbound).into());
+                }
+                (State::Connecting(syn), _) => {
+                    stack.refuse(syn, outbound);
+                    failed = Some(id);
+                }
+                (State::Datagrams { used }, Flow::Data(bytes)) => {
+                    *used = stack.now;
+                    outbound.datagram(ends.peer, SocketAddrV4::new(GUEST, ends.port), bytes);
+                }
+                (State::Datagrams { .. }, _) => {
+                    outbound.unreachable(ends);
+                    failed = Some(id);
+                }
+            }
+        });
+        failed.inspect(|&id| self.close(id));
+        heard.is_ready()
+    }
+
+    fn run(&mut self, stack: &mut Stack, outbound: &mut Outbound) -> Option<Duration> {
+        let (now, mut ended) = (stack.now, Vec::new());
+        // The longest overdue goes first, so that one busy connection cannot fill every turn.
+        let due = self.entries.iter().filter_map(|(&id, entry)| Some((entry.due()?, id)));
+        let mut due = Vec::from_iter(due.filter(|&(due, _)| due <= now));
+        due.sort_unstable();
+        for (_, id) in due {
+            let goes_on = match self.entries.get_mut(&id).map(|entry| &mut entry.state) {
+                Some(State::Connected(_)) if !outbound.has_room() => true,
+                Some(State::Connected(connection)) => {
+                    connection.run(stack, outbound, |flow| _ = tell(&mut self.gateway, id, flow))
+                }
+                _ => false,
+            };
+            ended.extend((!goes_on).then_some(id));
+        }
+        ended.into_iter().for_each(|id| self.close(id));
+        self.entries.values().filter_map(Entry::due).min()
+    }
+}
+
+impl Entry {
+    fn due(&self) -> Option<Duration> {
+        match &self.state {
+            State::Connecting(_) => None,
+            State::Connected(connection) => connection.due,
+            State::Datagrams { used } => Some(*used + DATAGRAMS_IDLE),
+        }
+    }
+}
+
+fn tell(gateway: &mut Gateway, id: FlowId, flow: Flow) -> Option<Denial> {
+    let outcome = gateway.receive(id, flow);
+    debug_assert!(outcome.is_ok(), "a link broke the rules of flows: {outcome:?}");
+    outcome.ok().flatten()
+}

@@ -1,7 +1,8 @@
 //! The messages on a guest's channel.
 //!
-//! A frame is a little-endian `u32` length, then that many bytes of `postcard`. Frames are never
-//! stored, and the guest ships inside the host's binary, so the two ends always match.
+//! A frame is a little-endian `u32` length, then that many bytes of `postcard`. The guest ships
+//! inside the host's binary, so the two ends match unless it comes from a stored template, which
+//! records its [`VERSION`].
 //!
 //! ```text
 //! host                         guest
@@ -13,6 +14,14 @@
 //!
 //! From `Ready` until the next `Invoke` the guest runs no thread. `Exit` may come at any time,
 //! and is the last frame. Either side may send a [`Flow`] at any time after `Boot`.
+//!
+//! A program that is not a function can be stopped at any moment, to be paused or saved:
+//!
+//! ```text
+//!  Hold      ──────────────▶   and the host sends no more
+//!            ◀──────────────   Ready                         no frame is on its way, in either direction
+//!  Flow* Release ──────────▶   to this guest, or to a clone of it
+//! ```
 
 use alloc::vec::Vec;
 use core::fmt;
@@ -20,6 +29,9 @@ use core::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::flow::{Flow, FlowId};
+
+/// Raised whenever a frame changes its encoding or its meaning.
+pub const VERSION: u32 = 1;
 
 /// The largest event or result, in bytes. It is Lambda's limit.
 pub const MAX_PAYLOAD: usize = 6_291_556;
@@ -100,6 +112,10 @@ pub enum ToGuest<'a> {
     Invoke(Invoke<'a>),
     /// News of a connection.
     Flow(FlowId, Flow<'a>),
+    /// Stops every thread of a program that is not a function. Answered by `Ready`.
+    Hold,
+    /// Lets the threads go on.
+    Release(Refresh),
 }
 
 /// A frame from the guest.
@@ -107,7 +123,7 @@ pub enum ToGuest<'a> {
 pub enum ToHost<'a> {
     /// Bytes for the log, at most 64 KiB at a time. They need not be whole lines, or UTF-8.
     Output(Stream, #[serde(with = "serde_bytes")] &'a [u8]),
-    /// The runtime has asked for work.
+    /// The runtime has asked for work, or the program is held.
     Ready,
     /// What the runtime posted.
     Reply {

@@ -43,6 +43,8 @@ struct Executive {
     /// Present for a function.
     api: Option<RuntimeApi>,
     has_served: bool,
+    /// The host has said `Hold`, and not yet `Release`.
+    is_held: bool,
     is_ticking: bool,
 }
 
@@ -51,7 +53,7 @@ impl Executive {
         let kernel = Kernel::new(machine, resources, boot)?;
         let first = kernel.start(boot)?;
         let api = boot.is_function.then(|| RuntimeApi::new(&kernel)).transpose()?;
-        Ok(Self { kernel, first, api, has_served: false, is_ticking: false })
+        Ok(Self { kernel, first, api, has_served: false, is_held: false, is_ticking: false })
     }
 
     fn run(&mut self, inbox: &mut Inbox) -> ExitCause {
@@ -72,6 +74,9 @@ impl Executive {
                 self.await_invocation(inbox);
             } else if kernel.network.flows.are_open() {
                 self.listen(inbox, 0);
+            }
+            if self.is_held {
+                self.await_release(inbox);
             }
             self.serve();
             self.expire();
@@ -125,6 +130,12 @@ impl Executive {
                     kernel.calls.set(0);
                     api.begin(&invoke);
                 }
+                (ToGuest::Hold, None) => self.is_held = true,
+                (ToGuest::Release(refresh), None) if self.is_held => {
+                    kernel.clock.resume(stopped, &refresh);
+                    kernel.entropy.rekey(refresh.entropy);
+                    self.is_held = false;
+                }
                 _ => panic!("the host sent a frame out of turn"),
             }
         }
@@ -143,13 +154,25 @@ impl Executive {
             kernel.scheduler.running().inspect(|thread| thread.process.space().enter());
             kernel.physical.scrub();
         }
+        self.stand_still(inbox, generators);
+    }
+
+    /// The same for a program that is not a function, which the host may save at any moment.
+    fn await_release(&mut self, inbox: &mut Inbox) {
+        self.kernel.physical.scrub();
+        self.stand_still(inbox, Generators::find(&self.kernel));
+    }
+
+    fn stand_still(&mut self, inbox: &mut Inbox, generators: Generators) {
+        let kernel = self.kernel.clone();
         self.set_ticking(false);
         kernel.scheduler.suspend(|| {
-            if self.api.as_ref().is_some_and(RuntimeApi::is_ready) {
+            // Read first: a guest that has said it is ready may wake on another host's counter.
+            let stopped = kernel.clock.now();
+            if self.api.as_ref().is_none_or(RuntimeApi::is_ready) {
                 kernel.host.send(&ToHost::Ready);
             }
-            let stopped = kernel.clock.now();
-            while self.is_idle() {
+            while self.is_idle() || self.is_held {
                 kernel.machine.wait(None);
                 self.listen(inbox, stopped);
             }

@@ -4,6 +4,7 @@
 //! snapshot has ended the old one: the host simply connects again.
 
 use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
 
 use quickmatch_abi::frame::{self, MAX_FRAME};
 use quickmatch_abi::{PAGE_SIZE, VSOCK_PORT};
@@ -12,12 +13,12 @@ use virtio_drivers::device::socket::{ConnectionInfo, VirtIOSocket, VsockEventTyp
 use super::Carrier;
 use crate::transport::Stepwise;
 use crate::virtio::{Device, Direct};
-use crate::{apic, stub};
+use crate::{apic, gate, stub};
 
 /// The size of a buffer for the device to fill, and of a packet that the guest sends.
 const PACKET: usize = 8 * PAGE_SIZE;
 
-/// The host sends one frame and then waits, so credit for that is never used up.
+/// The host sends at most this before it hears from the guest, whose every packet renews it.
 const CREDIT: u32 = 2 * MAX_FRAME as u32;
 
 pub struct Vsock {
@@ -87,6 +88,10 @@ impl Vsock {
                 _ if self.poll() => {}
                 _ => self.halt(),
             }
+        }
+        // Waiting may have used up the interrupt that came with these bytes.
+        if !self.received.is_empty() {
+            gate::INTERRUPTED.store(true, Relaxed);
         }
     }
 

@@ -14,6 +14,7 @@ pub use bytes::Bytes;
 pub use quickmatch_abi::frame::{ExitCause, Outcome};
 
 pub use crate::log::Log;
+use crate::microvm::MicroVms;
 
 /// Everything that decides what a template holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -132,6 +133,11 @@ pub enum PrepareError {
 pub trait Backend: Send + Sync {
     /// Runs a function's initialisation, adding what it prints to `log`.
     async fn prepare(&self, spec: &Spec, log: &mut Log) -> Result<Arc<dyn Template>, PrepareError>;
+
+    /// What runs the VMs of `/v1/vms`. With none, making one is refused.
+    fn microvms(self: Arc<Self>) -> Option<Arc<MicroVms>> {
+        None
+    }
 }
 
 /// An initialised function. Dropping it frees what its instances no longer need.

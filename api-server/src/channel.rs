@@ -4,6 +4,7 @@
 //! by the caller, who may drop any future here. A frame out of turn ends the conversation.
 
 mod outbox;
+mod program;
 mod refresh;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::UnixStream;
 
 use self::outbox::Outbox;
+pub(crate) use self::program::Loose;
 pub use self::refresh::{refresh, tsc_khz};
 use crate::backend::{Ended, Invocation, Log, PrepareError, Reply, Spec};
 
@@ -40,6 +42,8 @@ pub struct Channel {
     inbox: BytesMut,
     outbox: Outbox,
     gateway: Gateway,
+    /// The guest has been told to hold, so news of its flows must wait.
+    holding: bool,
 }
 
 /// A frame that moves the conversation on.
@@ -56,6 +60,7 @@ impl Channel {
             inbox: BytesMut::new(),
             outbox: Outbox::default(),
             gateway: Gateway::default(),
+            holding: false,
         }
     }
 
@@ -106,15 +111,13 @@ impl Channel {
         input: impl AsyncRead + Send + Unpin + 'static,
         output: impl FnMut(Stream, &[u8]) -> io::Result<()>,
     ) -> Result<ExitCause, Ended> {
-        self.outbox.push(&ToGuest::Boot(boot)).map_err(Ended::Undelivered)?;
-        self.gateway.feed(input, 0).map_err(Ended::Undelivered)?;
-        match self.converse(output).await {
-            Err(Ended::Exit { cause, .. }) => {
+        self.launch(boot, input).map_err(Ended::Undelivered)?;
+        match self.follow(output).await {
+            Ended::Exit { cause, .. } => {
                 std::mem::take(&mut self.gateway).close().await;
                 Ok(cause)
             }
-            Err(ended) => Err(ended),
-            Ok(_) => Err(violation("the guest acted as a function")),
+            ended => Err(ended),
         }
     }
 
@@ -254,7 +257,8 @@ impl Channel {
     /// Moves what the gateway has for the guest into the outbox, and says whether there was any.
     fn gather_news(&mut self, cx: &mut Context) -> bool {
         let (outbox, mut any) = (&mut self.outbox, false);
-        while outbox.has_room()
+        while !self.holding
+            && outbox.has_room()
             && self.gateway.poll_news(cx, |id, flow| outbox.push_flow(id, flow)).is_ready()
         {
             any = true;

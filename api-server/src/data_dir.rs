@@ -9,6 +9,7 @@
 //! | `code/` | Functions' code |
 //! | `runtimes/` | Runtime images |
 //! | `jails/` | Links to the cgroups in use, by which a successor finds them |
+//! | `vms/` | Uploads, the templates of VMs, and what running VMs use |
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};

@@ -4,8 +4,12 @@ mod auth;
 mod functions;
 mod gatekeeper;
 mod invocations;
+mod openapi;
 mod sigv4;
+mod templates;
+mod uploads;
 mod v1;
+mod vms;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -15,8 +19,10 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post, put};
+use axum::routing::{get, post};
 use axum::{Router, middleware};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::error::{ApiError, Kind, excerpt};
@@ -38,9 +44,7 @@ pub fn router(node: Arc<Node>) -> Router {
         .route("/2015-03-31/functions/{name}/configuration", get(functions::get_configuration))
         .route("/2015-03-31/functions/{name}/invocations", post(invocations::invoke))
         .route("/2017-03-31/tags/{name}", get(functions::list_tags))
-        .route("/v1/functions/{name}", put(v1::deploy))
-        .route("/v1/functions/{name}/instances", get(v1::instances).delete(v1::end_instances))
-        .route("/v1/functions/{name}/template", get(v1::template))
+        .merge(openapi::routes())
         .method_not_allowed_fallback(unsupported)
         .fallback(unsupported)
         .layer(middleware::from_fn_with_state(node.clone(), gatekeeper::admit))
@@ -59,26 +63,39 @@ impl IntoResponse for ApiError {
         let (status, error_type) = self.kind.wire();
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         let fault = if status.is_server_error() { "Service" } else { "User" };
-        let mut body = self.details;
-        body.extend([("Type".into(), fault.into()), ("message".into(), self.message.into())]);
-        (status, [(ERROR_TYPE, HeaderValue::from_static(error_type))], Json(body.into()))
-            .into_response()
+        let body = openapi::Refusal { fault, message: self.message, details: self.details };
+        (status, [(ERROR_TYPE, HeaderValue::from_static(error_type))], Json(body)).into_response()
     }
 }
 
 /// A JSON body.
-struct Json(Value);
+struct Json<T = Value>(T);
 
-impl IntoResponse for Json {
+impl<T: Serialize> IntoResponse for Json<T> {
     fn into_response(self) -> Response {
-        ([(CONTENT_TYPE, JSON)], self.0.to_string()).into_response()
+        let body = serde_json::to_vec(&self.0);
+        let body = body.map_err(|error| ApiError::host("encode a reply", error));
+        body.map(|body| ([(CONTENT_TYPE, JSON)], body)).into_response()
     }
 }
 
-/// The `{name}` in a route, decoded.
-struct Name(String);
+/// Reads one of our own requests. No body stands for `{}`.
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
+    if body.len() > BRIEF_WORK {
+        return Err(Kind::RequestEntityTooLarge
+            .because(format!("The request's JSON must be at most {BRIEF_WORK} bytes")));
+    }
+    serde_json::from_slice(if body.is_empty() { b"{}" } else { body }).map_err(|error| {
+        let error = error.to_string();
+        Kind::InvalidRequestContent
+            .because(format!("The request is not valid: {}", excerpt(&error)))
+    })
+}
 
-impl<S: Send + Sync> FromRequestParts<S> for Name {
+/// The `{name}` in a route, decoded, or a tuple of its parameters.
+struct Name<T = String>(T);
+
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Name<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {

@@ -2,7 +2,7 @@
 //!
 //! This crate owns what functions exist, who may call them, and which instance serves each call.
 //! It trusts its data folder and nothing else: callers and guests are hostile. Outside `microvm`
-//! it knows nothing of KVM or of pages, and runs functions only through a [`backend::Backend`].
+//! and `vms` it knows nothing of KVM or of pages, and runs functions only through a [`backend::Backend`].
 //!
 //! An invocation passes through these modules in turn:
 //!
@@ -15,6 +15,8 @@
 //! | `instances` | Leases an instance, as the `scheduler` decides |
 //! | `invoke` | Enforces the timeout, and gives the instance back |
 //! | [`channel`] | Talks to the guest |
+//!
+//! VMs that are not functions, with their uploads and templates, are in `vms`.
 
 mod account;
 pub mod backend;
@@ -37,6 +39,7 @@ mod scheduler;
 mod server;
 mod store;
 mod versioned;
+mod vms;
 
 pub use data_dir::{Access, Presence};
 pub use server::{Config, Server};

@@ -5,6 +5,8 @@
 //! function that cannot be cloned is booted for each instance instead.
 
 mod booted;
+mod general;
+mod hot;
 mod instance;
 mod memory;
 mod sandbox;
@@ -27,8 +29,9 @@ use quickmatch_mmtemplate::{Pool, Pools, Stored};
 use quickmatch_protocol::blob;
 
 use self::booted::{BootedVm, Recipe, Uncloned};
+pub(crate) use self::hot::Hot;
 pub use self::instance::MicroVm;
-use self::memory::PooledMemory;
+pub(crate) use self::memory::PooledMemory;
 pub use self::sandbox::{Sandbox, Snapshot};
 pub use self::size::Size;
 use self::stock::Stock;
@@ -158,6 +161,10 @@ impl Backend for MicroVms {
             }
             _ => Arc::new(self.capture(recipe, vm).await?),
         })
+    }
+
+    fn microvms(self: Arc<Self>) -> Option<Arc<MicroVms>> {
+        Some(self)
     }
 }
 

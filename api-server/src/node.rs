@@ -18,6 +18,7 @@ use crate::function::{Function, Settings, Target};
 use crate::instances::Instances;
 use crate::preparer::{Preparer, Unprepared};
 use crate::store::Embedded;
+use crate::vms::Vms;
 
 /// How many zips may be unpacked at once. Each takes a core, and up to 250 MiB of disk.
 const UNPACKING_AT_ONCE: usize = 4;
@@ -28,6 +29,7 @@ pub struct Node {
     pub catalog: Arc<Catalog>,
     pub instances: Arc<Instances>,
     pub preparer: Preparer,
+    pub vms: Arc<Vms>,
     unpacking: Semaphore,
 }
 
@@ -47,9 +49,10 @@ impl Node {
         let deployments = catalog.list(&account.id, None, usize::MAX);
         code.sweep(&account.id, deployments.iter().map(|it| &it.function))?;
         tokio::spawn(instances.clone().age());
+        let vms = Vms::open(&data.join("vms"), &account.id, backend.clone().microvms())?;
         let preparer = Preparer::new(backend, code, runtimes, account.hash_seed);
         let unpacking = Semaphore::new(UNPACKING_AT_ONCE);
-        Ok(Self { account, catalog, instances, preparer, unpacking })
+        Ok(Self { account, catalog, instances, preparer, vms, unpacking })
     }
 
     /// Stores a new function, as Lambda does: before anyone knows whether it initialises.

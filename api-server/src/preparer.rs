@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use quickmatch_image::{FunctionSpec, Runtime, RuntimeError, RuntimeStore, TASK_ROOT};
+use quickmatch_image::{
+    FunctionSpec, Runtime, RuntimeError, RuntimeImage, RuntimeStore, TASK_ROOT,
+};
 use tempfile::TempPath;
 use tokio::sync::Semaphore;
 use tokio::task::{block_in_place, spawn_blocking};
@@ -72,12 +74,18 @@ impl Preparer {
     }
 
     /// The first of the host's runtimes that `wanted` accepts, or else all of them. It blocks.
-    pub fn find_runtime(&self, wanted: impl Fn(&Runtime) -> bool) -> Result<Runtime, Vec<Runtime>> {
+    fn find_runtime(&self, wanted: impl Fn(&Runtime) -> bool) -> Result<Runtime, Vec<Runtime>> {
         let mut installed = self.installed.lock();
         if !installed.iter().any(&wanted) {
             *installed = self.runtimes.available();
         }
         installed.iter().copied().find(wanted).ok_or_else(|| installed.clone())
+    }
+
+    /// The runtime of whoever names none. It blocks.
+    pub fn preferred_python(&self) -> Result<Runtime, ApiError> {
+        self.find_runtime(|it| matches!(it, Runtime::Python(_)))
+            .map_err(|_| Kind::InvalidParameterValue.because("The server's host has no Python"))
     }
 
     /// Refuses a runtime that the host lacks, without waiting to build one that it has. It blocks.
@@ -115,14 +123,18 @@ impl Preparer {
         Ok(template)
     }
 
-    async fn spec(&self, function: &Function, code_image: &Path) -> Result<Spec, ApiError> {
-        let Function { domain, name, version, settings, .. } = function;
-        let (runtimes, wanted) = (self.runtimes.clone(), settings.runtime);
-        let doing = format!("prepare the runtime {wanted}");
-        let runtime = spawn_blocking(move || runtimes.image(wanted))
+    /// A runtime's image, which is built on first use.
+    pub async fn runtime_image(&self, wanted: Runtime) -> Result<Arc<RuntimeImage>, ApiError> {
+        let (runtimes, doing) = (self.runtimes.clone(), format!("prepare the runtime {wanted}"));
+        spawn_blocking(move || runtimes.image(wanted))
             .await
             .map_err(|error| ApiError::host(&doing, error))?
-            .map_err(|error| ApiError::host(&doing, error))?;
+            .map_err(|error| ApiError::host(&doing, error))
+    }
+
+    async fn spec(&self, function: &Function, code_image: &Path) -> Result<Spec, ApiError> {
+        let Function { domain, name, version, settings, .. } = function;
+        let runtime = self.runtime_image(settings.runtime).await?;
         let mut variables = settings.variables.clone();
         if let Runtime::Python(_) = settings.runtime {
             variables.entry("PYTHONHASHSEED".into()).or_insert_with(|| self.hash_seed.to_string());

@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use utoipa::ToSchema;
 use uuid::Uuid;
 
 /// How long an instance is idle before it is frozen.
@@ -45,7 +46,8 @@ pub enum Grant<T> {
 }
 
 /// One line of a function's list of instances.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
+#[schema(as = Instance)]
 pub struct Listing {
     pub id: u64,
     pub pid: u32,
@@ -53,8 +55,9 @@ pub struct Listing {
 }
 
 /// What an instance is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
+#[schema(as = InstanceState)]
 pub enum State {
     Busy,
     Idle,

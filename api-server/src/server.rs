@@ -3,7 +3,6 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -165,27 +164,26 @@ async fn accept(listener: TcpListener, router: Router, mut stopping: watch::Rece
 }
 
 /// A connection's errors are its client's, and only end it.
-async fn serve(mut stream: TcpStream, router: Router, mut stopping: watch::Receiver<bool>) {
+async fn serve(stream: TcpStream, router: Router, mut stopping: watch::Receiver<bool>) {
     _ = stream.set_nodelay(true);
-    {
-        let mut connection = pin!(
-            http1::Builder::new()
-                .timer(TokioTimer::new())
-                .header_read_timeout(IDLE_LIMIT)
-                .max_buf_size(MAX_HEAD)
-                .serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(router))
-        );
-        tokio::select! {
-            biased;
-            _ = &mut connection => {}
-            _ = stopping.changed() => {
-                connection.as_mut().graceful_shutdown();
-                _ = connection.await;
-                return;
-            }
+    let mut connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_LIMIT)
+        .max_buf_size(MAX_HEAD)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
+        .with_upgrades();
+    tokio::select! {
+        biased;
+        _ = &mut connection => {}
+        _ = stopping.changed() => {
+            std::pin::Pin::new(&mut connection).graceful_shutdown();
+            _ = connection.await;
+            return;
         }
     }
     drop(stopping);
+    // An upgraded connection is now its route's.
+    let Some(mut stream) = connection.into_parts().map(|it| it.io.into_inner()) else { return };
     // Clients send a whole request before they read. Closing on one that is still sending would
     // show it a reset, which it retries, and not our refusal.
     _ = stream.shutdown().await;

@@ -43,6 +43,12 @@ pub fn begin<'a>(
 }
 
 impl Proof<'_> {
+    /// Whether the sender is known already. All that may be left is to compare the body with the
+    /// hash that `request` declares.
+    pub fn is_settled(&self, request: &Parts) -> bool {
+        self.0.is_none() || sigv4::declared_hash(&request.headers).is_some()
+    }
+
     /// Checks that `body` is the one that the sender vouched for.
     pub fn finish(self, body: &[u8]) -> Result<(), ApiError> {
         self.0.map_or(Ok(()), |signature| signature.finish(body))

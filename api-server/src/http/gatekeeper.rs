@@ -44,9 +44,9 @@ pub async fn admit(State(node): Shared, request: Request, next: Next) -> Respons
     let id = Uuid::new_v4();
     let (mut parts, body) = request.into_parts();
     let mut response = match read(&node, &parts, body).await {
-        Ok(body) => {
+        Ok((body, stream)) => {
             parts.extensions.insert(Admitted { id, domain: node.account.id.clone(), body });
-            to_completion(next.run(Request::from_parts(parts, Body::empty()))).await
+            to_completion(next.run(Request::from_parts(parts, stream))).await
         }
         // The body may be unread, and then the connection cannot carry another request.
         Err(error) => ([(CONNECTION, "close")], error).into_response(),
@@ -58,9 +58,14 @@ pub async fn admit(State(node): Shared, request: Request, next: Next) -> Respons
     response
 }
 
-/// Makes every check that the headers allow before it reads the body.
-async fn read(node: &Arc<Node>, parts: &Parts, body: Body) -> Result<Bytes, ApiError> {
+/// Makes every check that the headers allow before it reads the body, which it returns both whole
+/// and as a stream. An upload whose sender is known from its headers is left unread for its route.
+async fn read(node: &Arc<Node>, parts: &Parts, body: Body) -> Result<(Bytes, Body), ApiError> {
     let proof = auth::begin(&node.account, parts, jiff::Timestamp::now())?;
+    let is_upload = parts.method == Method::PUT && parts.uri.path().starts_with("/v1/uploads/");
+    if is_upload && proof.is_settled(parts) {
+        return Ok((Bytes::new(), body));
+    }
     let (limit, kind) = match parts.method {
         Method::POST if parts.uri.path().ends_with("/invocations") => {
             (MAX_EVENT, Kind::RequestTooLarge)
@@ -79,7 +84,7 @@ async fn read(node: &Arc<Node>, parts: &Parts, body: Body) -> Result<Bytes, ApiE
         Err(_) => return Err(Kind::RequestTimeout.because("The request's body took too long")),
     };
     in_proportion_to(&body, || proof.finish(&body))?;
-    Ok(body)
+    Ok((body.clone(), body.into()))
 }
 
 /// Awaits `future` in place. If the client hangs up, and so this is dropped, `future` goes on as a

@@ -1,5 +1,6 @@
 //! Checking AWS Signature Version 4, in the `Authorization` header.
 
+use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use hmac::{Hmac, Mac};
 use jiff::civil::DateTime;
@@ -87,7 +88,7 @@ impl<'a> Claim<'a> {
         }
         let canonical = Sha256::new_with_prefix(self.canonical_request(request)?);
         let signature = Signature { claim: self, secret, time, request: canonical };
-        if let Some(declared) = header("x-amz-content-sha256") {
+        if let Some(declared) = declared_hash(&request.headers) {
             signature.verify(declared)?;
         }
         Ok(signature)
@@ -139,6 +140,11 @@ impl Signature<'_> {
             )
         })
     }
+}
+
+/// What a request says that the SHA-256 of its body is, in hexadecimal.
+pub fn declared_hash(headers: &HeaderMap) -> Option<&str> {
+    headers.get("x-amz-content-sha256")?.to_str().ok()
 }
 
 fn canonical_query(query: &str) -> String {

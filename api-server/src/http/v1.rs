@@ -1,22 +1,31 @@
-//! Quickmatch's own routes.
+//! Quickmatch's own routes for functions.
 
 use axum::Extension;
 use axum::extract::State;
 use axum::http::{StatusCode, Uri};
-use quickmatch_image::Runtime;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 use tokio::task::block_in_place;
+use utoipa::ToSchema;
 
 use super::functions::{configuration, find};
 use super::gatekeeper::Admitted;
 use super::{Json, Name, Shared, in_proportion_to};
 use crate::error::{ApiError, Kind};
 use crate::function::{CreateRequest, Target};
-use crate::node::Node;
 use crate::preparer::{InitFailure, Unprepared};
+use crate::scheduler::Listing;
 
-/// Creates or replaces a function in one step, provided that it initialises. Lambda's own updates
-/// cannot promise that: code and settings change apart, and neither is tried first.
+/// Creates or replaces a function in one step, provided that it initialises.
+///
+/// Lambda's own updates cannot promise that: code and settings change apart, and neither is tried
+/// first.
+#[utoipa::path(put, path = "/v1/functions/{name}", operation_id = "deploy_function",
+    params(("name" = String, Path)),
+    request_body(content = Object, description = "The body of Lambda's CreateFunction"),
+    responses(
+        (status = 200, description = "It was replaced. Lambda's FunctionConfiguration", body = Object),
+        (status = 201, description = "It is new. Lambda's FunctionConfiguration", body = Object)))]
 pub async fn deploy(
     State(node): Shared,
     Extension(Admitted { id, domain, body }): Extension<Admitted>,
@@ -32,7 +41,7 @@ pub async fn deploy(
     }
     request.role.get_or_insert_with(|| format!("arn:aws:iam::{domain}:role/quickmatch"));
     if request.runtime.is_none() {
-        request.runtime = Some(preferred_python(&node)?.to_string());
+        request.runtime = Some(block_in_place(|| node.preparer.preferred_python())?.to_string());
     }
     match node.deploy(&target, request.into_settings()?, zip, old.as_ref()).await {
         Ok(deployment) => {
@@ -47,16 +56,28 @@ pub async fn deploy(
     }
 }
 
+#[derive(Serialize, ToSchema)]
+pub struct InstanceList {
+    instances: Vec<Listing>,
+}
+
+/// Lists a function's instances.
+#[utoipa::path(get, path = "/v1/functions/{name}/instances", operation_id = "list_instances",
+    params(("name" = String, Path)),
+    responses((status = 200, description = "Those that are alive", body = InstanceList)))]
 pub async fn instances(
     State(node): Shared,
     Extension(admitted): Extension<Admitted>,
     Name(name): Name,
     uri: Uri,
-) -> Result<Json, ApiError> {
+) -> Result<Json<InstanceList>, ApiError> {
     let entry = find(&node, &admitted, &name, &uri)?;
-    Ok(Json(json!({"instances": node.instances.list(&entry.deployment)})))
+    Ok(Json(InstanceList { instances: node.instances.list(&entry.deployment) }))
 }
 
+/// Ends a function's instances, so that its next start is cold.
+#[utoipa::path(delete, path = "/v1/functions/{name}/instances", params(("name" = String, Path)),
+    responses((status = 204, description = "Busy ones end with their requests")))]
 pub async fn end_instances(
     State(node): Shared,
     Extension(admitted): Extension<Admitted>,
@@ -67,6 +88,10 @@ pub async fn end_instances(
     Ok(StatusCode::NO_CONTENT)
 }
 
+/// Counts the pages of a function's template.
+#[utoipa::path(get, path = "/v1/functions/{name}/template", operation_id = "get_function_template",
+    params(("name" = String, Path)),
+    responses((status = 200, description = "Named counts", body = HashMap<String, u64>)))]
 pub async fn template(
     State(node): Shared,
     Extension(admitted): Extension<Admitted>,
@@ -77,9 +102,4 @@ pub async fn template(
         Kind::ResourceNotFound.because("The function has no template yet. Invoking it makes one")
     })?;
     Ok(Json(Value::from_iter(template.figures())))
-}
-
-fn preferred_python(node: &Node) -> Result<Runtime, ApiError> {
-    block_in_place(|| node.preparer.find_runtime(|it| matches!(it, Runtime::Python(_))))
-        .map_err(|_| Kind::InvalidParameterValue.because("The server's host has no Python"))
 }

@@ -21,7 +21,7 @@ pub struct Recipe {
     pub(super) stock: Arc<Stock>,
     pub kernel: Arc<OwnedFd>,
     /// The runtime's and the code's.
-    pub images: PooledMemory<2>,
+    pub images: PooledMemory<[Arc<Stored>; 2]>,
     pub policy: Arc<Policy>,
 }
 

@@ -5,7 +5,7 @@ use std::mem::take;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use quickmatch_protocol::{Carrier, Report, Request};
+use quickmatch_protocol::{Carrier, Request};
 
 use super::{Sandbox, VmTemplate};
 use crate::backend::{Ended, Instance, Invocation, Log, Outcome, Reply, async_trait};
@@ -38,11 +38,7 @@ impl MicroVm {
     }
 
     async fn teach_template(&self) -> io::Result<()> {
-        let report = self.sandbox.ask(Request::Learnt, |report| match report {
-            Report::Learnt(pages) => Some(pages),
-            _ => None,
-        });
-        self.template.learn(report.await?)
+        self.template.learn(self.sandbox.learnt().await?)
     }
 }
 

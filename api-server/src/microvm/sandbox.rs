@@ -1,5 +1,6 @@
 //! One VMM process, and its control socket.
 
+use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -219,7 +220,38 @@ impl Sandbox {
         unread.find_map(|report| unless_failed(report).err())
     }
 
-    async fn wait_for<T>(&self, pick: impl Fn(Report<OwnedFd>) -> Option<T>) -> io::Result<T> {
+    /// The pages that its guest has used, if it was told to learn them.
+    pub(crate) async fn learnt(&self) -> io::Result<OwnedFd> {
+        let pages = self.ask(Request::Learnt, |report| match report {
+            Report::Learnt(pages) => Some(pages),
+            _ => None,
+        });
+        pages.await
+    }
+
+    /// Waits, for as long as it takes, until the VMM ends. Dropping the future loses nothing.
+    pub(crate) async fn end(&self) -> io::Error {
+        let Err(error) = self.wait_within(Duration::MAX, |_| None::<Infallible>).await;
+        error
+    }
+
+    /// Whether `error` says only that the guest chose to end.
+    pub(crate) fn is_exit(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|cause| cause.is::<Exited>())
+    }
+
+    pub(crate) async fn wait_for<T>(
+        &self,
+        pick: impl Fn(Report<OwnedFd>) -> Option<T>,
+    ) -> io::Result<T> {
+        self.wait_within(ANSWER_LIMIT, pick).await
+    }
+
+    pub(crate) async fn wait_within<T>(
+        &self,
+        limit: Duration,
+        pick: impl Fn(Report<OwnedFd>) -> Option<T>,
+    ) -> io::Result<T> {
         // The reactor watches the socket only now, so that reports nobody awaits wake no thread.
         // The stream is never read: it is Tokio's safe way to learn that a socket is readable.
         let socket = UnixStream::from_std(self.control.as_fd().try_clone_to_owned()?.into())?;
@@ -233,16 +265,20 @@ impl Sandbox {
             Err(io::Error::new(ErrorKind::InvalidData, "the VMM sent reports unasked"))
         };
         let late = |_| io::Error::new(ErrorKind::TimedOut, "the VMM did not answer");
-        tokio::time::timeout(ANSWER_LIMIT, answer).await.map_err(late)?
+        tokio::time::timeout(limit, answer).await.map_err(late)?
     }
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("the guest's kernel stopped")]
+struct Exited;
 
 fn unless_failed(report: Report<OwnedFd>) -> io::Result<Report<OwnedFd>> {
     match report {
         Report::Failed(why) => {
             Err(io::Error::other(format!("the VMM failed: {}", why.replace(char::is_control, " "))))
         }
-        Report::Exited => Err(io::Error::other("the guest's kernel stopped")),
+        Report::Exited => Err(io::Error::other(Exited)),
         report => Ok(report),
     }
 }

@@ -6,23 +6,20 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 
 use quickmatch_gateway::{Held, Policy};
-use quickmatch_mmtemplate::{MAX_WIRE_BYTES, PAGE_SIZE, Stored, Wire, WorkingSet};
-use quickmatch_protocol::{self as protocol, Attach, Carrier, Request, blob};
+use quickmatch_mmtemplate::{PAGE_SIZE, Stored};
+use quickmatch_protocol::{self as protocol, Attach, Carrier, Request};
 
+use super::hot::Hot;
 use super::memory::PooledMemory;
 use super::stock::Stock;
 use super::{MicroVm, Size};
 use crate::backend::{Instance, Template, async_trait};
 use crate::channel::Channel;
 
-/// The most pages that a start prepopulates: 64 MiB. An invocation that touches more is a poor
-/// guide to the next, and copying that much would slow every small one.
-const MAX_HOT_PAGES: usize = 16_384;
-
 /// A function as it was when it first asked for work.
 pub struct VmTemplate {
     /// RAM, the runtime image and the code image.
-    memory: PooledMemory<3>,
+    memory: PooledMemory<[Arc<Stored>; 3]>,
     state: OwnedFd,
     fresh: bool,
     policy: Arc<Policy>,
@@ -33,15 +30,9 @@ pub struct VmTemplate {
     hot: OnceLock<Hot>,
 }
 
-struct Hot {
-    prefault: OwnedFd,
-    read_pages: usize,
-    written_pages: usize,
-}
-
 impl VmTemplate {
     pub(super) fn new(
-        memory: PooledMemory<3>,
+        memory: PooledMemory<[Arc<Stored>; 3]>,
         state: OwnedFd,
         fresh: bool,
         policy: Arc<Policy>,
@@ -84,18 +75,8 @@ impl VmTemplate {
 
     /// Takes the page numbers that a VMM reported as the working set of later starts.
     pub(super) fn learn(&self, report: OwnedFd) -> io::Result<()> {
-        let regions = Vec::<WorkingSet>::decode(&blob::read(report, MAX_WIRE_BYTES)?)?;
-        let fits = |(set, region): (&WorkingSet, &Arc<Stored>)| {
-            !set.read.union(&set.written).overlaps(region.layout().pages..u32::MAX)
-        };
-        if regions.len() != self.regions().len() || !regions.iter().zip(self.regions()).all(fits) {
-            return Err(io::Error::other("the pages reported are not the template's"));
-        }
-        let read_pages = regions.iter().map(|set| set.read.len()).sum();
-        let written_pages = regions.iter().map(|set| set.written.len()).sum();
-        if read_pages + written_pages <= MAX_HOT_PAGES {
-            let prefault = blob::seal("quickmatch-working-set", &regions.encode())?;
-            self.hot.get_or_init(|| Hot { prefault, read_pages, written_pages });
+        if let Some(hot) = Hot::learn(report, self.regions())? {
+            self.hot.get_or_init(|| hot);
         }
         Ok(())
     }

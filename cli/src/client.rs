@@ -1,5 +1,7 @@
 //! Calling a server.
 
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::time::Duration;
 use std::{env, fmt};
 
@@ -7,8 +9,8 @@ use anyhow::{Context, Result, bail};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use quickmatch_api_server::Presence;
 use serde::Deserialize;
-use ureq::http::{HeaderMap, Method, Request, request};
-use ureq::{Agent, AsSendBody};
+use ureq::http::{HeaderMap, Method, Request, Response, Uri, request};
+use ureq::{Agent, AsSendBody, Body};
 
 use crate::data_dir::DataDir;
 
@@ -18,7 +20,11 @@ const MAX_REPLY: u64 = 8 << 20;
 /// More than the longest initialisation and the longest invocation together.
 const PATIENCE: Duration = Duration::from_secs(35 * 60);
 
+/// More than the status line and headers of any reply.
+const MAX_HEAD: u64 = 16 * 1024;
+
 /// A server, and the right to call it.
+#[derive(Clone)]
 pub struct Client {
     agent: Agent,
     endpoint: String,
@@ -86,8 +92,58 @@ impl Client {
         if head.status.is_success() {
             return Ok(Ok(Reply { headers: head.headers, body }));
         }
-        let refusal = serde_json::from_slice(&body).unwrap_or_default();
-        Ok(Err(Refusal { status: head.status.as_u16(), ..refusal }))
+        Ok(Err(Refusal::new(head.status.as_u16(), &body)))
+    }
+
+    /// Sends a request whose body, or whose reply's, may take any time. A refusal is an error.
+    pub fn stream(
+        &self,
+        request: request::Builder,
+        body: impl AsSendBody,
+    ) -> Result<Response<Body>> {
+        let request =
+            self.agent.configure_request(request.body(body)?).timeout_global(None).build();
+        let mut reply =
+            self.agent.run(request).with_context(|| format!("no reply from {}", self.endpoint))?;
+        if !reply.status().is_success() {
+            bail!(Refusal::new(reply.status().as_u16(), &reply.body_mut().read_to_vec()?));
+        }
+        Ok(reply)
+    }
+
+    /// Turns a new connection into one that speaks `protocol`, which ureq cannot.
+    pub fn upgrade(&self, uri: &Uri, protocol: &str) -> Result<BufReader<TcpStream>> {
+        let host = uri.authority().filter(|_| uri.scheme_str() == Some("http"));
+        let host = host.with_context(|| format!("{} is not an http: URL", self.endpoint))?;
+        let mut stream =
+            TcpStream::connect(format!("{}:{}", host.host(), host.port_u16().unwrap_or(80)))
+                .with_context(|| format!("no reply from {}", self.endpoint))?;
+        stream.set_nodelay(true)?;
+        let (path, token) = (uri.path(), &self.token);
+        let request = format!(
+            "GET {path} HTTP/1.1\r\nhost: {host}\r\nauthorization: Bearer {token}\r\n\
+             connection: upgrade\r\nupgrade: {protocol}\r\n\r\n"
+        );
+        stream.write_all(request.as_bytes())?;
+        let mut stream = BufReader::new(stream);
+        let lines = stream.by_ref().take(MAX_HEAD).lines().map_while(Result::ok);
+        let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+        let status = head.first().and_then(|line| line.split(' ').nth(1)?.parse().ok());
+        let status = status.with_context(|| format!("no reply from {}", self.endpoint))?;
+        if status != 101 {
+            let len =
+                head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+            let mut body = Vec::new();
+            stream.take(len.unwrap_or(0).min(MAX_REPLY)).read_to_end(&mut body)?;
+            bail!(Refusal::new(status, &body));
+        }
+        Ok(stream)
+    }
+}
+
+impl Refusal {
+    fn new(status: u16, body: &[u8]) -> Self {
+        Self { status, ..serde_json::from_slice(body).unwrap_or_default() }
     }
 }
 

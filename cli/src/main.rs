@@ -14,6 +14,7 @@ mod run;
 mod runtime;
 mod serve;
 mod terminal;
+mod vm;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -47,6 +48,9 @@ enum Command {
     Invoke(invoke::Options),
     /// Run one program in a microVM, with no server
     Run(run::Options),
+    /// Create, snapshot and clone microVMs
+    #[command(subcommand)]
+    Vm(vm::Command),
     /// Add, list and remove runtimes
     #[command(subcommand)]
     Runtime(runtime::Command),
@@ -63,6 +67,7 @@ fn main() -> ExitCode {
         Command::Invoke(options) => invoke::run(options, &data_dir, json),
         Command::Run(options) => run::run(options, &data_dir),
         Command::Runtime(command) => runtime::run(command, &data_dir, json),
+        Command::Vm(command) => vm::run(command, &data_dir, json),
         Command::Doctor => doctor::run(&data_dir, json),
     };
     outcome.unwrap_or_else(|error| {

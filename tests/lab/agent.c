@@ -6,6 +6,8 @@
  * `agent` listens on port 52. `agent PORT` dials that port of the host, and serves it once.
  */
 
+#define _GNU_SOURCE
+
 #include <err.h>
 #include <signal.h>
 #include <stdio.h>
@@ -65,7 +67,7 @@ int main(int argc, char **argv)
     puts("The agent is listening");
     fflush(stdout);
     for (;;) {
-        int peer = accept(own, NULL, NULL);
+        int peer = accept4(own, NULL, NULL, SOCK_CLOEXEC);
         if (peer < 0)
             continue;
         if (fork() == 0)

@@ -113,6 +113,32 @@ impl Region {
         let _ = self.memory.advise(&self.all(), Advice::LinuxHugepage);
     }
 
+    /// Replaces a region of zeros with huge pages from the host's reserve, which are taken as
+    /// they are touched.
+    pub fn use_reserved_huge_pages(&mut self) -> io::Result<()> {
+        self.memory.use_hugetlb()
+    }
+
+    /// The pages that may be other than zero: the template's, and those that have been written.
+    pub fn occupied(&self, pagemap: &Pagemap) -> io::Result<PageSet> {
+        let mapped = self.layout.extents.iter().map(|it| it.page..it.page + it.pages).collect();
+        Ok(self.private_pages(pagemap)?.union(&mapped))
+    }
+
+    /// Those of `pages` that are other than zero.
+    pub fn nonzero(&self, pages: &PageSet) -> io::Result<PageSet> {
+        self.check(pages)?;
+        let mut found = PageSet::default();
+        for number in pages.pages() {
+            let (page, zeros) = (self.memory.page(number), ZERO_PAGE.as_ptr());
+            // SAFETY: `Mapping::page` gives whole pages, which stay mapped while `self` lives.
+            if unsafe { libc::memcmp(page.cast(), zeros.cast(), PAGE_SIZE) } != 0 {
+                found.push(number..number + 1);
+            }
+        }
+        Ok(found)
+    }
+
     /// Writes `pages` to the same places in `file`.
     pub fn store(&self, pages: &PageSet, file: &File) -> io::Result<()> {
         self.check(pages)?;
@@ -168,7 +194,8 @@ impl Region {
         self.compare(&self.all(), |_, _| {})
     }
 
-    fn all(&self) -> PageSet {
+    /// Every page.
+    pub fn all(&self) -> PageSet {
         std::iter::once(0..self.pages()).collect()
     }
 

@@ -1,6 +1,12 @@
-//! The error of a system call, named by what the VMM was trying to do.
+//! System calls: their errors, named by what the VMM was trying to do, and a few small ones.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
 
 /// The host refused something.
 #[derive(Debug, thiserror::Error)]
@@ -20,4 +26,34 @@ impl<T, E: Into<io::Error>> Attempt<T> for Result<T, E> {
     fn to(self, action: &'static str) -> Result<T, HostError> {
         self.map_err(|cause| HostError { action, cause: cause.into() })
     }
+}
+
+/// The size of a file or of a block device.
+pub fn length(mut file: &File) -> io::Result<u64> {
+    file.seek(SeekFrom::End(0))
+}
+
+/// Whether `fd` has one of `events`, or has failed, within `patience`. A signal ends the wait.
+pub fn is_ready(fd: impl AsFd, events: PollFlags, patience: Option<Duration>) -> bool {
+    let timeout = patience.and_then(|patience| Timespec::try_from(patience).ok());
+    rustix::event::poll(&mut [PollFd::new(&fd, events)], timeout.as_ref()) == Ok(1)
+}
+
+/// Sleeps until one of `fds` is ready, `deadline` has passed, or a signal comes.
+pub fn wait(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> Result<(), HostError> {
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    match rustix::event::poll(fds, left.and_then(|left| left.try_into().ok()).as_ref()) {
+        Err(Errno::INTR) => Ok(()),
+        other => other.map(drop).to("wait for input"),
+    }
+}
+
+/// Fills `bytes` from the host's generator.
+pub fn random(mut bytes: &mut [u8]) -> Result<(), HostError> {
+    while !bytes.is_empty() {
+        let draw = || rustix::rand::getrandom(&mut *bytes, rustix::rand::GetRandomFlags::empty());
+        let drawn = rustix::io::retry_on_intr(draw).to("draw random bytes")?;
+        bytes = &mut bytes[drawn..];
+    }
+    Ok(())
 }

@@ -6,18 +6,43 @@ use std::ops::{Range, RangeInclusive};
 pub const PAGE: u64 = quickmatch_abi::PAGE_SIZE as u64;
 /// A mebibyte.
 pub const MIB: u64 = 1 << 20;
-const GIB: u64 = 1 << 30;
+/// A gibibyte.
+pub const GIB: u64 = 1 << 30;
 
-/// The sizes that RAM may have. A kernel is loaded at 1 MiB.
+/// The sizes that RAM may have in a pooled VM. A kernel is loaded at 1 MiB.
 pub const RAM_SIZES: RangeInclusive<u64> = 2 * MIB..=11 * GIB;
 
 /// Addresses that RAM skips, for devices.
 pub const HOLE: Range<u64> = 3 * GIB..4 * GIB;
 
+/// What firmware would keep below 1 MiB. It starts with the MP table.
+pub const SYSTEM_TABLES: Range<u64> = 0x9_fc00..0xe_0000;
+/// The ACPI tables.
+pub const ACPI_TABLES: u64 = 0xa_1000;
+/// The 16 bytes that tell a guest its generation.
+pub const GENERATION_ID: u64 = 0xd_fff0;
+/// The root of the ACPI tables.
+pub const RSDP: u64 = 0xe_0000;
+
+pub const IO_APIC: u32 = 0xfec0_0000;
+pub const LOCAL_APIC: u32 = 0xfee0_0000;
+
+pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
+pub const I8042_DATA: u16 = 0x60;
+pub const I8042_COMMAND: u16 = 0x64;
+/// ACPI's sleep control and status register.
+pub const SLEEP_PORT: u16 = 0x600;
+
+pub const KEYBOARD_IRQ: u32 = 1;
+pub const SERIAL_IRQ: u32 = 4;
+pub const GENERATION_IRQ: u32 = 23;
+
+/// Where a guest says that it has booted.
+pub const BOOT_TIMER: u64 = 0xc000_0000;
 /// The first virtio-mmio device. Each takes a page.
 pub const VIRTIO_START: u64 = 0xc000_1000;
 /// The interrupts of the virtio devices, in their order.
-pub const VIRTIO_IRQS: Range<u32> = 5..24;
+pub const VIRTIO_IRQS: Range<u32> = 5..GENERATION_IRQ;
 
 /// Three pages that KVM needs on Intel hosts.
 pub const KVM_TSS: u64 = 0xfffb_d000;
@@ -32,6 +57,16 @@ pub const PMEM_STRIDE: u64 = 4 * GIB;
 pub const MAX_IMAGES: usize = 12;
 /// The alignment of each image's size.
 pub const PMEM_ALIGN: u64 = 2 * MIB;
+
+/// The address and the interrupt of each of the first `count` virtio devices.
+pub fn virtio_places(count: usize) -> impl Iterator<Item = (u64, u32)> {
+    (VIRTIO_START..).step_by(PAGE as usize).zip(VIRTIO_IRQS).take(count)
+}
+
+/// The words that announce them on a kernel's command line.
+pub fn virtio_arguments(count: usize) -> impl Iterator<Item = String> {
+    virtio_places(count).map(|(address, irq)| format!("virtio_mmio.device=4K@{address:#x}:{irq}"))
+}
 
 /// The address of the byte at `offset` in RAM.
 pub fn ram_address(offset: u64) -> u64 {

@@ -121,6 +121,14 @@ impl Mapping {
         Ok(())
     }
 
+    /// Replaces all pages with zeros from hugetlbfs.
+    pub fn use_hugetlb(&mut self) -> io::Result<()> {
+        let flags = PRIVATE | MapFlags::FIXED | MapFlags::HUGETLB | MapFlags::HUGE_2MB;
+        // SAFETY: the addresses are this mapping's, and there are no references into it.
+        unsafe { mm::mmap_anonymous(self.start.cast(), bytes(self.pages), WRITABLE, flags)? };
+        Ok(())
+    }
+
     pub fn pages(&self) -> u32 {
         self.pages
     }

@@ -4,14 +4,21 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::thread::JoinHandleExt;
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
+use kvm_bindings::kvm_run;
+use kvm_ioctls::VcpuFd;
 use libc::{SIGALRM, SIGIO, c_int};
+use vm_memory::{FileOffset, MmapRegion};
 
 use crate::host::{Attempt, HostError};
 
@@ -30,9 +37,56 @@ extern "C" fn on_signal(signal: c_int) {
 fn set_immediate_exit(value: u8) {
     let byte = IMMEDIATE_EXIT.with(|byte| byte.load(SeqCst));
     if !byte.is_null() {
-        // SAFETY: the pointer is set only while a `Kicks` lives, which its vCPU outlives.
+        // SAFETY: the pointer is set only while a `Kicks` lives, which keeps the byte mapped.
         unsafe { byte.write_volatile(value) };
     }
+}
+
+/// A vCPU's `immediate_exit`, in a mapping of its own so that any thread can hold it.
+pub struct ExitFlag(MmapRegion);
+
+impl ExitFlag {
+    pub(super) fn new(vcpu: &VcpuFd) -> Result<Self, HostError> {
+        // SAFETY: `vcpu` keeps its descriptor open.
+        let fd = unsafe { BorrowedFd::borrow_raw(vcpu.as_raw_fd()) };
+        let map =
+            |fd| MmapRegion::from_file(FileOffset::new(File::from(fd), 0), size_of::<kvm_run>());
+        let page = fd.try_clone_to_owned().and_then(|fd| map(fd).map_err(io::Error::other));
+        handle_signals().and(page).map(Self).to("prepare to interrupt a vCPU")
+    }
+
+    fn byte(&self) -> &AtomicU8 {
+        // SAFETY: the byte lies in the mapping, and KVM only reads it.
+        unsafe { AtomicU8::from_ptr(self.0.as_ptr().add(offset_of!(kvm_run, immediate_exit))) }
+    }
+
+    /// Ends the run that `thread` is in, or else its next one.
+    pub fn raise(&self, thread: &JoinHandle<()>) {
+        self.byte().store(1, SeqCst);
+        // SAFETY: a thread that has not been joined can be named, even after it has ended.
+        unsafe { libc::pthread_kill(thread.as_pthread_t(), SIGIO) };
+    }
+
+    pub fn lower(&self) {
+        self.byte().store(0, SeqCst);
+    }
+}
+
+/// Threads that this one starts are reached too.
+fn handle_signals() -> io::Result<()> {
+    // SAFETY: zero is valid for the structure, and the handler touches only atomics and one
+    // mapped byte.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = on_signal as extern "C" fn(c_int) as usize;
+        action.sa_flags = libc::SA_RESTART;
+        for signal in [SIGIO, SIGALRM] {
+            libc::sigaddset(&mut action.sa_mask, signal);
+            check(libc::sigaction(signal, &action, ptr::null_mut()))?;
+        }
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &action.sa_mask, ptr::null_mut());
+    }
+    Ok(())
 }
 
 /// Why the thread was kicked.
@@ -48,28 +102,15 @@ pub struct Kicked {
 pub struct Kicks {
     timer: libc::timer_t,
     armed: bool,
+    _flag: ExitFlag,
 }
 
 impl Kicks {
-    /// Makes signals to this thread set a vCPU's `immediate_exit`.
-    ///
-    /// # Safety
-    ///
-    /// That byte must stay mapped until the result is dropped.
-    pub(super) unsafe fn new(immediate_exit: *mut u8) -> Result<Self, HostError> {
+    /// Makes signals to this thread raise `flag`.
+    pub fn new(flag: ExitFlag) -> Result<Self, HostError> {
         let mut timer = ptr::null_mut();
-        // SAFETY: zero is valid for these structures, each pointer is to a live local, and the
-        // handler touches only atomics and one mapped byte.
+        // SAFETY: zero is valid for the structure, and each pointer is to a live local.
         unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            action.sa_sigaction = on_signal as extern "C" fn(c_int) as usize;
-            action.sa_flags = libc::SA_RESTART;
-            for signal in [SIGIO, SIGALRM] {
-                libc::sigaddset(&mut action.sa_mask, signal);
-                check(libc::sigaction(signal, &action, ptr::null_mut())).to("handle signals")?;
-            }
-            libc::pthread_sigmask(libc::SIG_UNBLOCK, &action.sa_mask, ptr::null_mut());
-
             let mut event: libc::sigevent = std::mem::zeroed();
             event.sigev_notify = libc::SIGEV_THREAD_ID;
             event.sigev_notify_thread_id = libc::gettid();
@@ -77,8 +118,8 @@ impl Kicks {
             check(libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer))
                 .to("create a timer")?;
         }
-        IMMEDIATE_EXIT.with(|byte| byte.store(immediate_exit, SeqCst));
-        Ok(Self { timer, armed: false })
+        IMMEDIATE_EXIT.with(|byte| byte.store(flag.byte().as_ptr(), SeqCst));
+        Ok(Self { timer, armed: false, _flag: flag })
     }
 
     /// Makes `socket` non-blocking, and has it kick this thread when it gains input or room.

@@ -1,11 +1,13 @@
-//! KVM itself: the VM, its vCPU, and the signals that take a vCPU out of the guest.
+//! KVM itself: the VM, its vCPUs, and the signals that take a vCPU out of the guest.
 
+mod cpuid;
 mod kick;
 mod stats;
 mod vcpu;
 mod vm;
 
-pub use kick::Kicks;
+pub use cpuid::{Features, Package};
+pub use kick::{ExitFlag, Kicks};
 pub use stats::Counters;
-pub use vcpu::{Vcpu, VcpuState};
+pub use vcpu::{MAX_SETTLING_EXITS, Vcpu, VcpuState};
 pub use vm::{ChipState, Irq, Slot, Vm};

@@ -7,20 +7,24 @@ use std::io;
 use std::ops::Range;
 
 use kvm_bindings::{
-    CpuId, KVM_CAP_PRE_FAULT_MEMORY, KVM_CAP_SYNC_REGS, KVM_MAX_CPUID_ENTRIES, KVM_SYNC_X86_EVENTS,
-    KVM_SYNC_X86_REGS, KVM_SYNC_X86_SREGS, KVM_VCPUEVENT_VALID_NMI_PENDING, KVMIO, Msrs,
-    kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_pre_fault_memory, kvm_regs,
-    kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    KVM_CAP_PRE_FAULT_MEMORY, KVM_CAP_SYNC_REGS, KVM_SYNC_X86_EVENTS, KVM_SYNC_X86_REGS,
+    KVM_SYNC_X86_SREGS, KVM_VCPUEVENT_VALID_NMI_PENDING, KVMIO, Msrs, kvm_debugregs,
+    kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_pre_fault_memory, kvm_regs, kvm_sregs,
+    kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::{Kvm, SyncReg, VcpuExit, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 use vmm_sys_util::ioctl_iowr_nr;
 
-use super::{Counters, Kicks};
+use super::cpuid::{self, Package, SVM};
+use super::{Counters, ExitFlag};
 use crate::host::{Attempt, HostError};
 
 ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
+
+/// More exits than one instruction can need. KVM ends a string instruction after 1,024 rounds.
+pub const MAX_SETTLING_EXITS: usize = 1 << 14;
 
 const MSR_TSC: u32 = 0x10;
 const MSR_KVM_SYSTEM_TIME: u32 = 0x4b56_4d01;
@@ -29,9 +33,6 @@ const MTRRS: [Range<u32>; 5] =
     [0x200..0x210, 0x250..0x251, 0x258..0x25a, 0x268..0x270, 0x2ff..0x300];
 /// What KVM lists but no guest of ours can write: VMX capabilities, and Hyper-V.
 const FOREIGN_MSRS: [Range<u32>; 2] = [0x480..0x4a0, 0x4000_0000..0x4000_0200];
-
-/// In CPUID leaf 0x8000_0001, AMD's virtualisation.
-const SVM: u32 = 1 << 2;
 
 /// The APIC timer's registers, from its initial count to its current count.
 const TIMER: Range<usize> = 0x380..0x394;
@@ -56,12 +57,17 @@ impl VcpuState {
     pub fn uses_kvm_clock(&self) -> bool {
         self.msrs.iter().any(|&(index, data)| index == MSR_KVM_SYSTEM_TIME && data & 1 == 1)
     }
+
+    /// Moves the time-stamp counter forward.
+    pub fn advance(&mut self, cycles: u64) {
+        for (_, data) in self.msrs.iter_mut().filter(|msr| msr.0 == MSR_TSC) {
+            *data = data.wrapping_add(cycles);
+        }
+    }
 }
 
-/// A vCPU, bound to the thread that made it.
+/// A vCPU.
 pub struct Vcpu {
-    /// The signals that end a run.
-    pub kicks: Kicks,
     fd: VcpuFd,
     /// The MSRs that are saved, as they were last read.
     msrs: Msrs,
@@ -78,16 +84,12 @@ pub struct Vcpu {
 }
 
 impl Vcpu {
-    pub(super) fn new(kvm: &Kvm, vm: &VmFd) -> Result<Self, HostError> {
-        let mut fd = vm.create_vcpu(0).to("create a vCPU")?;
-        let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).to("read CPUID")?;
-        describe_one_cpu(&mut cpuid);
-        fd.set_cpuid2(&cpuid).to("set CPUID")?;
+    pub(super) fn new(kvm: &Kvm, vm: &VmFd, id: u8, package: Package) -> Result<Self, HostError> {
+        let fd = vm.create_vcpu(id.into()).to("create a vCPU")?;
+        fd.set_cpuid2(&cpuid::describe(kvm, id, package)?).to("set CPUID")?;
         let wanted = KVM_SYNC_X86_REGS | KVM_SYNC_X86_SREGS | KVM_SYNC_X86_EVENTS;
         Ok(Self {
             msrs: readable_msrs(kvm, &fd)?,
-            // SAFETY: `fd` keeps `kvm_run` mapped, and as a later field it is dropped later.
-            kicks: unsafe { Kicks::new(&raw mut fd.get_kvm_run().immediate_exit) }?,
             fd,
             syncs: vm.check_extension_raw(KVM_CAP_SYNC_REGS.into()) as u32 & wanted == wanted,
             can_pre_fault: vm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0,
@@ -98,12 +100,16 @@ impl Vcpu {
         })
     }
 
-    /// Runs the port write at the reset vector.
-    pub(super) fn warm_up(&mut self) -> Result<(), HostError> {
-        while self.run()?.is_none() {
-            self.kicks.take();
-        }
+    /// Runs the port write at the reset vector. The first run starts KVM's worker task and fills
+    /// its caches, which no invocation should wait for.
+    pub fn warm_up(&mut self) -> Result<(), HostError> {
+        while self.run()?.is_none() {}
         self.settle().map(drop)
+    }
+
+    /// The means to take it out of its guest.
+    pub fn exit_flag(&self) -> Result<ExitFlag, HostError> {
+        ExitFlag::new(&self.fd)
     }
 
     /// The descriptor, to set the registers that a kernel starts with.
@@ -119,10 +125,7 @@ impl Vcpu {
     /// Runs the guest until it needs the VMM, or until a signal, which gives `None`.
     pub fn run(&mut self) -> Result<Option<VcpuExit<'_>>, HostError> {
         self.sregs = None;
-        if self.stopped_timer.is_some() {
-            self.fd.set_lapic(&self.lapic()?).to("restart the timer")?;
-            self.stopped_timer = None;
-        }
+        self.restart_timer()?;
         self.fd.clear_sync_valid_reg(SyncReg::SystemRegister);
         enter(&mut self.fd)
     }
@@ -151,6 +154,14 @@ impl Vcpu {
         self.stopped_timer = take_timer(&mut lapic);
         if self.stopped_timer.is_some() {
             self.fd.set_lapic(&lapic).to("stop the timer")?;
+        }
+        Ok(())
+    }
+
+    fn restart_timer(&mut self) -> Result<(), HostError> {
+        if self.stopped_timer.is_some() {
+            self.fd.set_lapic(&self.lapic()?).to("restart the timer")?;
+            self.stopped_timer = None;
         }
         Ok(())
     }
@@ -214,6 +225,24 @@ impl Vcpu {
         }
     }
 
+    /// As [`Self::restore`], but leaves nothing for the next run: by then another vCPU may have
+    /// interrupted this one, or the state may have been saved again.
+    pub fn restore_now(&mut self, state: &VcpuState) -> Result<(), HostError> {
+        self.syncs = false;
+        self.restore(state)?;
+        self.restart_timer()
+    }
+
+    /// Makes the time-stamp counter run at the rate that a saved guest knows, unless it nearly does.
+    pub fn match_tsc_rate(&self, khz: u32) -> Result<(), HostError> {
+        /// KVM's own tolerance, 250 parts in a million.
+        const NEARLY: u32 = 4000;
+        if self.fd.get_tsc_khz().to("read the TSC's rate")?.abs_diff(khz) <= khz / NEARLY {
+            return Ok(());
+        }
+        self.fd.set_tsc_khz(khz).to("run the TSC at the snapshot's rate")
+    }
+
     /// Flushes the guest's TLB before a restore. There is no ioctl for it, but KVM flushes whenever
     /// a control register is given a new value, and the restore undoes the change.
     pub fn flush_tlb(&mut self, state: &VcpuState) -> Result<(), HostError> {
@@ -241,16 +270,19 @@ impl Vcpu {
     /// Writes only the MSRs that differ, as many writes have dear side effects. The time-stamp
     /// counter runs on through a rewind; a guest that sets it also moves `IA32_TSC_ADJUST`.
     fn restore_msrs(&mut self, saved: &[(u32, u64)]) -> Result<(), HostError> {
-        if !self.msrs.as_slice().iter().map(|msr| msr.index).eq(saved.iter().map(|msr| msr.0)) {
-            return Err(io::Error::other("the state is from another host")).to("restore the MSRs");
-        }
         let new = std::mem::take(&mut self.new);
         if !new {
             self.read_msrs()?;
         }
-        let changed: Vec<_> = (self.msrs.as_slice().iter().zip(saved))
-            .filter(|(msr, saved)| msr.data != saved.1 || msr.index == MSR_TSC)
-            .map(|(&msr, saved)| kvm_msr_entry { data: saved.1, ..msr })
+        // Another host's list may differ. To lack an MSR is no loss if the guest left it at zero.
+        let ours = self.msrs.as_slice();
+        let present = |place: usize, index| {
+            let mut candidates = ours.get(place).into_iter().chain(ours);
+            candidates.find(|msr| msr.index == index).map_or(0, |msr| msr.data)
+        };
+        let changed: Vec<_> = (saved.iter().enumerate())
+            .filter(|&(place, &(index, data))| index == MSR_TSC || present(place, index) != data)
+            .map(|(_, &(index, data))| kvm_msr_entry { index, data, ..Default::default() })
             .collect();
         if !new && changed.iter().all(|msr| msr.index == MSR_TSC) {
             return Ok(());
@@ -333,23 +365,4 @@ fn readable_msrs(kvm: &Kvm, fd: &VcpuFd) -> Result<Msrs, HostError> {
         }
     };
     find().to("list the MSRs")
-}
-
-/// Turns what KVM supports into one CPU with APIC id 0, which can run no guests of its own.
-fn describe_one_cpu(cpuid: &mut CpuId) {
-    const VMX: u32 = 1 << 5;
-    const HYPERVISOR: u32 = 1 << 31;
-    for leaf in cpuid.as_mut_slice() {
-        match leaf.function {
-            1 => {
-                leaf.ebx = leaf.ebx & 0xffff | 1 << 16;
-                leaf.ecx = leaf.ecx & !VMX | HYPERVISOR;
-            }
-            0xa => (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (0, 0, 0, 0),
-            0xb | 0x1f => leaf.edx = 0,
-            0x8000_0001 => leaf.ecx &= !SVM,
-            0x8000_0008 => leaf.ecx = 0,
-            _ => {}
-        }
-    }
 }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, VmFd};
 use serde::{Deserialize, Serialize};
 
-use super::Vcpu;
+use super::{Features, Package, Vcpu};
 use crate::host::{Attempt, HostError};
 use crate::map::{KVM_TSS, PAGE, RESET_PAGE};
 
@@ -35,6 +36,13 @@ pub struct Slot(kvm_userspace_memory_region);
 pub struct ChipState {
     chips: [kvm_irqchip; 3],
     clock_ns: u64,
+}
+
+impl ChipState {
+    /// Moves the clock forward.
+    pub fn advance(&mut self, nanoseconds: u64) {
+        self.clock_ns = self.clock_ns.wrapping_add(nanoseconds);
+    }
 }
 
 /// A VM.
@@ -73,13 +81,22 @@ impl Vm {
         vm.set(Self::reset_slot()).map(|()| vm)
     }
 
-    /// Makes the interrupt controllers and the vCPU, and runs one instruction on it: the first run
-    /// starts KVM's worker task and fills its caches, which no invocation should wait for.
-    pub fn add_vcpu(&self) -> Result<Vcpu, HostError> {
-        self.fd.create_irq_chip().to("create the interrupt controllers")?;
-        let mut vcpu = Vcpu::new(&self.kvm, &self.fd)?;
-        vcpu.warm_up()?;
-        Ok(vcpu)
+    /// Makes a vCPU, and with the first one the interrupt controllers.
+    pub fn add_vcpu(&self, id: u8, package: Package) -> Result<Vcpu, HostError> {
+        if id == 0 {
+            self.fd.create_irq_chip().to("create the interrupt controllers")?;
+        }
+        Vcpu::new(&self.kvm, &self.fd, id, package)
+    }
+
+    /// The descriptor, for what only a general VM has.
+    pub fn fd(&self) -> &VmFd {
+        &self.fd
+    }
+
+    /// What this host's vCPUs can do.
+    pub fn features(&self) -> Result<Features, HostError> {
+        Features::of(&self.kvm)
     }
 
     /// Makes KVM forget every translation, as it does whenever a slot is deleted.
@@ -98,17 +115,22 @@ impl Vm {
         })
     }
 
-    /// Shows the guest `len` bytes of `host` at `address`.
+    /// Shows the guest the bytes of `host` at `addresses`. The `flags` are KVM's for a slot.
     ///
     /// # Safety
     ///
     /// Whenever the vCPU runs, the bytes must still be set aside for this guest.
-    pub unsafe fn add(&mut self, address: u64, host: *mut u8, len: u64) -> Result<Slot, HostError> {
+    pub unsafe fn add(
+        &mut self,
+        addresses: Range<u64>,
+        host: *mut u8,
+        flags: u32,
+    ) -> Result<Slot, HostError> {
         let slot = Slot(kvm_userspace_memory_region {
             slot: self.next_slot,
-            flags: 0,
-            guest_phys_addr: address,
-            memory_size: len,
+            flags,
+            guest_phys_addr: addresses.start,
+            memory_size: addresses.end - addresses.start,
             userspace_addr: host as u64,
         });
         self.next_slot += 1;
@@ -118,6 +140,11 @@ impl Vm {
     /// Takes a slot away from the guest.
     pub fn remove(&self, slot: Slot) -> Result<(), HostError> {
         self.set(Slot(kvm_userspace_memory_region { memory_size: 0, ..slot.0 }))
+    }
+
+    /// A bit for each page of a logged slot that the guest has written since the last call.
+    pub fn take_dirty_log(&self, Slot(slot): Slot) -> Result<Vec<u64>, HostError> {
+        self.fd.get_dirty_log(slot.slot, slot.memory_size as usize).to("read the dirty log")
     }
 
     fn set(&self, slot: Slot) -> Result<(), HostError> {

@@ -12,8 +12,9 @@ use quickmatch_protocol::{Attach, Carrier, Difference, Report, Request, WorkingS
 use super::harness::{Channel, Pooled, Template, Vmm};
 use super::puppet::Command::*;
 use super::puppet::{AREA, DATA, FREE, MAPPED, Puppet, WINDOW, WINDOW_ENTRY};
+use crate::function::state::State;
 use crate::map::{MIB, PAGE, PMEM_START};
-use crate::state::{MAX_STATE, State};
+use crate::state::Format;
 
 fn page(address: u64) -> u32 {
     (address / PAGE) as u32
@@ -207,14 +208,14 @@ fn attach_with_state(template: &Template, state: &[u8]) -> (Vmm, Channel) {
 #[test]
 fn a_state_that_does_not_fit_is_refused_by_name() {
     let template = Template::of(&Puppet::new(), &[]);
-    let good = blob::read(&template.state, MAX_STATE).unwrap();
+    let good = blob::read(&template.state, State::MAX_LEN).unwrap();
     let larger = State { regions: vec![64 * MIB], ..State::decode(&good).unwrap() };
     for (state, why) in [
         (b"\x7fELF".to_vec(), "is not a Quickmatch VM's"),
         ([b"QMVM\x09\0\0\0", &good[8..]].concat(), "has version 9, and this VMM reads version 1"),
         (good[..good.len() - 1].to_vec(), "is malformed"),
         ([&good[..], &[0]].concat(), "is malformed"),
-        (vec![0; MAX_STATE + 1], "is over 65536"),
+        (vec![0; State::MAX_LEN + 1], "is over 65536"),
         (larger.encode().unwrap(), "another size of memory"),
     ] {
         let failure = attach_with_state(&template, &state).0.failure();
@@ -225,7 +226,7 @@ fn a_state_that_does_not_fit_is_refused_by_name() {
 #[test]
 fn a_corrupted_state_runs_or_is_refused_and_never_wedges_the_vmm() {
     let template = Template::of(&Puppet::new(), &[b"image"]);
-    let good = blob::read(&template.state, MAX_STATE).unwrap();
+    let good = blob::read(&template.state, State::MAX_LEN).unwrap();
     // Most of a state is zeros that mean little, so aim at the bytes that are not.
     let targets = Vec::from_iter((0..good.len()).filter(|&at| good[at] != 0));
     let flips = prop::collection::vec((any::<Index>(), 1..=u8::MAX), 1..4);

@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use virtio_bindings::virtio_mmio::*;
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::bitmap::AtomicBitmap;
+use vm_memory::mmap::MmapRegionBuilder;
+use vm_memory::{Bytes, GuestAddress, GuestRegionMmap};
 
-use crate::devices::Fault;
 use crate::devices::virtio::{Device, Mmio};
-use crate::kvm::Vm;
+use crate::devices::{Fault, Watch};
+use crate::kvm::{Kicks, Package, Vm};
 use crate::map::{MIB, PAGE};
 use crate::memory::Ram;
 
@@ -59,38 +61,48 @@ pub fn start_up(queues: u64) -> Vec<(u32, u32)> {
         .collect()
 }
 
-/// A started device.
-pub struct Driver<D> {
-    pub mmio: Mmio<D>,
-    pub ram: Ram,
-    /// How many used buffers of each queue have been collected.
-    collected: [u16; 3],
-    /// It handles the signals that the device's sockets send.
-    _vcpu: crate::kvm::Vcpu,
+/// RAM whose writes are tracked.
+fn ram() -> Ram {
+    let (len, page) = (BUFFERS.end as usize, (PAGE as usize).try_into().unwrap());
+    let mapping = MmapRegionBuilder::new_with_bitmap(len, Some(AtomicBitmap::new(len, page)))
+        .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE)
+        .with_mmap_flags(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    let region = GuestRegionMmap::new(mapping.build().unwrap(), GuestAddress(0));
+    Ram::from_regions(vec![region.unwrap()]).unwrap()
 }
 
-impl<D: Device> Driver<D> {
-    pub fn new(device: impl FnOnce() -> D) -> Self {
+/// A started device.
+pub struct Driver {
+    pub mmio: Mmio,
+    pub ram: Ram,
+    /// How many used buffers of each queue have been collected.
+    collected: [u16; 5],
+    /// It handles the signals that the device's sockets send.
+    _kicks: Kicks,
+}
+
+impl Driver {
+    pub fn new(device: impl Device) -> Self {
         let vm = Vm::new(super::harness::kvm()).unwrap();
-        let vcpu = vm.add_vcpu().unwrap();
-        let ram = Ram::from_ranges(&[(GuestAddress(0), BUFFERS.end as usize)]).unwrap();
-        let mmio = Mmio::new(device(), ram.clone(), vm.irq(5)).unwrap();
-        let mut driver = Self { mmio, ram, collected: [0; 3], _vcpu: vcpu };
+        let kicks = Kicks::new(vm.add_vcpu(0, Package::SINGLE).unwrap().exit_flag().unwrap());
+        let ram = ram();
+        let mmio = Mmio::new(Box::new(device), ram.clone(), vm.irq(5), Watch::Signal).unwrap();
+        let mut driver = Self { mmio, ram, collected: [0; 5], _kicks: kicks.unwrap() };
         driver.restart();
         driver
     }
 
     pub fn restart(&mut self) {
         self.write(VIRTIO_MMIO_STATUS, 0).unwrap();
-        self.put(QUEUES, &[0; 3 * PAGE as usize]);
-        self.collected = [0; 3];
-        for (register, value) in start_up(self.mmio.device.queue_count() as u64) {
+        self.put(QUEUES, &[0; 5 * PAGE as usize]);
+        self.collected = [0; 5];
+        for (register, value) in start_up(self.mmio.queue_count() as u64) {
             self.write(register, value).unwrap();
         }
     }
 
     pub fn write(&mut self, register: u32, value: u32) -> Result<(), Fault> {
-        self.mmio.write(register.into(), &value.to_le_bytes())
+        self.mmio.write_and_process(register.into(), &value.to_le_bytes())
     }
 
     pub fn read(&self, register: u32) -> u32 {

@@ -15,6 +15,7 @@ use quickmatch_protocol::{
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 use super::puppet::{Command, Puppet};
+use crate::seccomp::Confinement;
 
 /// Turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -106,7 +107,8 @@ impl Vmm {
         set_socket_timeout(&control, Timeout::Recv, Some(PATIENCE)).unwrap();
         let (console, output) = std::io::pipe().unwrap();
         let output = File::from(OwnedFd::from(output));
-        let thread = thread::spawn(move || crate::control::serve(&theirs, output).is_ok());
+        let thread =
+            thread::spawn(move || crate::control::serve(theirs, output, Confinement::Off).is_ok());
         let vmm = Self { control, console, thread };
         let pagemap = File::open("/proc/self/pagemap").unwrap();
         let first = vmm.ask(Request::Equip { kvm: kvm().as_fd(), pagemap: pagemap.as_fd() });

@@ -11,11 +11,11 @@ use super::harness::{Pooled, RAM_MIB, Template, Vmm};
 use super::puppet::Command::*;
 use super::puppet::Puppet;
 use super::vsock::Listener;
-use crate::devices::virtio::{Device, Pmem, Vsock};
+use crate::devices::virtio::{Pmem, Vsock};
 use crate::map::{MIB, PAGE, VIRTIO_START};
 
-fn pmem() -> Driver<Pmem> {
-    Driver::new(|| Pmem::new(&(0..2 * MIB)))
+fn pmem() -> Driver {
+    Driver::new(Pmem::new(0..2 * MIB, None))
 }
 
 #[test]
@@ -79,8 +79,8 @@ fn an_impossible_available_index_is_a_fault() {
 
 /// Offers chains that loop, overlap the queues and leave RAM, among random register writes. The
 /// device may fault, but must return, and must not claim more buffers than it was offered.
-fn survives_a_hostile_driver<D: Device>(driver: Driver<D>) {
-    let queues = driver.mmio.device.queue_count() as u64;
+fn survives_a_hostile_driver(driver: Driver) {
+    let queues = driver.mmio.queue_count() as u64;
     let address = prop_oneof![
         4 => BUFFERS.start..BUFFERS.start + 64,
         1 => available(0) - 0x400..available(2),
@@ -120,5 +120,5 @@ fn pmem_survives_a_hostile_driver() {
 #[test]
 fn vsock_survives_a_hostile_driver() {
     let listener = Listener::new();
-    survives_a_hostile_driver(Driver::new(|| Vsock::new(listener.share()).unwrap()));
+    survives_a_hostile_driver(Driver::new(Vsock::pooled(listener.share()).unwrap()));
 }

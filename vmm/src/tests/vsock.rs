@@ -87,7 +87,7 @@ impl Packet {
 
 /// A guest whose one port is 52.
 struct Guest {
-    driver: Driver<Vsock>,
+    driver: Driver,
     listener: Listener,
 }
 
@@ -95,7 +95,7 @@ impl Guest {
     fn new() -> Self {
         let listener = Listener::new();
         let mut guest =
-            Self { driver: Driver::new(|| Vsock::new(listener.share()).unwrap()), listener };
+            Self { driver: Driver::new(Vsock::new(listener.share(), 3, true).unwrap()), listener };
         (0..ENTRIES).for_each(|head| guest.lend(head));
         guest
     }

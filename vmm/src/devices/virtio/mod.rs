@@ -1,63 +1,72 @@
 //! Virtio 1.2 devices, and their memory-mapped transport.
 
+mod balloon;
+mod block;
+mod buffers;
+mod entropy;
 mod mmio;
+mod net;
 mod pmem;
+mod queues;
 mod vsock;
 
-use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
+use std::any::Any;
+use std::io;
 
-pub use self::mmio::{Mmio, MmioState};
+pub use self::balloon::{Balloon, BalloonOptions};
+pub use self::block::{Block, BlockOptions, Disk};
+pub use self::entropy::Entropy;
+pub use self::mmio::{Interrupts, Mmio, MmioState, Written};
+pub use self::net::{Link, Net, NetOptions};
 pub use self::pmem::Pmem;
+use self::queues::{Chain, Queues};
 pub use self::vsock::Vsock;
-use super::Fault;
-use crate::memory::Ram;
+use super::{Counts, Fault, Watch};
+use crate::state::StateError;
 
-/// The most entries in a queue, and so the most buffers that a device takes from one in a turn.
+/// The most entries in a queue.
 const QUEUE_SIZE: u16 = 256;
 
-/// A device, apart from its transport.
-pub trait Device {
-    /// Its virtio device id.
-    fn id(&self) -> u32;
+/// What a driver sees of a device before it starts it.
+pub struct Identity {
+    /// The virtio device id.
+    pub id: u32,
+    pub queues: usize,
+    /// The bits of the features that it offers, beyond `VERSION_1`.
+    pub features: Vec<u32>,
+}
 
-    /// How many queues it has.
-    fn queue_count(&self) -> usize;
+/// A device, apart from its transport.
+pub trait Device: Any + Send {
+    fn identity(&self) -> Identity;
 
     /// Its configuration space.
-    fn config(&self) -> &[u8];
+    fn config(&self) -> Vec<u8>;
 
-    /// Does a bounded turn of work, because the driver `notified` a queue or the host has news.
+    /// Takes a write to that space. Most devices have nothing there to write.
+    fn configure(&mut self, _offset: u64, _value: u32) {}
+
+    /// Starts to listen to its descriptors, if it has any.
+    fn watch(&mut self, _watch: Watch) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Does a turn of work, because the driver `notified` a queue or the host has news.
     fn process(&mut self, queues: &mut Queues<'_>, notified: Option<usize>) -> Result<(), Fault>;
 
     /// Forgets all work in progress, as the driver has reset it.
     fn reset(&mut self);
 
+    /// What it knows of its driver that the queues do not hold.
+    fn save(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
     /// Learns that the driver has come back from a saved state.
-    fn restored(&mut self);
-}
-
-/// A device's queues, for one turn.
-pub struct Queues<'a> {
-    queues: &'a mut [Queue],
-    ram: &'a Ram,
-    used_any: bool,
-}
-
-impl<'a> Queues<'a> {
-    /// The next buffer of a queue. One that the driver has not set up is empty.
-    fn pop(&mut self, index: usize) -> Result<Option<DescriptorChain<&'a Ram>>, Fault> {
-        let queue = &mut self.queues[index];
-        Ok(if queue.ready() { queue.iter(self.ram)?.next() } else { None })
+    fn restore(&mut self, _saved: &[u8]) -> Result<(), StateError> {
+        self.reset();
+        Ok(())
     }
 
-    /// Takes back the last `pop`.
-    fn unpop(&mut self, index: usize) {
-        self.queues[index].go_to_previous_position();
-    }
-
-    /// Returns the buffer that starts at `head`, with `written` bytes in it.
-    fn finish(&mut self, index: usize, head: u16, written: usize) -> Result<(), Fault> {
-        self.used_any = true;
-        Ok(self.queues[index].add_used(self.ram, head, written as u32)?)
-    }
+    fn counts(&mut self) -> &mut Counts;
 }

@@ -1,59 +1,58 @@
-//! A read-only virtio-pmem device. The guest reads the image in place; the device says where.
+//! A virtio-pmem device. The guest reaches the file in place; the device says where, and flushes.
 
-use std::io::Write;
+use std::fs::File;
 use std::ops::Range;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
-use super::{Device, QUEUE_SIZE, Queues};
-use crate::devices::Fault;
+use super::{Device, Identity, Queues};
+use crate::devices::{Counts, Fault, Limiter};
 
 const REQUESTS: usize = 0;
 const FLUSH: u32 = 0;
 
-/// The device.
 pub struct Pmem {
-    /// The image's start and size.
-    config: [[u8; 8]; 2],
+    addresses: Range<u64>,
+    /// The file, if the guest can write to it.
+    written: Option<File>,
+    /// A flush costs as many bytes as the file has.
+    pub limiter: Limiter,
+    counts: Counts,
 }
 
 impl Pmem {
-    pub fn new(image: &Range<u64>) -> Self {
-        Self { config: [image.start, image.end - image.start].map(u64::to_le_bytes) }
+    pub fn new(addresses: Range<u64>, written: Option<File>) -> Self {
+        Self { addresses, written, limiter: Limiter::default(), counts: Counts::default() }
     }
 }
 
 impl Device for Pmem {
-    fn id(&self) -> u32 {
-        VIRTIO_ID_PMEM
+    fn identity(&self) -> Identity {
+        Identity { id: VIRTIO_ID_PMEM, queues: 1, features: Vec::new() }
     }
 
-    fn queue_count(&self) -> usize {
-        1
+    fn config(&self) -> Vec<u8> {
+        let Range { start, end } = self.addresses;
+        [start, end - start].map(u64::to_le_bytes).concat()
     }
 
-    fn config(&self) -> &[u8] {
-        self.config.as_flattened()
-    }
-
-    /// Nothing can have been written, so a flush succeeds at once. Any other request fails.
     fn process(&mut self, queues: &mut Queues<'_>, _: Option<usize>) -> Result<(), Fault> {
-        for _ in 0..QUEUE_SIZE {
-            let Some(chain) = queues.pop(REQUESTS)? else { break };
-            let head = chain.head_index();
-            let mut request = chain.clone().reader(queues.ram)?;
-            let mut response = chain.writer(queues.ram)?;
-            request
-                .read_obj::<u32>()
-                .and_then(|kind| response.write_all(&u32::from(kind != FLUSH).to_le_bytes()))
-                .or(Err(Fault::Buffer("pmem")))?;
-            queues.finish(REQUESTS, head, response.bytes_written())?;
+        while let Some(chain) = queues.pop_within(REQUESTS, &mut self.limiter)? {
+            let kind = chain.readable.first().filter(|_| chain.writable.len() >= size_of::<u32>());
+            let flushed = kind.map(u32::from_le_bytes).ok_or(Fault::Buffer("pmem"))? == FLUSH
+                && self.written.as_ref().is_none_or(|file| file.sync_data().is_ok());
+            self.limiter.spend((self.addresses.end - self.addresses.start) as usize);
+            self.counts.add(if flushed { "queue_event_count" } else { "event_fails" }, 1);
+            let written = chain.writable.copy_from(&u32::from(!flushed).to_le_bytes());
+            queues.finish(REQUESTS, chain.head, written)?;
         }
         Ok(())
     }
 
-    // Every request ends in the turn that takes it, so there is never work to forget.
+    // Every request ends in the turn that takes it.
     fn reset(&mut self) {}
 
-    fn restored(&mut self) {}
+    fn counts(&mut self) -> &mut Counts {
+        &mut self.counts
+    }
 }

@@ -1,26 +1,27 @@
 //! A virtio-vsock device whose streams end in Unix sockets on the host.
 
 mod connection;
+mod header;
 mod switchboard;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::Write;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
-use virtio_vsock::packet::{PKT_HEADER_SIZE, VsockPacket};
-use vm_memory::bitmap::BitmapSlice;
+use zerocopy::{IntoBytes, transmute};
 
 use self::connection::{BUFFER, Broken, Connection, NO_RECEIVE, NO_SEND};
+use self::header::{HEADER, Header};
 use self::switchboard::Switchboard;
-use super::{Device, QUEUE_SIZE, Queues};
-use crate::devices::Fault;
+use super::buffers::Buffers;
+use super::{Chain, Device, Identity, Queues};
+use crate::devices::{Counts, Fault, Watch};
 use crate::host::{Attempt, HostError};
+use crate::state::StateError;
 
 const HOST_CID: u64 = 2;
-const GUEST_CID: u64 = 3;
-const CONFIG: [u8; 8] = GUEST_CID.to_le_bytes();
 
 const MAX_CONNECTIONS: usize = 1023;
 const MAX_DATA: usize = 64 << 10;
@@ -62,6 +63,7 @@ enum TransportReset {
 
 /// The device.
 pub struct Vsock {
+    guest_cid: u64,
     switchboard: Switchboard,
     connections: BTreeMap<Ports, Connection>,
     /// Packets without data, waiting for the guest's buffers.
@@ -71,18 +73,35 @@ pub struct Vsock {
     calls: u32,
     transport_reset: TransportReset,
     buffer: Vec<u8>,
+    counts: Counts,
 }
 
 impl Vsock {
-    pub fn new(listener: OwnedFd) -> Result<Self, HostError> {
+    /// The address of a guest in a pool, which the host alone dials.
+    const POOLED_CID: u32 = 3;
+
+    /// For a guest that belongs to a server.
+    pub fn pooled(listener: OwnedFd) -> Result<Self, HostError> {
+        Self::new(listener, Self::POOLED_CID, false)
+    }
+
+    /// If the guest `dials_out`, it reaches sockets whose paths are made from the listener's.
+    pub fn new(listener: OwnedFd, guest_cid: u32, dials_out: bool) -> Result<Self, HostError> {
         Ok(Self {
-            switchboard: Switchboard::new(listener).to("take the vsock listener")?,
+            guest_cid: guest_cid.into(),
+            switchboard: Switchboard::new(listener, dials_out).to("take the vsock listener")?,
             connections: BTreeMap::new(),
             notices: VecDeque::new(),
             last_read: Ports::default(),
             calls: 0,
             transport_reset: TransportReset::Done,
             buffer: vec![0; MAX_DATA],
+            counts: Counts::of(&[
+                "rx_bytes_count",
+                "rx_packets_count",
+                "tx_bytes_count",
+                "tx_packets_count",
+            ]),
         })
     }
 
@@ -96,10 +115,11 @@ impl Vsock {
     fn announce_reset(&mut self, queues: &mut Queues<'_>) -> Result<(), Fault> {
         self.transport_reset = TransportReset::Done;
         if let Some(chain) = queues.pop(EVENTS)? {
-            let head = chain.head_index();
-            let event = TRANSPORT_RESET.to_le_bytes();
-            chain.writer(queues.ram)?.write_all(&event).or(Err(Fault::Buffer("vsock")))?;
-            queues.finish(EVENTS, head, event.len())?;
+            queues.finish(
+                EVENTS,
+                chain.head,
+                chain.writable.copy_from(&TRANSPORT_RESET.to_le_bytes()),
+            )?;
             self.transport_reset = TransportReset::Sent;
         }
         Ok(())
@@ -120,36 +140,37 @@ impl Vsock {
     }
 
     fn take_packets(&mut self, queues: &mut Queues<'_>) -> Result<(), Fault> {
-        for _ in 0..QUEUE_SIZE {
-            if self.notices.len() >= MAX_NOTICES {
-                break;
+        while self.notices.len() < MAX_NOTICES
+            && let Some(Chain { head, readable, .. }) = queues.pop(TX)?
+        {
+            let packet: Header =
+                transmute!(readable.first::<HEADER>().ok_or(Fault::Buffer("vsock"))?);
+            let data = readable.part(HEADER, MAX_DATA.min(packet.len.get() as usize));
+            if data.len() < packet.len.get() as usize {
+                return Err(Fault::Buffer("vsock"));
             }
-            let Some(mut chain) = queues.pop(TX)? else { break };
-            let packet = VsockPacket::from_tx_virtq_chain(queues.ram, &mut chain, MAX_DATA as u32)?;
-            if (packet.src_cid(), packet.dst_cid()) == (GUEST_CID, HOST_CID) {
-                let ports = Ports { host: packet.dst_port(), guest: packet.src_port() };
-                if self.take_packet(ports, &packet).is_err() {
+            if (packet.from_cid.get(), packet.to_cid.get()) == (self.guest_cid, HOST_CID) {
+                let ports = Ports { host: packet.to_port.get(), guest: packet.from_port.get() };
+                if self.take_packet(ports, &packet, &data).is_err() {
                     self.break_off(ports);
                 }
             }
-            queues.finish(TX, chain.head_index(), 0)?;
+            self.counts.add("tx_packets_count", 1);
+            self.counts.add("tx_bytes_count", data.len());
+            queues.finish(TX, head, 0)?;
         }
         Ok(())
     }
 
-    fn take_packet(
-        &mut self,
-        ports: Ports,
-        packet: &VsockPacket<'_, impl BitmapSlice>,
-    ) -> Result<(), Broken> {
-        if packet.op() == op::RESET {
+    fn take_packet(&mut self, ports: Ports, packet: &Header, data: &Buffers) -> Result<(), Broken> {
+        if packet.op == op::RESET {
             self.connections.remove(&ports);
             return Ok(());
         }
-        if packet.type_() != STREAM {
+        if packet.kind != STREAM {
             return Err(Broken);
         }
-        if packet.op() == op::REQUEST {
+        if packet.op == op::REQUEST {
             if self.connections.len() == MAX_CONNECTIONS || self.connections.contains_key(&ports) {
                 return Err(Broken);
             }
@@ -157,13 +178,13 @@ impl Vsock {
             self.connections.insert(ports, Connection::open(socket));
         }
         let connection = self.connections.get_mut(&ports).ok_or(Broken)?;
-        connection.grant(packet.buf_alloc(), packet.fwd_cnt());
-        match packet.op() {
+        connection.grant(packet.buffer.get(), packet.forwarded.get());
+        match packet.op.get() {
             op::REQUEST => self.notices.push_back((ports, op::RESPONSE)),
             op::RESPONSE => connection.accepted(ports.host)?,
-            op::SHUTDOWN => connection.shut_down(packet.flags())?,
+            op::SHUTDOWN => connection.shut_down(packet.flags.get())?,
             op::DATA => {
-                let len = packet.data_slice().map_or(0, |data| data.copy_to(&mut self.buffer));
+                let len = data.copy_to(&mut self.buffer);
                 connection.write(&self.buffer[..len])?;
             }
             op::CREDIT_UPDATE => {}
@@ -238,45 +259,46 @@ impl Vsock {
         if self.transport_reset != TransportReset::Done {
             return Ok(());
         }
-        for _ in 0..QUEUE_SIZE {
-            let Some(mut chain) = queues.pop(RX)? else { break };
-            let mut packet = VsockPacket::from_rx_virtq_chain(queues.ram, &mut chain, u32::MAX)?;
-            let room = packet.data_slice().map_or(0, |data| data.len());
+        while let Some(Chain { head, writable, .. }) = queues.pop(RX)? {
+            let room = writable.len().checked_sub(HEADER).ok_or(Fault::Buffer("vsock"))?;
             let Some((ports, op, len)) = self.next_packet(&mut readable, room) else {
                 queues.unpop(RX);
                 break;
             };
-            if let Some(data) = packet.data_slice() {
-                data.copy_from(&self.buffer[..len]);
-            }
-            packet
-                .set_src_cid(HOST_CID)
-                .set_dst_cid(GUEST_CID)
-                .set_src_port(ports.host)
-                .set_dst_port(ports.guest)
-                .set_len(len as u32)
-                .set_type(STREAM)
-                .set_op(op)
-                .set_flags(if op == op::SHUTDOWN { NO_RECEIVE | NO_SEND } else { 0 })
-                .set_buf_alloc(BUFFER)
-                .set_fwd_cnt(self.connections.get_mut(&ports).map_or(0, Connection::announce));
-            queues.finish(RX, chain.head_index(), PKT_HEADER_SIZE + len)?;
+            let packet = Header {
+                from_cid: HOST_CID.into(),
+                to_cid: self.guest_cid.into(),
+                from_port: ports.host.into(),
+                to_port: ports.guest.into(),
+                len: (len as u32).into(),
+                kind: STREAM.into(),
+                op: op.into(),
+                flags: if op == op::SHUTDOWN { NO_RECEIVE | NO_SEND } else { 0 }.into(),
+                buffer: BUFFER.into(),
+                forwarded: self.connections.get_mut(&ports).map_or(0, Connection::announce).into(),
+            };
+            writable.copy_from(packet.as_bytes());
+            writable.part(HEADER, len).copy_from(&self.buffer[..len]);
+            self.counts.add("rx_packets_count", 1);
+            self.counts.add("rx_bytes_count", len);
+            queues.finish(RX, head, HEADER + len)?;
         }
         Ok(())
     }
 }
 
 impl Device for Vsock {
-    fn id(&self) -> u32 {
-        VIRTIO_ID_VSOCK
+    fn identity(&self) -> Identity {
+        // With no event index, since the answer to a transport reset is a notification.
+        Identity { id: VIRTIO_ID_VSOCK, queues: 3, features: Vec::new() }
     }
 
-    fn queue_count(&self) -> usize {
-        3
+    fn config(&self) -> Vec<u8> {
+        self.guest_cid.to_le_bytes().into()
     }
 
-    fn config(&self) -> &[u8] {
-        &CONFIG
+    fn watch(&mut self, watch: Watch) -> io::Result<()> {
+        self.switchboard.watch(watch)
     }
 
     fn process(&mut self, queues: &mut Queues<'_>, notified: Option<usize>) -> Result<(), Fault> {
@@ -298,8 +320,13 @@ impl Device for Vsock {
         self.transport_reset = TransportReset::Done;
     }
 
-    fn restored(&mut self) {
+    fn restore(&mut self, _: &[u8]) -> Result<(), StateError> {
         self.reset();
         self.transport_reset = TransportReset::Due;
+        Ok(())
+    }
+
+    fn counts(&mut self) -> &mut Counts {
+        &mut self.counts
     }
 }

@@ -7,7 +7,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::kvm::Kicks;
+use crate::devices::Watch;
 
 /// The longest `CONNECT <port>\n`.
 const MAX_GREETING: usize = 32;
@@ -18,15 +18,21 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 pub struct Switchboard {
     listener: OwnedFd,
     callers: Vec<(OwnedFd, Vec<u8>)>,
+    dials_out: bool,
+    watch: Watch,
 }
 
 impl Switchboard {
-    pub fn new(listener: OwnedFd) -> io::Result<Self> {
+    pub fn new(listener: OwnedFd, dials_out: bool) -> io::Result<Self> {
         if !rustix::net::sockopt::socket_acceptconn(&listener)? {
             return Err(io::Error::other("the socket is not listening"));
         }
-        Kicks::watch(&listener)?;
-        Ok(Self { listener, callers: Vec::new() })
+        Ok(Self { listener, callers: Vec::new(), dials_out, watch: Watch::Signal })
+    }
+
+    pub fn watch(&mut self, watch: Watch) -> io::Result<()> {
+        self.watch = watch;
+        self.watch.add(&self.listener)
     }
 
     /// The sockets on which a call can get further.
@@ -39,7 +45,7 @@ impl Switchboard {
     pub fn answer(&mut self, room: usize) -> Vec<(OwnedFd, u32)> {
         for _ in 0..=super::MAX_CONNECTIONS {
             let Ok(socket) = rustix::net::accept_with(&self.listener, FLAGS) else { break };
-            if self.callers.len() < room && Kicks::watch(&socket).is_ok() {
+            if self.callers.len() < room && self.watch.add(&socket).is_ok() {
                 self.callers.push((socket, Vec::new()));
             }
         }
@@ -56,12 +62,13 @@ impl Switchboard {
 
     /// Connects to whoever listens at the listener's path followed by `_<port>`.
     pub fn dial(&self, port: u32) -> Option<OwnedFd> {
+        self.dials_out.then_some(())?;
         let own = SocketAddrUnix::try_from(rustix::net::getsockname(&self.listener).ok()?).ok()?;
         let path = [own.path_bytes()?, format!("_{port}").as_bytes()].concat();
         let socket =
             rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).ok()?;
         rustix::net::connect(&socket, &SocketAddrUnix::new(path).ok()?).ok()?;
-        Kicks::watch(&socket).ok().map(|()| socket)
+        self.watch.add(&socket).ok().map(|()| socket)
     }
 }
 

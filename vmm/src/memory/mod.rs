@@ -2,26 +2,37 @@
 
 #![allow(unsafe_code)]
 
-use std::fs::File;
+mod image;
+mod lone;
+mod paged;
+mod working_set;
+
 use std::io;
+use std::num::NonZero;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use quickmatch_mmtemplate::{
-    AttachError, HugePages, Layout, MAX_WIRE_BYTES, PageSet, Pagemap, Region, Wire, WorkingSet,
+    AttachError, HugePages, Layout, MAX_WIRE_BYTES, PageSet, Region, Wire, WorkingSet,
 };
 use quickmatch_protocol::{self as protocol, blob};
-use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::MprotectFlags;
-use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use vm_memory::bitmap::AtomicBitmap;
+use vm_memory::mmap::MmapRegionBuilder;
+use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap};
 
+pub use self::image::{discard, write_ram};
+pub use self::lone::{Backing, HugePageUse, MappedFile, Plan};
+pub use self::paged::PageServer;
+pub use self::working_set::{Learner, prepopulate, read_working_set};
 use crate::host::{Attempt, HostError};
 use crate::kvm::{Slot, Vm};
 use crate::map::{self, MAX_IMAGES, MIB, PAGE, PMEM_ALIGN, PMEM_START, PMEM_STRIDE, RAM_SIZES};
 
-/// RAM, as devices reach it. It must not outlive the [`Memory`] that gave it.
-pub type Ram = GuestMemoryMmap;
+/// RAM, as devices reach it. It must not outlive the [`Memory`] that gave it. Where
+/// writes are tracked, its bitmaps hold the pages that differ from the last snapshot.
+pub type Ram = GuestMemoryMmap<Option<AtomicBitmap>>;
 
 /// How much of RAM, of the runtime image and of the code image has a slot before a function is
 /// known. Slots cost about 2.5 KiB of kernel memory for each MiB, used or not.
@@ -52,14 +63,17 @@ pub struct Memory {
     regions: Arc<[Region]>,
     /// How many of the regions the guest is told of.
     count: usize,
+    ram: Ram,
+    /// A slot for each piece of RAM, if writes are tracked.
+    logged: Vec<Slot>,
 }
 
 impl Reservation {
     pub fn new(vm: &mut Vm) -> Result<Self, HostError> {
         let regions = (0..PREPARED.len()).map(reserve).collect::<Result<Vec<_>, _>>()?;
-        let ram_slot = show(vm, &regions, 0, 0..PREPARED[0])?;
+        let ram_slot = show(vm, &regions, 0, 0..PREPARED[0], 0)?;
         for (index, len) in PREPARED.into_iter().enumerate().skip(1) {
-            show(vm, &regions, index, 0..len)?;
+            show(vm, &regions, index, 0..len, 0)?;
         }
         Ok(Self { regions, ram_slot })
     }
@@ -121,7 +135,7 @@ impl Reservation {
                 protect(&regions[index], len)?;
                 let len = len.next_multiple_of(PMEM_ALIGN);
                 if len > prepared {
-                    show(vm, &regions, index, prepared..len)?;
+                    show(vm, &regions, index, prepared..len, 0)?;
                 }
                 continue;
             }
@@ -129,10 +143,11 @@ impl Reservation {
             // A slot longer than RAM would be memory that no rewind reaches.
             let shown = if len < prepared { vm.remove(ram_slot).map(|()| 0)? } else { prepared };
             for piece in map::ram_pieces(shown..len) {
-                show(vm, &regions, index, piece)?;
+                show(vm, &regions, index, piece, 0)?;
             }
         }
-        Ok((Memory { regions: regions.into(), count }, copied))
+        let ram = describe(&regions[0], false)?;
+        Ok((Memory { regions: regions.into(), count, ram, logged: Vec::new() }, copied))
     }
 }
 
@@ -154,28 +169,25 @@ impl Memory {
         images.map(|(index, region)| address(index, 0)..address(index, end(region))).collect()
     }
 
-    /// A file with a booted guest's RAM, and holes where that was never written.
-    pub fn export(&self, pagemap: &Pagemap) -> io::Result<File> {
-        let ram = &self.regions[0];
-        let file = File::from(memfd_create("quickmatch-ram", MemfdFlags::CLOEXEC)?);
-        file.set_len(size(ram))?;
-        ram.store(&ram.private_pages(pagemap)?, &file).and(Ok(file))
+    pub fn ram(&self) -> &Ram {
+        &self.ram
     }
+}
 
-    pub fn ram(&self) -> Result<Ram, HostError> {
-        let ram = &self.regions[0];
-        let piece = |piece: Range<u64>| {
-            let start = ram.as_ptr().wrapping_add(piece.start as usize);
-            let (len, access) = (piece.end - piece.start, libc::PROT_READ | libc::PROT_WRITE);
-            // SAFETY: the piece lies in the region, and a machine drops its memory after its devices.
-            let mapping = unsafe { MmapRegion::build_raw(start, len as usize, access, 0) }.ok()?;
-            GuestRegionMmap::new(mapping, GuestAddress(address(0, piece.start)))
-        };
-        let pieces = map::ram_pieces(0..size(ram)).map(piece).collect::<Option<_>>();
-        (pieces.and_then(|pieces| Ram::from_regions(pieces).ok()))
-            .ok_or(io::ErrorKind::InvalidInput)
-            .to("describe the guest's RAM")
-    }
+fn describe(ram: &Region, tracked: bool) -> Result<Ram, HostError> {
+    let piece = |piece: Range<u64>| {
+        let start = ram.as_ptr().wrapping_add(piece.start as usize);
+        let (len, page) = ((piece.end - piece.start) as usize, NonZero::new(PAGE as usize)?);
+        let bitmap = tracked.then(|| AtomicBitmap::new(len, page));
+        let builder = MmapRegionBuilder::new_with_bitmap(len, bitmap);
+        // SAFETY: the piece lies in the region, and a machine drops its memory after its devices.
+        let mapping = unsafe { builder.with_raw_mmap_pointer(start) }.build().ok()?;
+        GuestRegionMmap::new(mapping, GuestAddress(address(0, piece.start)))
+    };
+    let pieces = map::ram_pieces(0..size(ram)).map(piece).collect::<Option<_>>();
+    (pieces.and_then(|pieces| Ram::from_regions(pieces).ok()))
+        .ok_or(io::ErrorKind::InvalidInput)
+        .to("describe the guest's RAM")
 }
 
 /// The guest-physical address of the byte at `offset` in a region.
@@ -217,8 +229,10 @@ fn show(
     regions: &[Region],
     index: usize,
     offsets: Range<u64>,
+    flags: u32,
 ) -> Result<Slot, HostError> {
     let start = regions[index].as_ptr().wrapping_add(offsets.start as usize);
-    // SAFETY: regions keep their addresses, and are dropped only when the vCPU will not run again.
-    unsafe { vm.add(address(index, offsets.start), start, offsets.end - offsets.start) }
+    let first = address(index, offsets.start);
+    // SAFETY: regions keep their addresses, and are dropped only when no vCPU will run again.
+    unsafe { vm.add(first..first + (offsets.end - offsets.start), start, flags) }
 }

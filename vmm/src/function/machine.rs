@@ -10,22 +10,21 @@ use std::time::{Duration, Instant};
 use kvm_ioctls::VcpuExit;
 use quickmatch_abi::rings::DRAIN_INTERVAL_MS;
 use quickmatch_protocol as protocol;
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags};
 
+use super::bus::{Bus, Carrier};
+use super::rings::Park;
+use super::state::State;
 use crate::Failure;
 use crate::devices::virtio::{Device, Vsock};
-use crate::devices::{Bus, Carrier, Fault, Park};
-use crate::host::{Attempt, HostError};
-use crate::kvm::{Vcpu, Vm};
+use crate::devices::{Fault, Watch};
+use crate::host::{self, Attempt, HostError};
+use crate::kvm::{Kicks, MAX_SETTLING_EXITS, Vcpu, Vm};
 use crate::memory::Memory;
-use crate::state::{State, StateError};
+use crate::state::StateError;
 
 /// How long a guest that has asked for work gets to park, so that its clones start parked.
 const PARK_GRACE: Duration = Duration::from_millis(50);
-
-/// More exits than one instruction can need. KVM ends a string instruction after 1,024 rounds.
-const MAX_SETTLING_EXITS: usize = 1 << 14;
 
 /// Whether the host lets the guest run.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,6 +54,7 @@ enum Next {
 
 /// A VM.
 pub struct Machine {
+    kicks: Kicks,
     pub vcpu: Vcpu,
     pub vm: Vm,
     bus: Bus,
@@ -68,9 +68,19 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(vm: Vm, vcpu: Vcpu, bus: Bus, memory: Memory) -> Self {
+    pub fn new(vm: Vm, vcpu: Vcpu, kicks: Kicks, bus: Bus, memory: Memory) -> Self {
         let gate = Gate::Open;
-        Self { vcpu, vm, bus, memory, gate, check_control: true, check_carrier: false, exits: 0 }
+        Self {
+            kicks,
+            vcpu,
+            vm,
+            bus,
+            memory,
+            gate,
+            check_control: true,
+            check_carrier: false,
+            exits: 0,
+        }
     }
 
     /// Runs the guest whenever it may run, until something else needs doing.
@@ -91,7 +101,7 @@ impl Machine {
     }
 
     fn take_kicks(&mut self) {
-        let kicked = self.vcpu.kicks.take();
+        let kicked = self.kicks.take();
         self.check_control |= kicked.io;
         self.check_carrier |= match self.bus.carrier {
             Carrier::Rings(_) => kicked.alarm,
@@ -153,21 +163,18 @@ impl Machine {
             (Carrier::Rings(rings), gate @ (Gate::Open | Gate::Held | Gate::Draining)) => {
                 fds.extend(rings.interest(gate != Gate::Draining, gate != Gate::Held));
             }
-            (Carrier::Vsock(vsock), Gate::Held) => fds.extend(vsock.device.input()),
+            (Carrier::Vsock(vsock), Gate::Held) => {
+                fds.extend(vsock.get().into_iter().flat_map(Vsock::input));
+            }
             _ => {}
         }
         let carrier_fds = fds.len();
         fds.extend(control.map(|control| PollFd::from_borrowed_fd(control, PollFlags::IN)));
-        let timeout = match park {
-            Park::Until(time) => {
-                Timespec::try_from(time.saturating_duration_since(Instant::now())).ok()
-            }
+        let deadline = match park {
+            Park::Until(time) => Some(time),
             Park::Forever => None,
         };
-        match rustix::event::poll(&mut fds, timeout.as_ref()) {
-            Err(Errno::INTR) => return Ok(()),
-            other => other.to("wait for input")?,
-        };
+        host::wait(&mut fds, deadline)?;
         let (carrier, control) = fds.split_at(carrier_fds);
         let ready = |fds: &[PollFd<'_>]| fds.iter().any(|fd| !fd.revents().is_empty());
         self.check_control |= ready(control);
@@ -185,7 +192,7 @@ impl Machine {
     /// Runs the vCPU until its next exit, and serves that.
     fn enter(&mut self) -> Result<(), Fault> {
         if let Carrier::Rings(_) = self.bus.carrier {
-            self.vcpu.kicks.ring_within(Duration::from_millis(DRAIN_INTERVAL_MS))?;
+            self.kicks.ring_within(Duration::from_millis(DRAIN_INTERVAL_MS))?;
         }
         let Some(exit) = self.vcpu.run()? else { return Ok(()) };
         self.exits += 1;
@@ -197,15 +204,12 @@ impl Machine {
     }
 
     /// Sends what a failed guest had written, and notes where it was.
-    fn post_mortem(&mut self, mut fault: Fault) -> Fault {
+    fn post_mortem(&mut self, fault: Fault) -> Fault {
         if let Carrier::Rings(rings) = &mut self.bus.carrier {
             // The first fault is the one to report.
             let _ = rings.send();
         }
-        if let (Fault::Unrunnable { rip, .. }, Ok(regs)) = (&mut fault, self.vcpu.fd().get_regs()) {
-            *rip = regs.rip;
-        }
-        fault
+        fault.on(&self.vcpu)
     }
 
     /// Finishes the instruction in progress, which may write to memory.
@@ -278,7 +282,9 @@ impl Machine {
                 rings.connect(Some(channel));
             }
             (Carrier::Vsock(vsock), protocol::Carrier::Vsock(listener)) => {
-                vsock.device = Vsock::new(listener)?;
+                let mut device = Vsock::pooled(listener)?;
+                device.watch(Watch::Signal).to("listen for a device")?;
+                vsock.device = Box::new(device);
             }
             _ => return Err(StateError::Mismatch("kind of carrier").into()),
         }
@@ -292,8 +298,7 @@ fn serve(bus: &mut Bus, exit: VcpuExit<'_>) -> Result<(), Fault> {
         VcpuExit::IoIn(port, data) => bus.port_read(port, data),
         VcpuExit::MmioWrite(address, data) => bus.mmio_write(address, data)?,
         VcpuExit::MmioRead(address, data) => bus.mmio_read(address, data),
-        VcpuExit::Shutdown => return Err(Fault::Shutdown),
-        exit => return Err(Fault::Unrunnable { exit: format!("{exit:?}"), rip: 0 }),
+        exit => return Err(Fault::of(&exit)),
     }
     Ok(())
 }

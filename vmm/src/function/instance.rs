@@ -5,15 +5,15 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use quickmatch_mmtemplate::{Observer, PageSet, Pagemap, Region, Wire};
+use quickmatch_mmtemplate::{PageSet, Pagemap, Region};
 use quickmatch_protocol::{Carrier, Difference, Stats};
 
+use super::machine::Machine;
+use super::state::State;
 use crate::Failure;
 use crate::host::{Attempt, HostError};
-use crate::machine::Machine;
 use crate::map::{self, PAGE};
-use crate::memory::{self, Memory};
-use crate::state::State;
+use crate::memory::{self, Learner, Memory};
 
 /// How many pages a clone may keep beyond twice its usual number, before a rewind frees them.
 const SLACK_PAGES: usize = 1024;
@@ -27,7 +27,7 @@ pub struct Instance {
     /// until a run is far larger or smaller.
     usual: Option<PageSet>,
     /// Present while the working set is being learnt.
-    observers: Option<Vec<Observer>>,
+    pub learner: Option<Learner>,
     attached: Duration,
     prepopulated: Duration,
     rewinding: Duration,
@@ -42,7 +42,7 @@ impl Instance {
             pagemap,
             rewindable: false,
             usual: None,
-            observers: None,
+            learner: None,
             attached,
             prepopulated,
             rewinding: Duration::ZERO,
@@ -56,16 +56,10 @@ impl Instance {
         (self.rewindable, self.usual) = (true, usual);
     }
 
-    /// Starts to learn. A host that refuses an observer still teaches, with coarser pages.
-    pub fn learn(&mut self, memory: &Memory) {
-        self.observers = Some(memory.regions().iter().flat_map(Region::observe).collect());
-    }
-
-    /// Ends the learning, and gives the encoded working set.
-    pub fn learnt(&mut self, memory: &Memory) -> Result<Vec<u8>, Failure> {
-        let _observers = self.observers.take().ok_or(Failure::OutOfTurn("is not learning"))?;
-        let sets = memory.regions().iter().map(|region| region.working_set(&self.pagemap));
-        Ok(sets.collect::<io::Result<Vec<_>>>().to("read the working set")?.encode())
+    /// Ends the learning, and gives the working set.
+    pub fn learnt(&mut self, memory: &Memory) -> Result<OwnedFd, Failure> {
+        let learner = self.learner.take().ok_or(Failure::OutOfTurn("is not learning"))?;
+        Ok(learner.finish(memory, &self.pagemap)?)
     }
 
     /// Puts `machine` back as it was attached, but for the pages that it has mapped.

@@ -16,7 +16,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
-use super::Fault;
+use crate::devices::Fault;
 use crate::map::PAGE;
 use crate::memory::Ram;
 use crate::state::StateError;

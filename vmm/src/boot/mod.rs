@@ -1,0 +1,136 @@
+//! Starts a kernel as Firecracker would: an ELF by PVH if it asks for that, and otherwise an ELF or
+//! a bzImage by Linux's 64-bit protocol.
+
+mod acpi;
+mod cpu;
+mod mptable;
+mod parameters;
+
+use std::io::{Read, Seek};
+use std::ops::Range;
+
+use linux_loader::loader::bootparam::{XLF_KERNEL_64, setup_header};
+use linux_loader::loader::{BzImage, Elf, KernelLoader, PvhBootCapability};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, ReadVolatile};
+
+pub use self::cpu::set_up_as_firmware_would;
+use crate::host::{Attempt, HostError};
+use crate::kvm::Vcpu;
+use crate::map::{MIB, PAGE};
+use crate::memory::Ram;
+
+/// The largest kernel or initrd that a server may send, in bytes.
+pub const MAX_KERNEL: usize = 256 << 20;
+
+/// The longest command line, in bytes.
+const MAX_CMDLINE: usize = 2047;
+
+const CMDLINE: u64 = 0x2_0000;
+const KERNEL_FLOOR: u64 = MIB;
+
+/// Why a kernel cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum BootError {
+    #[error("the kernel is not an ELF file or a bzImage that fits in RAM above 1 MiB: {0}")]
+    Kernel(#[from] linux_loader::loader::Error),
+    #[error("the bzImage has no 64-bit entry")]
+    NoEntry,
+    #[error("the kernel and its initrd need {0} MiB of RAM, below 3 GiB")]
+    TooLarge(u64),
+    #[error(
+        "the command line, with the devices, must be at most {MAX_CMDLINE} printable ASCII characters"
+    )]
+    Cmdline,
+    #[error("the boot tables do not fit in RAM: {0}")]
+    Tables(#[from] vm_memory::GuestMemoryError),
+    #[error(transparent)]
+    Host(#[from] HostError),
+}
+
+/// What to start.
+pub struct Kernel<F> {
+    pub image: F,
+    pub initrd: Option<F>,
+    pub cmdline: String,
+}
+
+/// Where and how a kernel is entered.
+#[derive(Clone, Copy)]
+enum Entry {
+    Linux(u64),
+    Pvh(u64),
+}
+
+pub fn check_cmdline(cmdline: &str) -> Result<(), BootError> {
+    let is_plain = cmdline.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\t' | b'\n'));
+    if is_plain && cmdline.len() <= MAX_CMDLINE { Ok(()) } else { Err(BootError::Cmdline) }
+}
+
+/// Writes the MP and ACPI tables of a machine with so many vCPUs and virtio devices.
+pub fn describe(ram: &Ram, cpus: u8, devices: usize) -> Result<(), BootError> {
+    mptable::write(ram, cpus)?;
+    Ok(acpi::write(ram, cpus, devices)?)
+}
+
+/// Loads `kernel`, and leaves `vcpu` at its entry.
+pub fn load(
+    ram: &Ram,
+    vcpu: &Vcpu,
+    mut kernel: Kernel<impl Read + ReadVolatile + Seek>,
+) -> Result<(), BootError> {
+    check_cmdline(&kernel.cmdline)?;
+    let (entry, header, end) = load_image(ram, &mut kernel.image)?;
+    let initrd = load_initrd(ram, kernel.initrd, end, header)?;
+    ram.write_slice(&[kernel.cmdline.as_bytes(), &[0]].concat(), GuestAddress(CMDLINE))?;
+    match entry {
+        Entry::Linux(_) => parameters::write_zero_page(ram, header, initrd, kernel.cmdline.len()),
+        Entry::Pvh(_) => parameters::write_start_info(ram, initrd),
+    }?;
+    cpu::enter(ram, vcpu, entry)?;
+    Ok(set_up_as_firmware_would(vcpu)?)
+}
+
+/// Also gives a bzImage's header, and the end of the RAM that the kernel needs.
+fn load_image(
+    ram: &Ram,
+    image: &mut (impl Read + ReadVolatile + Seek),
+) -> Result<(Entry, Option<setup_header>, u64), BootError> {
+    const ENTRY_64: u64 = 0x200;
+    let (floor, mut magic) = (Some(GuestAddress(KERNEL_FLOOR)), [0; 4]);
+    image.rewind().and_then(|()| image.read(&mut magic)).to("read the kernel")?;
+    let loaded = match &magic {
+        b"\x7fELF" => Elf::load(ram, None, image, floor),
+        _ => BzImage::load(ram, None, image, floor),
+    }?;
+    let (start, end) = (loaded.kernel_load.0, loaded.kernel_end);
+    match (loaded.setup_header, loaded.pvh_boot_cap) {
+        (Some(header), _) if header.xloadflags & XLF_KERNEL_64 == 0 => Err(BootError::NoEntry),
+        (Some(header), _) => {
+            let unpacked = start.max(header.pref_address).saturating_add(header.init_size.into());
+            Ok((Entry::Linux(start + ENTRY_64), Some(header), end.max(unpacked)))
+        }
+        (None, PvhBootCapability::PvhEntryPresent(entry)) => Ok((Entry::Pvh(entry.0), None, end)),
+        (None, _) => Ok((Entry::Linux(start), None, end)),
+    }
+}
+
+/// Puts it as high as the kernel can reach, and gives its addresses.
+fn load_initrd(
+    ram: &Ram,
+    initrd: Option<impl ReadVolatile + Seek>,
+    kernel_end: u64,
+    header: Option<setup_header>,
+) -> Result<Range<u64>, BootError> {
+    let reach = header.map_or(u64::MAX, |header| u64::from(header.initrd_addr_max) + 1);
+    let top = ram.iter().next().map_or(0, GuestMemoryRegion::len).min(reach);
+    let fit = |len: u64| match kernel_end.saturating_add(len) {
+        needed if needed > top => Err(BootError::TooLarge(needed.div_ceil(MIB))),
+        _ => Ok((top - len) / PAGE * PAGE),
+    };
+    let Some(mut initrd) = initrd else { return fit(0).and(Ok(0..0)) };
+    let measured = initrd.seek(std::io::SeekFrom::End(0));
+    let len = measured.and_then(|len| initrd.rewind().and(Ok(len))).to("read the initrd")?;
+    let start = fit(len.saturating_add(PAGE))?;
+    ram.read_exact_volatile_from(GuestAddress(start), &mut initrd, len as usize)?;
+    Ok(start..start + len)
+}

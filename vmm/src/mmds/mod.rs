@@ -2,6 +2,8 @@
 //! reads over HTTP as it would EC2's.
 
 mod stack;
+#[cfg(test)]
+mod tests;
 mod token;
 
 use std::time::{Duration, Instant};

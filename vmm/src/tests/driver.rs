@@ -96,6 +96,9 @@ impl Driver {
         self.write(VIRTIO_MMIO_STATUS, 0).unwrap();
         self.put(QUEUES, &[0; 5 * PAGE as usize]);
         self.collected = [0; 5];
+        // It takes every feature of the device's own, and none of the rings'.
+        self.write(VIRTIO_MMIO_DRIVER_FEATURES, self.read(VIRTIO_MMIO_DEVICE_FEATURES) & 0xff_ffff)
+            .unwrap();
         for (register, value) in start_up(self.mmio.queue_count() as u64) {
             self.write(register, value).unwrap();
         }

@@ -37,7 +37,7 @@ impl Pooled {
         Self::new(images.iter().map(|bytes| intern(blob::seal("image", bytes).unwrap())).collect())
     }
 
-    fn new(regions: Vec<Arc<Stored>>) -> Self {
+    pub fn new(regions: Vec<Arc<Stored>>) -> Self {
         let mut first = 0;
         let layouts = Vec::from_iter(regions.iter().map(|region| {
             let mut layout = region.layout().clone();
@@ -54,7 +54,7 @@ impl Pooled {
     }
 }
 
-fn intern(file: OwnedFd) -> Arc<Stored> {
+pub fn intern(file: OwnedFd) -> Arc<Stored> {
     Pools::default().public().intern(&file.into(), 64).unwrap()
 }
 
@@ -141,7 +141,7 @@ impl Vmm {
         self.control.recv_report().unwrap()
     }
 
-    fn ask(&self, request: Request<BorrowedFd<'_>>) -> Report<OwnedFd> {
+    pub fn ask(&self, request: Request<BorrowedFd<'_>>) -> Report<OwnedFd> {
         self.send(request);
         self.report()
     }

@@ -2,7 +2,10 @@
 
 mod boot;
 mod clones;
+mod devices;
+mod diffs;
 mod driver;
+mod general;
 mod harness;
 mod puppet;
 mod rings;

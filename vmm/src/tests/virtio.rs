@@ -79,11 +79,11 @@ fn an_impossible_available_index_is_a_fault() {
 
 /// Offers chains that loop, overlap the queues and leave RAM, among random register writes. The
 /// device may fault, but must return, and must not claim more buffers than it was offered.
-fn survives_a_hostile_driver(driver: Driver) {
+pub fn survives_a_hostile_driver(driver: Driver) {
     let queues = driver.mmio.queue_count() as u64;
     let address = prop_oneof![
         4 => BUFFERS.start..BUFFERS.start + 64,
-        1 => available(0) - 0x400..available(2),
+        1 => available(0) - 0x400..available(4),
         1 => BUFFERS.end - 64..BUFFERS.end + 64,
         1 => u64::MAX - 64..,
     ];

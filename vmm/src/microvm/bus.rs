@@ -19,7 +19,7 @@ use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::Console;
-use crate::devices::virtio::{Device, Interrupts, Mmio, Written};
+use crate::devices::virtio::{Interrupts, Mmio, Named, Written};
 use crate::devices::{Counts, Fault, I8042, Uart, Watch};
 use crate::host::{Attempt, HostError};
 use crate::kvm::Vm;
@@ -85,7 +85,7 @@ impl Bus {
     pub fn new(
         vm: &Vm,
         ram: &Ram,
-        devices: Vec<(String, Box<dyn Device>)>,
+        devices: Vec<Named>,
         console: &Console,
         boot_timer: Option<Instant>,
     ) -> Result<Self, Fault> {

@@ -25,7 +25,7 @@ pub use self::pooled::serve;
 pub use self::snapshot::Snapshot;
 use crate::Failure;
 use crate::boot::{self, Kernel};
-use crate::devices::virtio::Device;
+use crate::devices::virtio::{Device, Named};
 use crate::devices::{Counts, Fault};
 use crate::host::{self, Attempt, HostError};
 use crate::kvm::{Package, Vcpu, Vm};
@@ -46,8 +46,8 @@ pub struct Parts {
     pub first: Option<Vcpu>,
     pub cpus: u8,
     pub package: Package,
-    /// Each with the name that its metrics have, in their order on the bus.
-    pub devices: Vec<(String, Box<dyn Device>)>,
+    /// In their order on the bus.
+    pub devices: Vec<Named>,
     pub console: Console,
     /// When the boot began, if the guest is to be able to say that it has ended.
     pub boot_timer: Option<Instant>,

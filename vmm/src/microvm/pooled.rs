@@ -17,7 +17,7 @@ use crate::Failure;
 use crate::boot::{Kernel, MAX_KERNEL};
 use crate::control::{self, Control};
 use crate::devices::virtio::{
-    Block, BlockOptions, Device, Disk, Link, Net, NetOptions, Pmem, Vsock,
+    Block, BlockOptions, Device, Disk, Link, Named, Net, NetOptions, Pmem, Vsock,
 };
 use crate::host::{Attempt, HostError};
 use crate::kvm::Package;
@@ -177,7 +177,7 @@ fn devices(
     disk: Option<protocol::Disk<OwnedFd>>,
     frames: Option<OwnedFd>,
     vsock: OwnedFd,
-) -> Result<Vec<(String, Box<dyn Device>)>, HostError> {
+) -> Result<Vec<Named>, HostError> {
     let mut devices = Vec::new();
     let mut add = |name: &str, device: Box<dyn Device>| devices.push((name.to_owned(), device));
     if let Some(protocol::Disk { base, inherited, own }) = disk {

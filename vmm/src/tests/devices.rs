@@ -11,7 +11,7 @@ use tempfile::tempfile;
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
-use super::driver::{BUFFERS, Driver, NEXT, WRITABLE, descriptor};
+use super::driver::{BUFFERS, Driver, NEXT, WRITABLE, available, descriptor};
 use super::virtio::survives_a_hostile_driver;
 use crate::devices::virtio::*;
 use crate::devices::{Bucket, Limits};
@@ -195,6 +195,17 @@ fn balloon() -> Driver {
         ..Default::default()
     };
     Driver::new(Balloon::new(options))
+}
+
+#[test]
+fn a_turn_ends_early_when_its_requests_are_huge() {
+    let mut driver = Driver::new(Entropy::new(None));
+    let piece =
+        |next| descriptor(DATA, 5 << 20, if next < 16 { NEXT | WRITABLE } else { WRITABLE }, next);
+    driver.put(available(0) + 2, &2_u16.to_le_bytes());
+    driver.offer(0, 0, &Vec::from_iter((1..=16).flat_map(piece))).unwrap();
+    assert_eq!([driver.collect(0), driver.collect(0)], [Some((0, 4096)), None]);
+    assert!(driver.mmio.process(None).unwrap().is_some());
 }
 
 #[test]

@@ -27,6 +27,9 @@ use crate::state::StateError;
 /// The most entries in a queue.
 const QUEUE_SIZE: u16 = 256;
 
+/// A device, with the name that its metrics have.
+pub type Named = (String, Box<dyn Device>);
+
 /// What a driver sees of a device before it starts it.
 pub struct Identity {
     /// The virtio device id.

@@ -15,6 +15,9 @@ use crate::memory::Ram;
 /// is not running is always served to the end.
 const BUDGET: u16 = QUEUE_SIZE + 1;
 
+/// A turn also ends once its requests have so many bytes, since every request may name all of RAM.
+const BYTE_BUDGET: usize = 64 << 20;
+
 /// The most queues that a device has.
 const MAX_QUEUES: usize = 5;
 
@@ -32,14 +35,15 @@ pub struct Queues<'a> {
     pub config_changed: bool,
     features: u64,
     taken: [u16; MAX_QUEUES],
+    bytes: usize,
     used: [bool; MAX_QUEUES],
     next_turn: Option<Instant>,
 }
 
 impl<'a> Queues<'a> {
     pub(super) fn new(queues: &'a mut [Queue], ram: &'a Ram, features: u64) -> Self {
-        let (taken, used) = Default::default();
-        Self { queues, ram, config_changed: false, features, taken, used, next_turn: None }
+        let (taken, bytes, used) = Default::default();
+        Self { queues, ram, config_changed: false, features, taken, bytes, used, next_turn: None }
     }
 
     /// Whether the driver took the feature with this bit.
@@ -49,7 +53,7 @@ impl<'a> Queues<'a> {
 
     /// The next request of a queue. One that the driver has not set up is empty.
     pub fn pop(&mut self, index: usize) -> Result<Option<Chain<'a>>, Fault> {
-        if self.taken[index] == BUDGET {
+        if self.taken[index] == BUDGET || self.bytes > BYTE_BUDGET {
             self.wake_at(Instant::now());
             return Ok(None);
         }
@@ -78,7 +82,7 @@ impl<'a> Queues<'a> {
     }
 
     /// Reads each descriptor once. A chain that loops or breaks off ends with one that has a next.
-    fn check(&self, descriptors: DescriptorChain<&'a Ram>) -> Result<Chain<'a>, Fault> {
+    fn check(&mut self, descriptors: DescriptorChain<&'a Ram>) -> Result<Chain<'a>, Fault> {
         let (readable, writable) = Default::default();
         let mut chain = Chain { head: descriptors.head_index(), readable, writable };
         for descriptor in descriptors.take(QUEUE_SIZE.into()) {
@@ -86,6 +90,7 @@ impl<'a> Queues<'a> {
                 if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
             if let (GuestAddress(address), len @ 1..) = (descriptor.addr(), descriptor.len()) {
                 side.push(address, self.ram.get_slice(descriptor.addr(), len as usize)?);
+                self.bytes += len as usize;
             }
             if !descriptor.has_next() {
                 return Ok(chain);

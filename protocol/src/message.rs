@@ -63,6 +63,7 @@ pub enum Request<F> {
     /// to the end of the stream. Not answered.
     Drain,
     /// Asks for the pages used since [`WorkingSet::Learn`]. Answered by [`Report::Learnt`].
+    /// A general VM goes on learning, and may be asked again.
     Learnt,
     /// Answered by [`Report::Stats`].
     Stats,

@@ -52,8 +52,8 @@ impl Learner {
         })
     }
 
-    /// Gives a blob of the pages that have been touched.
-    pub fn finish(self, memory: &Memory, pagemap: &Pagemap) -> Result<OwnedFd, HostError> {
+    /// Gives a blob of the pages that have been touched so far.
+    pub fn touched(&self, memory: &Memory, pagemap: &Pagemap) -> Result<OwnedFd, HostError> {
         let sets = memory.regions().iter().map(|region| region.working_set(pagemap));
         let sets = sets.collect::<io::Result<Vec<_>>>().to("read the working set")?;
         blob::seal("quickmatch-working-set", &sets.encode()).to("store the working set")

@@ -133,9 +133,9 @@ impl Pooled {
                 Err(why) => Report::Refused(why.to_string()),
             }),
             Request::Learnt => {
-                let learner = self.learner.take().ok_or(Failure::OutOfTurn("is not learning"))?;
+                let learner = self.learner.as_ref().ok_or(Failure::OutOfTurn("is not learning"))?;
                 control
-                    .send(Report::Learnt(learner.finish(&self.vm.memory, &self.pagemap)?.as_fd()))
+                    .send(Report::Learnt(learner.touched(&self.vm.memory, &self.pagemap)?.as_fd()))
             }
             Request::Stats => control.send(Report::Stats(self.stats()?)),
             _ => Err(Failure::OutOfTurn("is a general one")),

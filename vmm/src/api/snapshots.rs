@@ -231,3 +231,20 @@ fn create(path: &Path) -> Result<File> {
         .open(path)
         .map_err(at(path))
 }
+
+#[cfg(test)]
+mod tests {
+    use quickmatch_protocol::blob;
+
+    use super::*;
+
+    /// The format is made of other crates' types too, so an upgrade could change it unseen.
+    #[test]
+    fn a_stored_snapshot_of_version_1_opens_whole() {
+        let stored = include_bytes!("../tests/version-1.snapshot");
+        let saved = Snapshot::read(blob::seal("snapshot", stored).unwrap()).unwrap();
+        assert!(saved.to_file().unwrap() == stored);
+        let config: Config = serde_json::from_str(&saved.configuration).unwrap();
+        assert_eq!((saved.vcpus.len(), config.drives[0].drive_id.as_str()), (2, "root"));
+    }
+}

@@ -86,12 +86,12 @@ def run(*command, env=None, **options):
 class Server:
     """`quickmatch serve` on a free loopback port. Its log goes to the test's standard error."""
 
-    def __init__(self, data_dir, *flags):
-        self.data_dir, self.flags = data_dir, flags
+    def __init__(self, data_dir, *flags, program=(QUICKMATCH,)):
+        self.data_dir, self.flags, self.program = data_dir, flags, program
         self.start()
 
     def start(self):
-        command = [QUICKMATCH, "serve", "--listen", "127.0.0.1:0", "--data-dir", self.data_dir]
+        command = [*self.program, "serve", "--listen", "127.0.0.1:0", "--data-dir", self.data_dir]
         self.process = subprocess.Popen([*command, *self.flags], stdout=subprocess.PIPE)
         try:
             assert select.select([self.process.stdout], [], [], PATIENCE)[0], "no ready line"

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use quickmatch_image::Runtime;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::http;
 use crate::systems::System;
@@ -63,9 +63,18 @@ impl Client {
 
     /// Ends every instance, so that the next start is cold.
     pub fn end_instances(&self, system: System) -> Result<()> {
+        self.instances("DELETE", system).map(drop)
+    }
+
+    /// The process id of the first instance's VMM.
+    pub fn first_instance(&self, system: System) -> Result<u64> {
+        let list: Value = serde_json::from_slice(&self.instances("GET", system)?)?;
+        list["instances"][0]["pid"].as_u64().context("there is no instance")
+    }
+
+    fn instances(&self, method: &str, system: System) -> Result<Vec<u8>> {
         let path = format!("/v1/functions/{}/instances", system.name());
-        http::exchange(&self.stream, &self.request("DELETE", &path, b""))?;
-        Ok(())
+        Ok(http::exchange(&self.stream, &self.request(method, &path, b""))?.body)
     }
 
     fn invocation(&self, name: &str, event: &[u8]) -> Vec<u8> {

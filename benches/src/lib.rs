@@ -10,6 +10,7 @@ mod client;
 mod cpu;
 mod guest;
 mod http;
+mod jail;
 mod report;
 mod start;
 mod systems;
@@ -44,6 +45,8 @@ enum Benchmark {
     Start,
     /// Computing, system calls and imports in the guest, against the host
     Guest,
+    /// Repurposing a jail against making one, and the memory that a VMM holds
+    Jail,
     /// The program that `guest` runs
     #[value(hide = true)]
     Probe,
@@ -67,6 +70,7 @@ fn run(options: &Options) -> anyhow::Result<()> {
     let (figures, table): (_, fn(&_) -> _) = match options.name {
         Benchmark::Start => (start::run(options)?, start::table),
         Benchmark::Guest => (guest::run(options)?, guest::table),
+        Benchmark::Jail => (jail::run(options)?, jail::table),
         Benchmark::Probe => return guest::probe(),
     };
     let text = if options.json { figures.json()? } else { table(&figures) };

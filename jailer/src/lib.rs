@@ -9,13 +9,14 @@
 mod attempt;
 mod command;
 mod hierarchy;
+mod pagemap;
 mod pool;
 #[allow(unsafe_code)]
 mod process;
 
 pub use crate::command::main;
+pub use crate::pagemap::pagemap;
 pub use crate::pool::{Inmate, Jail, Limits, Pool, Program};
-pub use crate::process::pagemap;
 
 /// Property tests are seeded, so that a failure repeats.
 #[cfg(test)]

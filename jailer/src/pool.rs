@@ -108,7 +108,7 @@ impl Pool {
         jail.limit(limits).and(Ok(jail))
     }
 
-    /// Starts `program` in `jail`, and returns once it has been loaded.
+    /// Starts `program` in `jail`.
     pub fn run(&self, jail: Jail, program: &Program<'_>) -> io::Result<Inmate> {
         Ok(Inmate { held: Some((jail.run(program)?, jail)), chores: self.chores.clone() })
     }

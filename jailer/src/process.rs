@@ -2,7 +2,6 @@
 
 use std::arch::asm;
 use std::ffi::{CStr, c_char, c_int};
-use std::fs::File;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -11,9 +10,9 @@ use std::{io, ptr};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
-use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags, capabilities, set_capabilities};
+use rustix::thread::UnshareFlags;
 
-use crate::attempt::{Attempt, AttemptOn, Refusal};
+use crate::attempt::{Attempt, Refusal};
 
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
@@ -148,22 +147,6 @@ pub fn unshare_pids() -> Result<(), Refusal> {
 pub fn in_new_session(command: &mut Command) {
     // SAFETY: the hook makes one system call.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
-}
-
-/// Opens a process's page map so that it shows no physical addresses, whoever comes to read it.
-pub fn pagemap(pid: u32) -> io::Result<File> {
-    // The kernel shows them if the opener had this capability, which is each thread's own.
-    let held = capabilities(None)?;
-    let effective = held.effective - CapabilitySet::SYS_ADMIN;
-    let (path, privileged) = (format!("/proc/{pid}/pagemap"), effective != held.effective);
-    if privileged {
-        set_capabilities(None, CapabilitySets { effective, ..held })?;
-    }
-    let opened = File::open(&path).on("open", &path);
-    if privileged {
-        set_capabilities(None, held)?;
-    }
-    opened
 }
 
 fn last_error() -> Errno {

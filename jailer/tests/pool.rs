@@ -26,6 +26,7 @@ struct Rig {
 struct Visit {
     inmate: Inmate,
     said: String,
+    pagemap: io::Result<File>,
     output: BufReader<io::PipeReader>,
     /// Its standard error, in memory.
     _file: File,
@@ -49,10 +50,11 @@ impl Rig {
         let stdio = [file.as_fd(), writer.as_fd(), file.as_fd()];
         let program = Program { path, arguments: &[task], stdio };
         let inmate = self.pool.run(self.pool.take(limits)?, &program)?;
+        let pagemap = quickmatch_jailer::pagemap(inmate.pid());
         drop(writer);
         let (mut output, mut said) = (BufReader::new(output), String::new());
         output.read_line(&mut said)?;
-        Ok(Visit { inmate, said, output, _file: file })
+        Ok(Visit { inmate, said, pagemap, output, _file: file })
     }
 
     fn visit(&self, task: &str, limits: Limits) -> Visit {
@@ -167,14 +169,18 @@ fn a_program_that_cannot_run_is_refused_by_name() {
 }
 
 #[test]
-fn a_page_map_shows_no_physical_address() {
-    let mut entry = [0; 8];
-    let page = (&raw const entry).addr() as u64 / 4096;
-    let pagemap = quickmatch_jailer::pagemap(std::process::id()).unwrap();
-    pagemap.read_exact_at(&mut entry, page * 8).unwrap();
-    let entry = u64::from_ne_bytes(entry);
-    let (present, frame) = (entry >> 63, entry & ((1 << 55) - 1));
-    assert_eq!((present, frame), (1, 0));
+fn a_page_map_is_the_inmates_own_and_shows_no_physical_address() {
+    /// Where the linker puts the inmate's code. This program has nothing there.
+    const CODE: u64 = 0x40_1000;
+    let rig = Rig::new();
+    for _ in 0..50 {
+        let Visit { pagemap, inmate: _inmate, .. } = rig.visit("wait", ROOMY);
+        let mut entry = [0; 8];
+        pagemap.unwrap().read_exact_at(&mut entry, CODE / 4096 * 8).unwrap();
+        let entry = u64::from_ne_bytes(entry);
+        let (present, frame) = (entry >> 63, entry & ((1 << 55) - 1));
+        assert_eq!((present, frame), (1, 0));
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -68,11 +68,7 @@ impl Sandbox {
         let mut command = Command::new(vmm);
         Self::launch(size, move |[input, output, error]| {
             command.args(ARGUMENTS).env_clear().kill_on_drop(true);
-            // The pipe closes once the process has a page map of its own.
-            let (mut loaded, loading) = io::pipe()?;
-            let child = command.stdin(input).stdout(output).stderr(error).spawn()?;
-            drop(loading);
-            loaded.read_to_end(&mut Vec::new()).and(Ok(Process::Unjailed(child)))
+            command.stdin(input).stdout(output).stderr(error).spawn().map(Process::Unjailed)
         })
         .await
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -84,15 +84,7 @@ impl Jail {
         let (tasks, unified) = self.cgroup.entrances()?;
         let (name, stdio) = (&words[0], program.stdio);
         let entry = Entry { folder: folder.as_fd(), name, argv: &argv, stdio, tasks: &tasks };
-
-        // `vfork` returns a moment before the child has memory of its own, and its page map would
-        // still be ours. This pipe closes after that.
-        let (mut loaded, loading) = io::pipe()?;
-        let child = self.spawn(&entry, unified.as_ref().map(File::as_fd));
-        let child = child.on("run", &path)?;
-        drop(loading);
-        _ = loaded.read_to_end(&mut Vec::new());
-        Ok(child)
+        self.spawn(&entry, unified.as_ref().map(File::as_fd)).on("run", &path)
     }
 
     fn spawn(&self, entry: &Entry<'_>, cgroup: Option<BorrowedFd<'_>>) -> Result<Child, Refusal> {

@@ -5,6 +5,11 @@ VENV := $(TARGET)/venv
 # Workspaces of their own, which `--workspace` does not reach.
 KERNEL := --manifest-path guest/kernel/Cargo.toml
 RUST_EXAMPLE := --manifest-path examples/hello-rust/Cargo.toml
+CLIENT := --manifest-path tests/firecracker/client/Cargo.toml
+
+HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
+# The crates whose own tests run VMs.
+VM_CRATES := quickmatch quickmatch-vmm
 
 export PYTHONDONTWRITEBYTECODE := 1
 
@@ -27,6 +32,7 @@ lint: tools
 	cargo fmt --check --all
 	cargo fmt --check $(KERNEL)
 	cargo fmt --check $(RUST_EXAMPLE)
+	cargo fmt --check $(CLIENT)
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/mypy"
@@ -34,9 +40,17 @@ lint: tools
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked $(KERNEL) --examples --release --target-dir "$(TARGET)/kernel-lint" -- -D warnings
 	cargo clippy --locked $(RUST_EXAMPLE) --all-targets --target-dir "$(TARGET)/examples" -- -D warnings
+	cargo clippy --locked $(CLIENT) --target-dir "$(TARGET)/examples" -- -D warnings
 
 unit: tools
+ifdef HAS_KVM
 	cargo test --locked --workspace
+else
+	cargo test --locked --workspace $(VM_CRATES:%=--exclude %)
+	cargo run --locked -- runtime add python3.11 --data-dir "$(TARGET)/tmp"
+	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(CURDIR)/tests/lab/run" \
+		cargo test --locked --release $(VM_CRATES:%=--package %)
+endif
 
 e2e: tools build
 	cargo build --locked $(RUST_EXAMPLE) --examples --release --target-dir "$(TARGET)/examples"

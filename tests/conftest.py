@@ -1,16 +1,19 @@
 import os
 import shutil
+import subprocess
+import sys
+from importlib.metadata import distributions
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "lab.plugin")
+pytest.register_assert_rewrite("harness", "firecracker.vmm")
 
 import lab  # noqa: E402
-from harness import PYTHON, QUICKMATCH, Guest, Server, run  # noqa: E402
+from harness import PYTHON, QUICKMATCH, REPOSITORY, Guest, Server  # noqa: E402
 from lab import plugin  # noqa: E402
 
-# The lab has no network, so the runtime's image is built outside it.
-LAB_DATA = lab.HOME / "data"
+# The lab has no network, so what needs a registry is made outside it.
+LAB_DATA, LAB_WHEELS = lab.HOME / "data", lab.HOME / "wheels"
 
 
 def pytest_configure(config):
@@ -19,13 +22,26 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "_shared_server" in item.fixturenames:
-            item.add_marker(pytest.mark.before_lab.with_args(build_python_image))
+        if not lab.HAS_KVM:
+            item.add_marker(pytest.mark.before_lab.with_args(provide_for_every_case))
+        elif "_shared_server" in item.fixturenames:
+            item.add_marker(pytest.mark.before_lab.with_args(build_image))
 
 
-def build_python_image():
-    done = run(QUICKMATCH, "runtime", "add", PYTHON, "--data-dir", LAB_DATA)
-    assert done.returncode == 0, done.stderr
+def build_image(runtime=PYTHON):
+    subprocess.run([QUICKMATCH, "runtime", "add", runtime, "--data-dir", LAB_DATA], check=True)
+
+
+def provide_for_every_case():
+    for runtime in (PYTHON, "nodejs20.x", "java17", "provided.al2023", "provided.al2"):
+        build_image(runtime)
+    # Some cases build Python's image afresh, and one installs an example's packages.
+    installed = distributions(path=[str(LAB_DATA / "runtimes" / PYTHON / "runtime")])
+    wanted = [[f"{package.name}=={package.version}" for package in installed]]
+    wanted += (["-r", file] for file in REPOSITORY.glob("examples/*/requirements.txt"))
+    for packages in wanted:
+        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
+        subprocess.run([*pip, "--dest", LAB_WHEELS, *packages], check=True)
 
 
 def new_data_dir(folder):
@@ -45,6 +61,9 @@ def _own_settings():
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
         patch.setenv("no_proxy", f"127.0.0.1,{os.environ.get('no_proxy', '')}".rstrip(","))
+        if lab.INSIDE:
+            patch.setenv("PIP_NO_INDEX", "1")
+            patch.setenv("PIP_FIND_LINKS", str(LAB_WHEELS))
         yield
 
 

@@ -21,6 +21,8 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
+import lab
+
 REPOSITORY = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target"))
 QUICKMATCH = TARGET / "release/quickmatch"
@@ -32,7 +34,9 @@ ROLE = "arn:aws:iam::000000000000:role/test"
 FRESH = {"quickmatch:isolation": "fresh"}
 
 # Seconds after which a wait counts as a hang. Nothing is asserted about speed.
-PATIENCE = 120
+PATIENCE = 300 if lab.INSIDE else 120
+# The lab has one slow CPU, which a waiter must leave to what it waits for.
+POLL_SECONDS = 0.1 if lab.INSIDE else 0.005
 
 NAMES = (f"function-{number}" for number in count())
 
@@ -59,7 +63,7 @@ def eventually(condition):
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
+        time.sleep(POLL_SECONDS)
     return value
 
 

@@ -60,7 +60,9 @@ class Process:
 
     def limits(self):
         """Its memory in MiB, its CPUs and its threads."""
-        names = ["memory.limit_in_bytes", "cpu.cfs_quota_us"] if HAS_V1 else ["memory.max", "cpu.max"]
+        names = (
+            ["memory.limit_in_bytes", "cpu.cfs_quota_us"] if HAS_V1 else ["memory.max", "cpu.max"]
+        )
         files = [self.cgroup(name.partition(".")[0]) / name for name in [*names, "pids.max"]]
         memory, quota, threads = (int(file.read_text().split()[0]) for file in files)
         return memory >> 20, quota // 100_000, threads

@@ -33,5 +33,7 @@ def test_the_jail_benchmark_reports_both_ways_and_a_small_vmm():
     command = [TARGET / "release/quickmatch-bench", "jail", "--quick", "--json"]
     rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     figures = {(row["system"], row["metric"]): row["value"] for row in rows}
-    assert all(figures[system, "p50_us"] > 0 for system in ("made", "reused", "made-15", "reused-15"))
+    assert all(
+        figures[system, "p50_us"] > 0 for system in ("made", "reused", "made-15", "reused-15")
+    )
     assert 0 < figures["vmm", "private_kib"] < 3 * 1024

@@ -121,7 +121,10 @@ def test_resources_are_limited(jailer, flags, files, size):
     _, inmate = jailer.start(*flags)
     lines = (inmate.path / "limits").read_text().replace("unlimited", "-1").splitlines()
     limits = {line[:25].strip(): line[25:].split()[:2] for line in lines}
-    assert (limits["Max open files"], limits["Max file size"]) == ([str(files)] * 2, [str(size)] * 2)
+    assert (limits["Max open files"], limits["Max file size"]) == (
+        [str(files)] * 2,
+        [str(size)] * 2,
+    )
 
 
 @pytest.mark.parametrize("flags", ["--daemonize", "--new-pid-ns", "--daemonize --new-pid-ns"])

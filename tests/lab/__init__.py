@@ -10,6 +10,7 @@ SOURCES = Path(__file__).resolve().parent
 HOME = Path(os.environ.get("CARGO_TARGET_DIR", SOURCES.parents[1] / "target")).resolve() / "lab"
 
 INSIDE = "IN_THE_LAB" in os.environ
+HAS_KVM = os.access("/dev/kvm", os.R_OK | os.W_OK)
 
 
 class LabError(Exception):

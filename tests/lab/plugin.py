@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from lab import INSIDE, LabError, machine
+from lab import HAS_KVM, INSIDE, LabError, machine
 
 REPORTS = "reports"
 CHOSEN = "LAB_CASES"
@@ -70,8 +70,7 @@ class Outside:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        has_kvm = os.access("/dev/kvm", os.R_OK | os.W_OK)
-        self.cases = [item for item in items if item.get_closest_marker("lab") or not has_kvm]
+        self.cases = [item for item in items if item.get_closest_marker("lab") or not HAS_KVM]
         items[:] = [item for item in items if item not in self.cases] + self.cases
 
     @pytest.hookimpl(tryfirst=True)

@@ -1,0 +1,1 @@
+"""Cases that show the VMM to be a drop-in Firecracker."""

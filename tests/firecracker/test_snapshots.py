@@ -1,0 +1,149 @@
+"""Snapshots of a tiny guest: their files, both ways to load them, and what is refused."""
+
+import os
+import random
+
+import pytest
+
+from firecracker.vmm import PROGRAM, PageServer, overlay
+from harness import run
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def saved(vmm, boot):
+    """The files of a guest that has counted to "b"."""
+    boot(vmm).type("++")
+    vmm.expect("\nb\n")
+    vmm.pause()
+    return vmm.save("saved")
+
+
+def counts_on(vmm, letter):
+    vmm.type("+")
+    vmm.expect(f"{letter}\n")
+    assert f"\n{letter}\n" in "\n" + vmm.console()
+
+
+def refusal(vmm, state, memory):
+    return vmm.fault("PUT", "/snapshot/load", {"snapshot_path": state, "mem_file_path": memory})
+
+
+def test_clones_and_their_original_go_on_alone(vmm, spawn, saved):
+    state, memory = saved
+    before = memory.read_bytes()
+    assert len(before) == 32 * MIB
+    first, second = spawn(), spawn()
+    first.load(state, memory, resume_vm=True)
+    counts_on(first, "c")
+    counts_on(first, "d")
+
+    second.put("/snapshot/load", snapshot_path=state, mem_file_path=memory)
+    assert second.get("/")["state"] == "Paused"
+    assert second.get("/machine-config")["mem_size_mib"] == 32
+    for each in (second, vmm):
+        each.resume()
+        counts_on(each, "c")
+    assert memory.read_bytes() == before
+
+
+def test_only_a_paused_guest_is_saved_and_a_failure_spares_it(vmm, boot):
+    files = {"snapshot_path": "state", "mem_file_path": "memory"}
+    boot(vmm).fault("PUT", "/snapshot/create", files)
+    vmm.pause()
+    assert "No such file" in vmm.fault("PUT", "/snapshot/create", files | {"mem_file_path": "a/b"})
+    vmm.resume()
+    counts_on(vmm, "a")
+
+
+def test_a_snapshot_is_not_loaded_over_a_configuration(spawn, saved, echo):
+    vmm = spawn()
+    vmm.put("/boot-source", kernel_image_path=echo)
+    assert "configur" in refusal(vmm, *saved)
+
+
+def test_a_clones_diff_over_its_base_is_a_full_snapshot(spawn, saved):
+    clone = spawn()
+    clone.load(*saved, track_dirty_pages=True, resume_vm=True)
+    counts_on(clone, "c")
+    clone.pause()
+    (state, diff), (_, full) = clone.save("diff", "Diff"), clone.save("full")
+    (merged := clone.folder / "merged").write_bytes(saved[1].read_bytes())
+    assert 0 < overlay(merged, diff) < MIB
+    assert merged.read_bytes() == full.read_bytes()
+
+    grandchild = spawn()
+    grandchild.load(state, merged, resume_vm=True)
+    counts_on(grandchild, "d")
+
+
+def test_a_diff_can_be_written_straight_onto_its_base(vmm, spawn, boot):
+    boot(vmm, track_dirty_pages=True).pause()
+    vmm.save("layers")
+    vmm.resume()
+    counts_on(vmm, "a")
+    vmm.pause()
+    (clone := spawn()).load(*vmm.save("layers", "Diff"), resume_vm=True)
+    counts_on(clone, "b")
+
+
+def test_a_page_server_gets_firecrackers_handshake(spawn, saved):
+    state, memory = saved
+    vmm = spawn()
+    with PageServer(vmm.folder / "pages", memory) as server:
+        vmm.load(state, "pages", "Uffd", resume_vm=True)
+        [region] = server.regions()
+        assert region.pop("base_host_virt_addr") % 4096 == 0
+        assert region == {"size": 32 * MIB, "offset": 0, "page_size": 4096, "page_size_kib": 4096}
+        counts_on(vmm, "c")
+
+
+def test_a_dead_page_server_ends_the_vm_with_an_error(spawn, saved):
+    state, memory = saved
+    vmm = spawn()
+    with PageServer(vmm.folder / "pages", memory) as server:
+        vmm.load(state, "pages", "Uffd")
+        server.freeze()
+        vmm.resume()
+        vmm.type("+")
+    assert vmm.status() == 1
+    assert "page server" in vmm.said()
+    assert "c\n" not in vmm.console().splitlines(keepends=True)
+
+
+def test_a_snapshots_version_can_be_read(saved):
+    described = run(PROGRAM, "--describe-snapshot", saved[0])
+    assert described.returncode == 0
+    assert described.stdout.split()[0] == run(PROGRAM, "--snapshot-version").stdout.split()[0]
+    assert run(PROGRAM, "--describe-snapshot", saved[1]).returncode == 1
+
+
+def test_a_truncated_snapshot_is_refused_by_name(spawn, saved):
+    state, memory = saved
+    whole = state.read_bytes()
+    for length in (len(whole) - 1, len(whole) // 2, 9):
+        state.write_bytes(whole[:length])
+        assert "truncated" in refusal(spawn(), state, memory)
+    state.write_bytes(whole)
+    os.truncate(memory, 31 * MIB)
+    assert "memory is truncated" in refusal(spawn(), state, memory)
+
+
+def test_a_foreign_snapshot_is_refused_by_name(spawn, saved):
+    state, memory = saved
+    # Firecracker's own begin with this number.
+    state.write_bytes(0x0710_1984_8664_0000.to_bytes(8, "little") + bytes(8000))
+    assert "is Firecracker's own" in refusal(spawn(), state, memory)
+    state.write_bytes(random.Random(3).randbytes(8000))
+    assert "not a Quickmatch" in refusal(spawn(), state, memory)
+
+
+def test_no_damaged_snapshot_is_loaded(spawn, saved):
+    state, memory = saved
+    whole, chance = state.read_bytes(), random.Random(2)
+    for _ in range(20):
+        damaged = bytearray(whole)
+        damaged[chance.randrange(len(whole))] ^= 1 << chance.randrange(8)
+        state.write_bytes(damaged)
+        refusal(spawn(), state, memory)

@@ -1,0 +1,42 @@
+"""Functions on the other kind of host: hardware KVM with nested paging, as the lab has it."""
+
+from pathlib import Path
+
+import pytest
+
+from harness import FRESH, eventually
+
+pytestmark = pytest.mark.lab
+
+
+def test_a_function_starts_cold_and_warm_and_is_rewound(server):
+    assert Path("/sys/module/kvm_amd/parameters/npt").read_text() == "Y\n"
+
+    def starts(function):
+        return [(reply.start, reply.value) for reply in (function.step() for _ in range(3))]
+
+    kept = server.create("basics.count")
+    assert starts(kept) == [("cold", 1), ("warm", 2), ("warm", 3)]
+    assert kept.cold().value == 1
+    fresh = server.create("basics.count", Tags=FRESH)
+    assert starts(fresh) == [("cold", 1), ("rewind", 1), ("rewind", 1)]
+
+
+def second_level_faults(function):
+    """KVM's own count, for the function's one instance."""
+    [pid] = eventually(lambda: function.pids("frozen"))
+    [counter] = Path("/sys/kernel/debug/kvm").glob(f"{pid}-*/pf_taken")
+    return int(counter.read_text())
+
+
+def test_prepopulation_removes_nearly_all_page_faults_of_a_cold_start(server):
+    function = server.create("basics.echo")
+    # The first start has no working set, and learns one. Later ones are given other events.
+    assert function.cold({"learn": 1}).value == {"learn": 1}
+    without = second_level_faults(function)
+    event = {"measure": ["another", "event", 2.5]}
+    assert function.cold(event).value == event
+    left = second_level_faults(function)
+    print(f"{left} faults are left of {without}")
+    assert without > 100
+    assert left <= 0.05 * without

@@ -17,6 +17,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 JAILER = QUICKMATCH.with_name("quickmatch-jailer")
 VMM = QUICKMATCH.with_name("quickmatch-vmm")
 INMATE = TARGET / "tmp/inmate"
+KERNEL = TARGET / "tmp/inmate-kernel"
 NOBODY = 65534
 
 # Only root on a host with cgroup v1 can count on every limit. The lab has the same with v2.
@@ -24,10 +25,25 @@ HAS_V1 = (CGROUPS / "pids/tasks").exists()
 WITH_EVERY_PRIVILEGE = [] if os.geteuid() == 0 and HAS_V1 else [pytest.mark.lab]
 
 
-def build_inmate():
+# A kernel that says one letter on its serial port, and asks to exit.
+KERNEL_SOURCE = """
+    .global _start
+_start:
+    mov $0x3f8, %dx
+    mov $'K', %al
+    out %al, %dx
+1:  mov $0xfe, %al
+    out %al, $0x64
+    jmp 1b
+"""
+
+
+def build_inmates():
     if not lab.INSIDE:
         INMATE.parent.mkdir(exist_ok=True)
         run("cc", "-static", "-o", INMATE, REPOSITORY / "jailer/tests/inmate.c", check=True)
+        flags = ["-nostdlib", "-static", "-Wl,-N,-Ttext=0x100000,--build-id=none", "-xassembler"]
+        run("cc", *flags, "-o", KERNEL, "-", input=KERNEL_SOURCE, check=True)
 
 
 class Process:

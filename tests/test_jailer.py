@@ -1,7 +1,10 @@
 """quickmatch-jailer: Firecracker's flags and layout."""
 
+import json
 import os
+import re
 import resource
+import shutil
 import stat
 import subprocess
 import time
@@ -17,14 +20,15 @@ from jails import (
     HAS_V1,
     INMATE,
     JAILER,
+    KERNEL,
     VMM,
     WITH_EVERY_PRIVILEGE,
     Process,
-    build_inmate,
+    build_inmates,
     remove_cgroup,
 )
 
-pytestmark = [*WITH_EVERY_PRIVILEGE, pytest.mark.before_lab.with_args(build_inmate)]
+pytestmark = [*WITH_EVERY_PRIVILEGE, pytest.mark.before_lab.with_args(build_inmates)]
 
 UID, GID = 123, 100
 
@@ -60,7 +64,7 @@ class Jailer:
 
 @pytest.fixture(scope="module", autouse=True)
 def _inmate():
-    build_inmate()
+    build_inmates()
 
 
 @pytest.fixture
@@ -186,9 +190,23 @@ def test_with_no_setting_a_parent_of_version_2_is_joined_if_it_exists(jailer, ex
     assert inmate.cgroup("memory") == (CGROUPS / parent if exists else CGROUPS)
 
 
-def test_the_vmm_runs_in_the_jail_with_no_library(jailer):
-    done = run(*jailer.command("--", "--version", exec_file=VMM))
-    assert (done.returncode, done.stdout) == (0, run(VMM, "--version").stdout), done.stderr
+def test_the_vmm_boots_a_guest_in_a_jail_with_no_library(jailer):
+    root = jailer.base / "quickmatch-vmm/vm-1/root"
+    root.mkdir(parents=True)
+    shutil.copy(KERNEL, root / "kernel")
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    vmm = jailer.stack.enter_context(subprocess.Popen(jailer.command(exec_file=VMM), **pipes))
+    jailer.stack.callback(vmm.kill)
+
+    def call(path, *flags):
+        curl = ["curl", "--silent", "--fail", "--unix-socket", "run/firecracker.socket", *flags]
+        return run(*curl, f"http://localhost{path}", cwd=root).stdout
+
+    assert json.loads(eventually(lambda: call("/")))["id"] == "vm-1"
+    call("/boot-source", "-XPUT", "--json", json.dumps({"kernel_image_path": "/kernel"}))
+    call("/actions", "-XPUT", "--json", json.dumps({"action_type": "InstanceStart"}))
+    assert vmm.wait(PATIENCE) == 0
+    assert re.search(rb"^K", vmm.stdout.read(), re.MULTILINE)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
 const MAPPINGS: u64 = 65_530;
 
 /// An instance's sockets, process handle and jail, and its caller's connection.
-const FILES_PER_INSTANCE: u64 = 8;
+const FILES_PER_INSTANCE: u64 = 12;
 
 /// Room for a runtime image and a large function, in bytes.
 const DISK: u64 = 1 << 30;

@@ -2,17 +2,19 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use rustix::fs::{Mode, OFlags};
 
 use super::branch::Branch;
 use super::sweep;
 use crate::attempt::AttemptOn;
-use crate::hierarchy::Version::{self, V1, V2};
-use crate::hierarchy::{self, Hierarchy, write};
+use crate::hierarchy::Version::{V1, V2};
+use crate::hierarchy::{self, Hierarchy};
 
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 
@@ -47,7 +49,17 @@ pub struct Cgroups {
 pub struct Cgroup {
     pool: Arc<Cgroups>,
     name: String,
+    controls: Controls,
     applied: Mutex<Option<Limits>>,
+}
+
+/// They are kept open, as opening them would be most of the cost of repurposing a jail.
+#[derive(Debug, Default)]
+struct Controls {
+    memory: Option<File>,
+    memory_used: Option<File>,
+    cpu: Option<File>,
+    threads: Option<File>,
 }
 
 impl Cgroups {
@@ -65,6 +77,8 @@ impl Cgroups {
         for hierarchy in Hierarchy::all()? {
             let Some(own) = hierarchy.place_of(&membership) else { continue };
             let offered = |controller: &mut &str| match hierarchy.version {
+                // A kernel can be built with this controller and without its quotas.
+                V1 if *controller == "cpu" => own.join("cpu.cfs_quota_us").exists(),
                 V1 => hierarchy.has(controller),
                 V2 => hierarchy::lists(&own, "cgroup.controllers", controller),
             };
@@ -92,8 +106,23 @@ impl Cgroups {
 
     pub fn add(self: &Arc<Self>) -> io::Result<Cgroup> {
         let name = format!("jail-{}", self.made.fetch_add(1, Ordering::Relaxed));
-        let cgroup = Cgroup { pool: self.clone(), name, applied: Mutex::default() };
+        let controls = Controls::default();
+        let mut cgroup = Cgroup { pool: self.clone(), name, controls, applied: Mutex::default() };
         cgroup.folders().try_for_each(|(_, path)| fs::create_dir(&path).on("create", &path))?;
+        cgroup.controls = Controls {
+            memory: cgroup.control(
+                "memory",
+                ["memory.limit_in_bytes", "memory.max"],
+                OFlags::WRONLY,
+            )?,
+            memory_used: cgroup.control(
+                "memory",
+                ["memory.usage_in_bytes", "memory.current"],
+                OFlags::RDONLY,
+            )?,
+            cpu: cgroup.control("cpu", ["cpu.cfs_quota_us", "cpu.max"], OFlags::WRONLY)?,
+            threads: cgroup.control("pids", ["pids.max"; 2], OFlags::WRONLY)?,
+        };
         Ok(cgroup)
     }
 
@@ -108,52 +137,58 @@ impl Cgroup {
         self.pool.branches.iter().map(|branch| (branch, branch.path.join(&self.name)))
     }
 
-    fn under(&self, controller: &str) -> Option<(Version, PathBuf)> {
-        let branch = self.pool.branches.iter().find(|it| it.controllers.contains(&controller))?;
-        Some((branch.version, branch.path.join(&self.name)))
+    /// Opens a file of `controller`, if the pool has that, by its names in versions 1 and 2.
+    fn control(
+        &self,
+        controller: &str,
+        [v1, v2]: [&str; 2],
+        access: OFlags,
+    ) -> io::Result<Option<File>> {
+        let found = self.folders().find(|(branch, _)| branch.controllers.contains(&controller));
+        let open = |(branch, folder): (&Branch, PathBuf)| {
+            let path = folder.join(if branch.version == V1 { v1 } else { v2 });
+            let file = rustix::fs::open(&path, access | OFlags::CLOEXEC, Mode::empty());
+            file.map(File::from).on("open", &path)
+        };
+        found.map(open).transpose()
     }
 
     /// Writes only those that change.
     pub fn limit(&self, limits: Limits) -> io::Result<()> {
         let mut applied = self.applied.lock();
         let before = applied.take();
-        let changed = |controller, of: fn(Limits) -> u64| {
-            self.under(controller).filter(|_| before.map(of) != Some(of(limits)))
+        let set = |file: &Option<File>, of: fn(Limits) -> u64| match file {
+            Some(file) if before.map(of) != Some(of(limits)) => {
+                file.write_all_at(of(limits).to_string().as_bytes(), 0)
+            }
+            _ => Ok(()),
         };
-        match changed("memory", |it| it.memory_bytes) {
-            Some((V1, path)) => write(&path, "memory.limit_in_bytes", limits.memory_bytes)?,
-            Some((V2, path)) => write(&path, "memory.max", limits.memory_bytes)?,
-            None => {}
+        let Controls { memory, cpu, threads, .. } = &self.controls;
+        set(memory, |it| it.memory_bytes).on("limit the memory of", &self.name)?;
+        set(threads, |it| it.threads.into()).on("limit the threads of", &self.name)?;
+        match (set(cpu, |it| u64::from(it.cpus) * PERIOD), cpu) {
+            // Version 1 refuses more than a cgroup above has. That one's limit then holds.
+            (Err(error), Some(cpu))
+                if error.kind() == ErrorKind::InvalidInput && limits.cpus > 0 =>
+            {
+                cpu.write_all_at(b"-1", 0)
+            }
+            (written, _) => written,
         }
-        let quota = u64::from(limits.cpus) * PERIOD;
-        match changed("cpu", |it| it.cpus.into()) {
-            Some((V1, path)) => match write(&path, "cpu.cfs_quota_us", quota) {
-                // Version 1 refuses more than a cgroup above has. That one's limit then holds.
-                Err(error) if error.kind() == ErrorKind::InvalidInput && quota > 0 => {
-                    write(&path, "cpu.cfs_quota_us", -1)?;
-                }
-                written => written?,
-            },
-            Some((V2, path)) => write(&path, "cpu.max", quota)?,
-            None => {}
-        }
-        if let Some((_, path)) = changed("pids", |it| it.threads.into()) {
-            write(&path, "pids.max", limits.threads)?;
-        }
+        .on("limit the CPU time of", &self.name)?;
         *applied = Some(limits);
         Ok(())
     }
 
-    /// Whether it holds no process, and no memory that would count against its next user.
+    /// Whether it holds no memory that would count against its next user.
     pub fn is_empty(&self) -> bool {
-        let at_most = |most: u64, path: &Path, file| {
-            hierarchy::read(path, file).is_ok_and(|it| it.parse().is_ok_and(|n: u64| n <= most))
+        let used = |gauge: &File| {
+            let mut digits = [0; 32];
+            let count = gauge.read_at(&mut digits, 0).ok()?;
+            str::from_utf8(&digits[..count]).ok()?.trim_end().parse::<u64>().ok()
         };
-        self.under("pids").is_none_or(|(_, path)| at_most(0, &path, "pids.current"))
-            && self.under("memory").is_none_or(|(version, path)| match version {
-                V1 => at_most(MAX_RESIDUE, &path, "memory.usage_in_bytes"),
-                V2 => at_most(MAX_RESIDUE, &path, "memory.current"),
-            })
+        let gauge = self.controls.memory_used.as_ref();
+        gauge.is_none_or(|gauge| used(gauge).is_some_and(|bytes| bytes <= MAX_RESIDUE))
     }
 
     /// The `tasks` file of each folder of version 1, and any folder of version 2.

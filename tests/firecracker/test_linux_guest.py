@@ -104,7 +104,7 @@ def test_a_disk_is_swapped_for_a_larger(guest):
 
     (guest.vmm.folder / "larger").write_bytes(bytes(MIB) + b"the end".ljust(512))
     swap("larger")
-    assert guest.output("dd if=/dev/vdb skip=2048 iflag=direct status=none").strip() == "the end"
+    assert guest.output("dd if=/dev/vdb skip=2048 status=none").strip() == "the end"
     swap("sealed")
 
 
@@ -200,7 +200,8 @@ def test_the_balloon_gives_memory_back_to_the_host(guest):
     eventually(lambda: stats()["minor_faults"] > statistics["minor_faults"])
 
 
-READS = "dd if=/dev/vda of=/dev/null iflag=direct count=9"
+# Linux forgets what it has read of a disk each time that is closed.
+READS = "for n in $(seq 9); do head -c1 /dev/vda; done"
 PINGS = "for n in $(seq 9); do ping -c1 -W300 10.9.0.1; done"
 DISK = "/drives/disk", {"drive_id": "disk"}
 CARD = "/network-interfaces/eth", {"iface_id": "eth"}
@@ -241,7 +242,7 @@ def test_a_limiter_holds_work_until_it_is_lifted(guest, device, limiter, command
 def test_a_limited_disk_goes_on_as_its_bucket_refills(guest):
     slow = {"bandwidth": {"size": 64 * KIB, "refill_time": 200}}
     guest.vmm.patch("/drives/sealed", drive_id="sealed", rate_limiter=slow)
-    assert guest.output("dd if=/dev/vdb bs=128k iflag=direct status=none | md5sum")[:32] == DIGEST
+    assert guest.output("md5sum </dev/vdb").split()[0] == DIGEST
     guest.vmm.patch("/drives/sealed", drive_id="sealed", rate_limiter={"bandwidth": NONE})
 
 

@@ -51,7 +51,7 @@ impl Guest {
         held.map_err(|_| Ended::Lost(late("stop its program")))?
     }
 
-    /// Lets it go on, once its VMM has. Saving ends vsock connections, so the channel is made anew.
+    /// Lets it go on, once its VMM has. It gets a new channel, just as its clones do.
     pub async fn release(&mut self, vsock: &Vsock) -> io::Result<()> {
         match self {
             Self::Linux(_) => Ok(()),

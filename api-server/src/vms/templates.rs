@@ -10,6 +10,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use quickmatch_abi::frame;
+use rustix::fs::SeekFrom;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use tokio::task::block_in_place;
@@ -271,6 +273,10 @@ impl Draft {
                 ErrorKind::InvalidData,
                 "the RAM saved is not the VM's size",
             ));
+        }
+        // No guest's RAM is one hole, and its owner may delete the VM on our word that it is saved.
+        if rustix::fs::seek(folder.read(Part::Ram)?, SeekFrom::Data(0)) == Err(Errno::NXIO) {
+            return Err(io::Error::new(ErrorKind::InvalidData, "the RAM saved is empty"));
         }
         let created_at = rfc3339(Timestamp::now());
         let manifest = Manifest { shape, created_at, parts, frames: frame::VERSION, loose };

@@ -1,7 +1,6 @@
 //! Streams to and from a VM: its console, and its vsock ports.
 
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
-use std::net::Shutdown;
 use std::process::ExitCode;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -79,9 +78,8 @@ pub fn connect(client: &Client, id: &str, port: u32, json: bool) -> Result<ExitC
     let request = client.request(Method::GET, &format!("/v1/vms/{{name}}/vsock/{port}"), id);
     let mut stream = client.upgrade(request.body(())?.uri(), "vsock")?;
     let mut sink = stream.get_ref().try_clone()?;
-    thread::spawn(move || {
-        io::copy(&mut io::stdin(), &mut sink).and(sink.shutdown(Shutdown::Write))
-    });
+    // The end of the input is not passed on: it would close both directions, and lose the answer.
+    thread::spawn(move || io::copy(&mut io::stdin(), &mut sink));
     if json || io::stdout().is_terminal() {
         return finish(relay(stream, |text| print(text, json)));
     }

@@ -27,7 +27,8 @@ impl Sandbox {
         let reservation = Reservation::new(&mut vm)?;
         let mut vcpu = vm.add_vcpu(0, Package::SINGLE)?;
         vcpu.warm_up()?;
-        let (kicks, pagemap) = (Kicks::new(vcpu.exit_flag()?)?, Pagemap::new(pagemap.into()));
+        let kicks = Kicks::new(vcpu.exit_flag()?)?;
+        let pagemap = Pagemap::new(pagemap.into()).to("use the page map")?;
         Ok(Self { kicks, vcpu, vm, reservation, pagemap, huge_pages: None, console })
     }
 

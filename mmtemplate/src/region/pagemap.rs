@@ -5,6 +5,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
+use rustix::mm::Advice;
+
+use super::mapping::Mapping;
 use crate::{PAGE_SIZE, PageSet, bytes};
 
 const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<ScanRequest>(b'f' as u32, 16);
@@ -48,13 +51,21 @@ pub struct Pagemap {
 impl Pagemap {
     /// Opens `/proc/self/pagemap`.
     pub fn open() -> io::Result<Self> {
-        File::open("/proc/self/pagemap").map(Self::new)
+        File::open("/proc/self/pagemap").and_then(Self::new)
     }
 
     /// Takes that file from whoever opened it for a process whose jail has no `/proc`.
-    pub fn new(file: File) -> Self {
+    /// Another process's would make snapshots and rewinds silently miss pages, so it is tried out.
+    pub fn new(file: File) -> io::Result<Self> {
         let pagemap = Self { file, can_scan: false };
-        Self { can_scan: pagemap.scan(0, 1, 0).is_ok(), ..pagemap }
+        let pagemap = Self { can_scan: pagemap.scan(0, 1, 0).is_ok(), ..pagemap };
+        let probe = Mapping::zeros(2)?;
+        let written = PageSet::from_iter([1]);
+        probe.advise(&written, Advice::LinuxPopulateWrite)?;
+        if pagemap.private(probe.page(0).addr(), 2)? != written {
+            return Err(io::Error::other("it is not this process's"));
+        }
+        Ok(pagemap)
     }
 
     pub(super) fn mapped(&self, start: usize, pages: u32) -> io::Result<PageSet> {
@@ -116,8 +127,20 @@ impl Pagemap {
 
 #[cfg(test)]
 mod tests {
+    use std::process::{Command, Stdio};
+
     use super::*;
     use crate::Region;
+
+    #[test]
+    fn the_map_of_another_process_is_refused() {
+        let mut other = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        // Until it has an address space of its own, its map is ours.
+        let is_refused =
+            |_| Pagemap::new(File::open(format!("/proc/{}/pagemap", other.id())).unwrap()).is_err();
+        assert!((0..100_000).any(is_refused));
+        other.wait().unwrap();
+    }
 
     #[test]
     fn scanning_and_reading_find_the_same_scattered_pages() {

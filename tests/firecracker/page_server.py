@@ -1,4 +1,7 @@
-"""Serves a snapshot's memory by Firecracker's userfaultfd handshake. Usage: SOCKET MEMORY"""
+"""Serves a snapshot's memory by Firecracker's userfaultfd handshake. Usage: SOCKET MEMORY
+
+With a third word it is as casual as some are: it hangs up, and makes its reads blocking.
+"""
 
 import ctypes
 import fcntl
@@ -15,7 +18,7 @@ EVENT_PAGEFAULT, EVENT_REMOVE = 0x12, 0x15
 
 
 def main():
-    path, memory_path = sys.argv[1:]
+    path, memory_path, *casual = sys.argv[1:]
     with open(memory_path, "rb") as file:
         memory = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE)
     source = ctypes.addressof(ctypes.c_char.from_buffer(memory))
@@ -27,6 +30,9 @@ def main():
     print("listening", flush=True)
     peer, _ = listener.accept()
     message, [faults], _, _ = socket.recv_fds(peer, 4096, 1)
+    if casual:
+        os.set_blocking(faults, True)
+        peer.close()
     regions = json.loads(message)
     print(json.dumps(regions), flush=True)
 

@@ -1,12 +1,13 @@
 """Firecracker's flags, configuration file and exit statuses."""
 
 import json
+import os
 import re
 import signal
 
 import pytest
 
-from firecracker.vmm import PROGRAM, SOCKET
+from firecracker.vmm import PROGRAM, SOCKET, Vmm
 from harness import run
 
 BAD_CONFIGURATION, BAD_ARGUMENTS = 152, 153
@@ -73,6 +74,34 @@ def test_a_socket_that_is_taken_is_left_alone(vmm):
     assert done.returncode == 1
     assert SOCKET in done.stdout + done.stderr
     vmm.get("/")
+
+
+def test_a_vmm_that_ends_removes_no_socket_but_its_own(vmm, spawn, boot, tmp_path):
+    shared, heir = tmp_path / "v", spawn()
+    vmm.put("/vsock", guest_cid=3, uds_path="../v")
+    boot(vmm)
+    shared.unlink()
+    heir.put("/vsock", guest_cid=3, uds_path="../v")
+    vmm.type("q")
+    assert vmm.status() == 0
+    assert (shared.exists(), (vmm.folder / SOCKET).exists()) == (True, False)
+    shared.unlink()
+    heir.put("/vsock", guest_cid=3, uds_path="../v")
+    assert shared.is_socket()
+
+
+def test_standard_output_that_nobody_reads_does_not_stop_the_api(tmp_path):
+    os.mkfifo(tmp_path / "unread")
+    with Vmm(tmp_path, launcher=["sh", "-c", 'exec "$0" "$@" 1<>unread', PROGRAM]) as vmm:
+        for _ in range(100):
+            assert "Invalid request" in vmm.fault("GET", "/" + "x" * 7000)
+
+
+@pytest.mark.parametrize("flag", ["--config-file", "--metadata"])
+def test_a_file_without_an_end_is_refused(spawn, flag):
+    vmm = spawn(flag, "/dev/zero")
+    assert vmm.status() != 0
+    assert "it is over" in vmm.said()
 
 
 def test_a_file_boots_a_guest_with_no_api(spawn, configure):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 
 import pytest
 
@@ -57,6 +58,28 @@ def test_only_a_paused_guest_is_saved_and_a_failure_spares_it(vmm, boot):
     counts_on(vmm, "a")
 
 
+def test_no_choice_of_files_costs_a_clone_its_memory(spawn, saved):
+    state, memory = saved
+    os.truncate(memory, 33 * MIB)
+    clone, heir = spawn(), spawn()
+    clone.load(state, memory)
+    for paths, why in [(("a", "./a"), "a file each"), ((memory, "a"), "in use")]:
+        files = {"snapshot_path": paths[0], "mem_file_path": paths[1]}
+        assert why in clone.fault("PUT", "/snapshot/create", files)
+    clone.put("/snapshot/create", snapshot_path=state, mem_file_path=memory)
+    heir.load(state, memory)
+    for each in (clone, heir):
+        each.resume()
+        counts_on(each, "c")
+
+
+def test_a_drive_with_nothing_to_sync_does_not_stop_a_snapshot(vmm, boot):
+    for name, path in [("real", "stderr"), ("spare", "/dev/null")]:
+        vmm.put(f"/drives/{name}", drive_id=name, path_on_host=path, is_root_device=False)
+    boot(vmm).pause()
+    assert vmm.save("saved")[1].stat().st_size == 32 * MIB
+
+
 def test_a_snapshot_is_not_loaded_over_a_configuration(spawn, saved, echo):
     vmm = spawn()
     vmm.put("/boot-source", kernel_image_path=echo)
@@ -97,6 +120,15 @@ def test_a_page_server_gets_firecrackers_handshake(spawn, saved):
         assert region.pop("base_host_virt_addr") % 4096 == 0
         assert region == {"size": 32 * MIB, "offset": 0, "page_size": 4096, "page_size_kib": 4096}
         counts_on(vmm, "c")
+
+
+def test_a_page_server_that_hangs_up_and_blocks_is_not_taken_for_dead(spawn, saved):
+    clone = spawn()
+    with PageServer(clone.folder / "pages", saved[1], "casual"):
+        clone.load(saved[0], "pages", "Uffd", resume_vm=True)
+        # Longer than the VMM's patience.
+        time.sleep(3)
+        counts_on(clone, "c")
 
 
 def test_a_dead_page_server_ends_the_vm_with_an_error(spawn, saved):

@@ -143,8 +143,8 @@ class Vmm:
 class PageServer:
     """page_server.py, listening at `path`."""
 
-    def __init__(self, path, memory):
-        command = [sys.executable, "-IS", HERE / "page_server.py", path.name, memory]
+    def __init__(self, path, memory, *manner):
+        command = [sys.executable, "-IS", HERE / "page_server.py", path.name, memory, *manner]
         self.process = subprocess.Popen(command, cwd=path.parent, stdout=subprocess.PIPE)
         assert self.process.stdout.readline() == b"listening\n"
 

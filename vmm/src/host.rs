@@ -35,8 +35,29 @@ pub fn length(mut file: &File) -> io::Result<u64> {
 
 /// Whether `fd` has one of `events`, or has failed, within `patience`. A signal ends the wait.
 pub fn is_ready(fd: impl AsFd, events: PollFlags, patience: Option<Duration>) -> bool {
+    !readiness(fd, events, patience).is_empty()
+}
+
+/// As [`is_ready`], but says which.
+pub fn readiness(fd: impl AsFd, events: PollFlags, patience: Option<Duration>) -> PollFlags {
     let timeout = patience.and_then(|patience| Timespec::try_from(patience).ok());
-    rustix::event::poll(&mut [PollFd::new(&fd, events)], timeout.as_ref()) == Ok(1)
+    let mut fds = [PollFd::new(&fd, events)];
+    rustix::event::poll(&mut fds, timeout.as_ref()).map_or(PollFlags::empty(), |_| fds[0].revents())
+}
+
+/// Writes as much as the reader has room for, and says how much that was. It is for inherited
+/// descriptors, whose mode is not ours to change.
+pub fn write_what_fits(fd: impl AsFd, bytes: &[u8]) -> io::Result<usize> {
+    let mut done = 0;
+    while done < bytes.len() && is_ready(&fd, PollFlags::OUT, Some(Duration::ZERO)) {
+        // So much never blocks a pipe that has room.
+        match rustix::io::write(&fd, &bytes[done..bytes.len().min(done + libc::PIPE_BUF)]) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Err(Errno::AGAIN | Errno::INTR) => break,
+            written => done += written?,
+        }
+    }
+    Ok(done)
 }
 
 /// Sleeps until one of `fds` is ready, `deadline` has passed, or a signal comes.

@@ -167,7 +167,8 @@ impl Thread {
             Self::Vcpu => {
                 // With debug assertions, the standard library checks a descriptor as it closes it.
                 guarded.push(exactly(SYS_fcntl, 1, F_GETFD));
-                (&[], &[&[RUN, IRQ_LINE, GET_REGS]])
+                // To log the boot time, it looks for room on standard output.
+                (&[&[SYS_ppoll]], &[&[RUN, IRQ_LINE, GET_REGS]])
             }
             Self::Watchdog => (&[&[SYS_clock_nanosleep, SYS_ppoll]], &[&[USERFAULTFD_WAKE]]),
         };

@@ -1,8 +1,8 @@
 //! Opening what the API names, with errors that say which path it was.
 
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::{self, File, Metadata};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
@@ -30,23 +30,41 @@ pub fn open_log(path: &Path) -> Result<File> {
     options.open(path).map_err(at(path))
 }
 
-/// A listening socket, whose name goes when it does.
+/// A file, by whatever path it is reached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Inode(u64, u64);
+
+impl From<Metadata> for Inode {
+    fn from(file: Metadata) -> Self {
+        Self(file.dev(), file.ino())
+    }
+}
+
+/// A listening socket, whose name goes when it does, unless another has taken that.
 pub struct Listener {
     pub socket: UnixListener,
-    pub path: PathBuf,
+    path: PathBuf,
+    inode: Inode,
 }
 
 impl Listener {
     pub fn bind(path: &Path) -> Result<Self> {
-        let listener =
-            Self { socket: UnixListener::bind(path).map_err(at(path))?, path: path.into() };
+        let socket = UnixListener::bind(path).map_err(at(path))?;
+        let inode = fs::symlink_metadata(path).map_err(at(path))?.into();
+        let listener = Self { socket, path: path.into(), inode };
         listener.socket.set_nonblocking(true)?;
         Ok(listener)
+    }
+
+    pub fn is_at(&self, path: &Path) -> bool {
+        fs::symlink_metadata(path).is_ok_and(|file| self.inode == file.into())
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        if self.is_at(&self.path) {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }

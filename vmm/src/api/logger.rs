@@ -112,10 +112,10 @@ impl Log for Logger {
         }
         let time = humantime::format_rfc3339_nanos(SystemTime::now()).to_string();
         let line = format!("{} [{source}] {}\n", time.trim_end_matches('Z'), record.args());
-        // A line that finds a pipe full is lost.
+        // A line that finds a pipe full is lost. A guest can fill standard output.
         let _ = match file.as_ref() {
             Some(mut file) => file.write_all(line.as_bytes()),
-            None => io::stdout().write_all(line.as_bytes()),
+            None => crate::host::write_what_fits(io::stdout(), line.as_bytes()).map(drop),
         };
     }
 

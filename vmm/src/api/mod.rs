@@ -16,7 +16,8 @@ mod terminal;
 mod updates;
 
 use std::fmt::Display;
-use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -31,6 +32,9 @@ use crate::{BAD_CONFIGURATION, FAILED, Failure, complain, host, process};
 
 /// The version of Firecracker whose API this is.
 pub const VERSION: &str = "1.17.0";
+
+/// The largest file of configuration or of metadata, in bytes.
+const MAX_FILE: usize = 64 << 20;
 
 /// What the flags say.
 pub struct Options {
@@ -106,7 +110,10 @@ fn set_up(options: &Options) -> Result<(Monitor, Server)> {
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let bytes = fs::read(path).map_err(files::at(path))?;
+    let mut bytes = Vec::new();
+    let read = |file: File| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes);
+    let len = File::open(path).and_then(read).map_err(files::at(path))?;
+    require(len <= MAX_FILE, format_args!("{path:?}: it is over {MAX_FILE} bytes"))?;
     // Some editors begin a file with a byte-order mark.
     let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     serde_json::from_slice(json).map_err(files::at(path))

@@ -10,7 +10,7 @@ use quickmatch_mmtemplate::MAX_PAGES;
 use serde_json::{Map, Value, json};
 
 use super::config::{self, BootSource, Config, Drive, Engine, Interface, Machine, Pmem, Serial};
-use super::files::{self, Listener};
+use super::files::{self, Inode, Listener};
 use super::metrics::{Metrics, MetricsConfig};
 use super::terminal::RawTerminal;
 use super::{Options, Result, VERSION, logger, require};
@@ -34,6 +34,8 @@ pub struct Monitor {
     pub taps: BTreeMap<String, Link>,
     pub vsock: Option<Listener>,
     pub serial: (Option<File>, Option<Bucket>),
+    /// The memory file that RAM maps. To cut it short would take pages from the guest.
+    pub mapped: Option<Inode>,
     /// Whether there is configuration that a snapshot would contradict.
     pub is_for_booting: bool,
     pub mmds: Arc<Mutex<Mmds>>,
@@ -56,6 +58,7 @@ impl Monitor {
             taps: BTreeMap::new(),
             vsock: None,
             serial: (None, None),
+            mapped: None,
             is_for_booting: false,
             mmds: Arc::new(Mmds::new(options.max_metadata)?.into()),
             metrics,
@@ -231,7 +234,7 @@ impl Monitor {
             (3..u32::MAX).contains(&vsock.guest_cid),
             "The guest's CID must be from 3 to 4294967294.",
         )?;
-        if self.vsock.as_ref().is_none_or(|old| old.path != vsock.uds_path) {
+        if self.vsock.as_ref().is_none_or(|old| !old.is_at(&vsock.uds_path)) {
             self.vsock = Some(Listener::bind(&vsock.uds_path)?);
         }
         self.config.vsock = Some(vsock);

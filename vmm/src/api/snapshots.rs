@@ -12,7 +12,7 @@ use std::time::Instant;
 use serde::Deserialize;
 
 use super::config::{Config, Machine};
-use super::files::{self, at};
+use super::files::{self, Inode, at};
 use super::monitor::Monitor;
 use super::{Result, require};
 use crate::map::MIB;
@@ -87,15 +87,20 @@ enum Pages {
 impl Monitor {
     pub fn create_snapshot(&mut self, wanted: Create) -> Result {
         let (began, configuration) = (Instant::now(), serde_json::to_string(&self.config)?);
+        let (mapped, size) = (self.mapped, u64::from(self.machine().mem_size_mib) * MIB);
+        require(!self.started()?.is_running(), "The VM must be paused for a snapshot.")?;
+        self.sync_drives()?;
         let vm = self.started()?;
-        require(!vm.is_running(), "The VM must be paused for a snapshot.")?;
-        require(
-            wanted.snapshot_path != wanted.mem_file_path,
-            "The state and the memory need a file each.",
-        )?;
         let state = vm.save(configuration)?.to_file()?;
         let (mut state_file, ram_file) =
             (create(&wanted.snapshot_path)?, create(&wanted.mem_file_path)?);
+        let [of_state, of_ram] = [state_file.metadata()?, ram_file.metadata()?].map(Inode::from);
+        require(of_state != of_ram, "The state and the memory need a file each.")?;
+        require(Some(of_state) != mapped, "The state cannot replace the memory that is in use.")?;
+        if Some(of_ram) == mapped {
+            // Any surplus goes, so that it is written in place.
+            ram_file.set_len(size).map_err(at(&wanted.mem_file_path))?;
+        }
 
         // With no record of writes, any page may have changed.
         let is_full = wanted.snapshot_type == Extent::Full;
@@ -121,7 +126,7 @@ impl Monitor {
         )?;
         let (began, blank, resume) = (Instant::now(), self.config.clone(), wanted.resume_vm);
         let vm = self.restore(wanted).inspect_err(|_| {
-            (self.config, self.vsock) = (blank, None);
+            (self.config, self.vsock, self.mapped) = (blank, None, None);
             self.taps.clear();
         })?;
         let vm = self.adopt(vm)?;
@@ -158,6 +163,7 @@ impl Monitor {
                     len >= size,
                     format_args!("{path:?}: the memory is truncated to {len} of {size} bytes"),
                 )?;
+                self.mapped = Some(file.metadata()?.into());
                 (self.build(Backing::File(file), None)?, None)
             }
             Source::Uffd(path) => {

@@ -1,5 +1,6 @@
 //! Changing a VM that has started. The configuration follows, so that a snapshot has the change.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use serde::Deserialize;
@@ -77,6 +78,19 @@ impl Monitor {
             disk.into_iter().for_each(|disk| block.disk = disk);
             relimit(&mut block.limiter, &mut drive.rate_limiter, change.rate_limiter);
         })
+    }
+
+    /// A snapshot that outlives a crash of the host needs the drives that it was taken with.
+    pub fn sync_drives(&mut self) -> Result {
+        for drive in self.config.drives.iter().filter(|it| it.is_read_only != Some(true)) {
+            let id = &drive.drive_id;
+            match with(&mut self.vm, &format!("block_{id}"), |it: &mut Block| it.disk.sync())? {
+                // A stand-in such as /dev/null has nothing to sync.
+                Err(why) if why.kind() == ErrorKind::InvalidInput => {}
+                synced => synced.map_err(|why| format!("Cannot sync the drive {id:?}: {why}"))?,
+            }
+        }
+        Ok(())
     }
 
     pub fn patch_interface(&mut self, change: InterfaceChange) -> Result {

@@ -66,6 +66,19 @@ pub fn check_cmdline(cmdline: &str) -> Result<(), BootError> {
     if is_plain && cmdline.len() <= MAX_CMDLINE { Ok(()) } else { Err(BootError::Cmdline) }
 }
 
+/// Adds `words` to the kernel's part of `cmdline`. As Linux reads it, the rest is for init from the
+/// first `--` that is a word and is not in quotes.
+pub fn extend_cmdline(cmdline: &str, words: &str) -> String {
+    let mut is_quoted = false;
+    let all = cmdline.split_inclusive(|it: char| {
+        is_quoted ^= it == '"';
+        it.is_ascii_whitespace() && !is_quoted
+    });
+    let len = all.take_while(|word| word.trim_end() != "--").map(str::len).sum();
+    let (kernel, init) = cmdline.split_at(len);
+    format!("{} {words} {init}", kernel.trim_end()).trim().into()
+}
+
 /// Writes the MP and ACPI tables of a machine with so many vCPUs and virtio devices.
 pub fn describe(ram: &Ram, cpus: u8, devices: usize) -> Result<(), BootError> {
     mptable::write(ram, cpus)?;

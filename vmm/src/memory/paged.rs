@@ -14,7 +14,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde_json::json;
 
 use super::{Memory, size};
-use crate::host::{Attempt, HostError, is_ready};
+use crate::host::{Attempt, HostError, is_ready, readiness};
 use crate::map;
 
 const FLAGS: UserfaultfdFlags = UserfaultfdFlags::CLOEXEC.union(UserfaultfdFlags::NONBLOCK);
@@ -88,7 +88,9 @@ impl PageServer {
                 let _ = control(&self.faults, UFFDIO_WAKE, &mut { self.ram });
             }
             std::thread::sleep(GLANCE);
-            let is_unread = is_ready(&self.faults, PollFlags::IN, Some(Duration::ZERO));
+            // Once a server has made the descriptor blocking, it polls as an error and tells nothing.
+            let is_unread =
+                readiness(&self.faults, PollFlags::IN, Some(Duration::ZERO)) == PollFlags::IN;
             ignored = if is_unread { ignored + 1 } else { 0 };
         }
     }

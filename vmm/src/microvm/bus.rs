@@ -133,6 +133,10 @@ impl Bus {
         self.wake.ring();
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.end.lock().is_some()
+    }
+
     pub fn take_end(&self) -> Option<Result<(), Fault>> {
         self.end.lock().take()
     }

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::bus::Bell;
 use crate::devices::{Bucket, Limiter, Limits, Uart};
-use crate::host::{HostError, is_ready};
+use crate::host::{HostError, write_what_fits};
 
 /// How much output may wait for its reader. What comes after that is lost.
 const MAX_WAITING: usize = 256 << 10;
@@ -70,14 +70,8 @@ impl Console {
             return;
         }
         let mut waiting = self.waiting.lock();
-        // So much never blocks a pipe that has room, and the descriptor's mode is not ours to change.
-        while !waiting.is_empty() && is_ready(&self.output, PollFlags::OUT, Some(Duration::ZERO)) {
-            match rustix::io::write(&self.output, &waiting[..waiting.len().min(libc::PIPE_BUF)]) {
-                Ok(len @ 1..) => _ = waiting.drain(..len),
-                Err(Errno::AGAIN | Errno::INTR) => break,
-                _ => waiting.clear(),
-            }
-        }
+        let gone = write_what_fits(&self.output, &waiting).unwrap_or(waiting.len());
+        waiting.drain(..gone);
         self.due = (!waiting.is_empty()).then(|| now + RETRY);
     }
 }

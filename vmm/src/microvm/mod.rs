@@ -107,10 +107,7 @@ impl MicroVm {
         let devices = self.bus.devices.len();
         let ours =
             ["pci=off".to_owned()].into_iter().chain(root).chain(map::virtio_arguments(devices));
-        // What follows `--` is for init.
-        let (theirs, init) =
-            kernel.cmdline.split_at(kernel.cmdline.find(" -- ").unwrap_or(kernel.cmdline.len()));
-        kernel.cmdline = format!("{theirs} {}{init}", Vec::from_iter(ours).join(" ")).trim().into();
+        kernel.cmdline = boot::extend_cmdline(&kernel.cmdline, &Vec::from_iter(ours).join(" "));
 
         let vcpus = self.cpus.lock();
         boot::describe(self.memory.ram(), vcpus.len() as u8, devices)?;
@@ -123,9 +120,16 @@ impl MicroVm {
         self.cpus.are_running()
     }
 
+    /// Whether the next turn will be the last.
+    pub fn has_ended(&self) -> bool {
+        self.bus.has_ended()
+    }
+
     /// Once this returns, neither a vCPU nor a device touches memory.
     pub fn pause(&mut self) {
         self.cpus.pause();
+        // No bell is heard from now on.
+        self.console.flush(true);
     }
 
     pub fn resume(&mut self) {
@@ -142,7 +146,9 @@ impl MicroVm {
         deadline: Option<Instant>,
     ) -> Result<Turn, Fault> {
         let (mut fds, running) = (others.to_vec(), self.is_running());
-        let mut deadlines = vec![deadline, self.console.flush_due()];
+        // A guest may have ended just as it was paused.
+        let ended = self.has_ended().then(Instant::now);
+        let mut deadlines = vec![deadline, ended, self.console.flush_due()];
         if running {
             deadlines.extend(&self.due);
             fds.push(PollFd::from_borrowed_fd(self.bus.events.as_fd(), PollFlags::IN));
@@ -154,8 +160,8 @@ impl MicroVm {
         if fds.get(others.len() + 1).is_some_and(ready) {
             self.console.type_into(&self.bus.uart)?;
         }
-        if running {
-            self.serve_devices()?;
+        if running && let Err(fault) = self.serve_devices() {
+            self.bus.end(Err(fault));
         }
         let end = self.bus.take_end();
         self.console.flush(end.is_some());

@@ -102,3 +102,18 @@ fn a_request_out_of_turn_is_refused_by_name() {
     booted.rewind();
     assert_eq!(booted.failure(), "a request came out of turn: this VM has no template");
 }
+
+#[test]
+fn the_vmms_words_go_to_the_kernel_and_never_to_init() {
+    for (given, expected) in [
+        ("", "ours"),
+        ("a --b", "a --b ours"),
+        ("a -- b -- c", "a ours -- b -- c"),
+        ("-- b", "ours -- b"),
+        ("a --", "a ours --"),
+        ("a\n--\tb", "a ours --\tb"),
+        (r#"a="b -- c" -- d"#, r#"a="b -- c" ours -- d"#),
+    ] {
+        assert_eq!(crate::boot::extend_cmdline(given, "ours"), expected);
+    }
+}

@@ -1,7 +1,6 @@
 //! The record of written pages, from which diff snapshots are made.
 
 use std::fs::File;
-use std::io::Cursor;
 use std::os::unix::fs::FileExt;
 
 use quickmatch_mmtemplate::PageSet;
@@ -10,13 +9,10 @@ use tempfile::tempfile;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::puppet::Command::*;
-use super::puppet::{DATA, FREE, Puppet};
-use crate::boot::Kernel;
-use crate::kvm::{Package, Vm};
+use super::puppet::{DATA, FREE};
 use crate::map::{GIB, PAGE, ram_offset};
-use crate::memory::{Backing, HugePageUse, Memory, Plan, discard, write_ram};
-use crate::microvm::{Console, MicroVm, Parts, Turn};
-use crate::seccomp::Confinement;
+use crate::memory::{HugePageUse, Plan, discard, write_ram};
+use crate::microvm::{MicroVm, Turn};
 
 const HIGH: u64 = 4 * GIB;
 
@@ -34,23 +30,7 @@ fn contents(file: &File) -> Vec<(u64, Vec<u8>)> {
 
 #[test]
 fn base_plus_diff_is_all_of_ram_above_4_gib_too_and_after_a_failed_write() {
-    let mut vm = Vm::new(super::harness::kvm()).unwrap();
     let plan = Plan { mib: 3 * 1024 + 8, huge_pages: HugePageUse::Transparent, tracked: true };
-    let memory = Memory::lone(&mut vm, plan, Backing::Zeros).unwrap();
-    let output = tempfile().unwrap();
-    let mut vm = MicroVm::new(Parts {
-        vm,
-        first: None,
-        cpus: 1,
-        package: Package::SINGLE,
-        devices: Vec::new(),
-        console: Console::new(None, output.try_clone().unwrap().into(), None),
-        boot_timer: None,
-        confinement: Confinement::Off,
-        memory,
-        files: Vec::new(),
-    })
-    .unwrap();
     // Each round writes low and high, also zeros over what an earlier one wrote, and then waits.
     let round = |number: u16| {
         let pages = [FREE, HIGH].map(|start| start + u64::from(number) * 8 * PAGE);
@@ -58,8 +38,7 @@ fn base_plus_diff_is_all_of_ram_above_4_gib_too_and_after_a_failed_write() {
         let rest = [Print(DATA, 1), Await(DATA, number)];
         [&pages.map(|page| Scribble(page, 3))[..], &zeros, &rest].concat()
     };
-    let image = Cursor::new(Puppet::bare().then(&[1, 2, 3].map(round).concat()).elf());
-    vm.boot(Kernel { image, initrd: None, cmdline: String::new() }, None).unwrap();
+    let (mut vm, output) = super::pauses::boot(plan, &[1, 2, 3].map(round).concat());
     let run_round = |vm: &mut MicroVm, number: u16| {
         vm.memory.ram().write_obj(number - 1, GuestAddress(DATA)).unwrap();
         vm.resume();

@@ -7,6 +7,7 @@ mod diffs;
 mod driver;
 mod general;
 mod harness;
+mod pauses;
 mod puppet;
 mod rings;
 mod virtio;

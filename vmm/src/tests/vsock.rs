@@ -238,6 +238,14 @@ fn a_slow_host_loses_nothing_and_returns_credit() {
 }
 
 #[test]
+fn a_guest_with_a_small_buffer_gets_credit_before_it_has_sent_that_much() {
+    let mut guest = Guest::new();
+    let _stream = guest.accept();
+    guest.send(Packet { data: vec![0; 2048], ..Packet::new(FIRST_PORT, RW) });
+    assert!(matches!(guest.receive(), Some(Packet { op: CREDIT_UPDATE, forwarded: 2048, .. })));
+}
+
+#[test]
 fn a_guest_that_ignores_its_credit_is_reset() {
     let mut guest = Guest::new();
     let _unread = guest.accept();

@@ -85,9 +85,10 @@ impl Connection {
         self.forwarded.0
     }
 
-    /// Whether the guest may be about to run out of credit that it in fact has.
+    /// Whether the guest may be about to run out of credit that it in fact has. It may take its
+    /// own buffer, where that is smaller than ours, for the most that it can send ahead.
     pub fn owes_credit(&self) -> bool {
-        (self.forwarded - self.announced).0 >= BUFFER / 4
+        (self.forwarded - self.announced).0 > BUFFER.min(self.guest_buffer) / 4
     }
 
     /// Takes bytes from the guest.

@@ -63,11 +63,11 @@ impl Sandbox {
         .await
     }
 
-    /// The same with no jail, for a benchmark's baseline. No tenant's guest may run in it.
+    /// The same with no jail or filter, for a benchmark's baseline. No tenant's guest may run in it.
     pub async fn spawn_unjailed(vmm: &Path, size: Size) -> io::Result<Self> {
         let mut command = Command::new(vmm);
         Self::launch(size, move |[input, output, error]| {
-            command.args(ARGUMENTS).env_clear().kill_on_drop(true);
+            command.args(ARGUMENTS).arg("--no-seccomp").env_clear().kill_on_drop(true);
             command.stdin(input).stdout(output).stderr(error).spawn().map(Process::Unjailed)
         })
         .await

@@ -86,17 +86,13 @@ impl Region {
         let sizes = segments.iter().map(mapping::file_pages).collect::<io::Result<Vec<_>>>()?;
         layout.check(self.memory.pages(), &sizes)?;
         let copied = match hot {
-            Some((hot, huge)) => huge.spend(&mut self.memory, &layout, hot)?,
+            Some((hot, huge)) => huge.spend(&mut self.memory, (&layout, &segments), hot)?,
             None => PageSet::default(),
         };
         let mapped = PageSet::from_iter(std::iter::once(0..layout.pages)).difference(&copied);
-        let within = |pages: &PageSet| {
-            Vec::from_iter(pages.runs().iter().flat_map(|run| layout.within(run.clone())))
-        };
-        let map = |extent: &Extent| self.memory.overlay(extent, &segments[extent.segment as usize]);
-        huge::fill(&self.memory, &within(&copied), &segments, || {
-            within(&mapped).iter().try_for_each(map)
-        })?;
+        for extent in mapped.runs().iter().flat_map(|run| layout.within(run.clone())) {
+            self.memory.overlay(&extent, &segments[extent.segment as usize])?;
+        }
         (self.layout, self.segments, self.pristine) = (layout, segments, OnceLock::new());
         Ok(copied)
     }
@@ -248,7 +244,7 @@ impl Region {
 
 /// Moves the first `pages` of `file` onto huge pages.
 pub(crate) fn collapse(file: &OwnedFd, pages: u32) -> io::Result<()> {
-    let view = Mapping::zeros(pages)?;
+    let mut view = Mapping::zeros(pages)?;
     view.overlay(&Extent { page: 0, pages, segment: 0, offset: 0 }, file)?;
     view.collapse()
 }

@@ -3,21 +3,16 @@
 //! Under shadow paging a start's cost is its faults. To fault a page in and map it takes some
 //! 15 µs, and to copy a whole huge page about twenty times that, after which one fault maps it all.
 
+use std::io;
 use std::os::fd::OwnedFd;
-use std::panic::resume_unwind;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::{io, thread};
 
 use rustix::mm::Advice;
 
 use super::mapping::Mapping;
-use crate::{Extent, HUGE_PAGES, Layout, PageSet, WorkingSet};
+use crate::{HUGE_PAGES, Layout, PageSet, WorkingSet};
 
 /// The hot pages for which a huge page is copied whole.
 const DENSE: u32 = 24;
-
-const STACK_SIZE: usize = 64 << 10;
 
 /// Huge pages of zeros. Where the host has none to give they are small ones, which still save
 /// the time to allocate and map.
@@ -34,42 +29,24 @@ impl HugePages {
         Ok(Self(pages))
     }
 
-    /// Puts them under the parts of `memory` where `hot` is densest, and returns those pages,
-    /// which are still to be [filled](fill).
+    /// Makes the parts of `memory` where `hot` is densest into copies, and returns their pages.
     pub(super) fn spend(
         self,
         memory: &mut Mapping,
-        layout: &Layout,
+        (layout, segments): (&Layout, &[OwnedFd]),
         hot: &WorkingSet,
     ) -> io::Result<PageSet> {
         let Self(mut spare) = self;
-        let chosen = densest(hot, layout.pages, (spare.pages() / HUGE_PAGES) as usize);
-        for run in chosen.runs() {
-            memory.adopt(run.start, spare.split_off(run.end - run.start))?;
+        let copied = densest(hot, layout.pages, (spare.pages() / HUGE_PAGES) as usize);
+        for run in copied.runs() {
+            let mut copy = spare.split_off(run.end - run.start);
+            for extent in layout.within(run.clone()) {
+                copy.read(extent.page - run.start, &extent, &segments[extent.segment as usize])?;
+            }
+            memory.adopt(run.start, copy)?;
         }
-        Ok(chosen)
+        Ok(copied)
     }
-}
-
-/// Copies `extents` into `memory`, and does `meanwhile`. One core cannot keep memory busy, so a
-/// second thread takes as many of the extents as it gets to.
-pub(super) fn fill(
-    memory: &Mapping,
-    extents: &[Extent],
-    segments: &[OwnedFd],
-    meanwhile: impl FnOnce() -> io::Result<()>,
-) -> io::Result<()> {
-    let next = AtomicUsize::new(0);
-    let copy = || {
-        let mut taken = std::iter::from_fn(|| extents.get(next.fetch_add(1, Relaxed)));
-        taken.try_for_each(|extent| memory.read(extent, &segments[extent.segment as usize]))
-    };
-    thread::scope(|scope| {
-        let spawn = || thread::Builder::new().stack_size(STACK_SIZE).spawn_scoped(scope, copy).ok();
-        let helper = (!extents.is_empty()).then(spawn).flatten();
-        meanwhile().and_then(|()| copy())?;
-        helper.map_or(Ok(()), |helper| helper.join().unwrap_or_else(|panic| resume_unwind(panic)))
-    })
 }
 
 /// The pages of the `count` huge pages, within a region of `pages`, that hold most of `hot`.

@@ -60,17 +60,18 @@ impl Mapping {
         Ok(())
     }
 
-    /// Copies the pages of `extent` from `file`, which may end within the last.
-    pub fn read(&self, extent: &Extent, file: &OwnedFd) -> io::Result<()> {
-        let (span, mut done) = (self.span(extent.page, extent.pages), 0);
-        while done < span.iov_len {
-            let (rest, offset) = (span.iov_base.wrapping_add(done), bytes(extent.offset) + done);
-            // SAFETY: the kernel writes only what is left of `span`, to which there are no references.
-            match unsafe { libc::pread(file.as_raw_fd(), rest, span.iov_len - done, offset as _) } {
-                0 => break,
-                read @ 1.. => done += read as usize,
-                _ => return Err(io::Error::last_os_error()),
-            }
+    /// Copies the pages of `extent` from `file`, to `page` and those after it.
+    pub fn read(&mut self, page: u32, extent: &Extent, file: &OwnedFd) -> io::Result<()> {
+        let span = self.span(page, extent.pages);
+        // SAFETY: `span` lies in this mapping, which is borrowed exclusively.
+        let mut rest: &mut [u8] =
+            unsafe { std::slice::from_raw_parts_mut(span.iov_base.cast(), span.iov_len) };
+        let mut offset = bytes(extent.offset) as u64;
+        // The file may end within the last page, whose rest stays zero.
+        while !rest.is_empty()
+            && let read @ 1.. = rustix::io::pread(file, &mut *rest, offset)?
+        {
+            (rest, offset) = (&mut rest[read..], offset + read as u64);
         }
         Ok(())
     }
@@ -112,7 +113,7 @@ impl Mapping {
     }
 
     /// Replaces some pages with those of `file`, copy-on-write.
-    pub fn overlay(&self, extent: &Extent, file: &OwnedFd) -> io::Result<()> {
+    pub fn overlay(&mut self, extent: &Extent, file: &OwnedFd) -> io::Result<()> {
         let span = self.span(extent.page, extent.pages);
         let (flags, offset) = (PRIVATE | MapFlags::FIXED, bytes(extent.offset) as u64);
         // SAFETY: `span` lies in this mapping, into which there are no references.

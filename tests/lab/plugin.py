@@ -1,7 +1,7 @@
 """Has pytest run its `lab` cases in the lab, and report them as its own.
 
-They come last, and all share one lab. A second pytest runs them there, and writes its reports to
-a shared file.
+They all share one lab, which works while the other cases run, and they are reported last. A second
+pytest runs them there, and writes its reports to a shared file.
 """
 
 import json
@@ -9,7 +9,8 @@ import os
 import sys
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytest
@@ -74,17 +75,28 @@ class Outside:
         items[:] = [item for item in items if item not in self.cases] + self.cases
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        if self.cases and not (session.testsfailed or session.config.option.collectonly):
+            with self.noting_failure():
+                self.lab = self.start()
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failure = f"{type(error).__name__}: {error}"
+            self.stack.close()
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
         if item not in self.cases:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         reports = self.reports[item.nodeid]
-        if not self.failure:
-            try:
-                self.wait_for(item)
-            except Exception as error:
-                self.failure = f"{type(error).__name__}: {error}"
-                self.stack.close()
+        if self.lab and not self.failure:
+            with self.noting_failure():
+                self.wait_for(self.lab, item)
         if self.failure:
             failed = pytest.TestReport(
                 item.nodeid, item.location, {}, "failed", self.failure, "call"
@@ -109,8 +121,7 @@ class Outside:
         command = ["env", f"{CHOSEN}={chosen}", sys.executable, "-m", "pytest", *flags, *files]
         return self.stack.enter_context(machine.start(command))
 
-    def wait_for(self, item: pytest.Item) -> None:
-        lab = self.lab = self.lab or self.start()
+    def wait_for(self, lab: machine.Lab, item: pytest.Item) -> None:
         config, deadline, running = item.config, time.monotonic() + PATIENCE, True
         while not any(report.when == "teardown" for report in self.reports[item.nodeid]):
             if not running:

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from harness import run
+from harness import make_zip, run
 
 PRELUDE = """
 import ctypes, errno, fcntl, os, signal, socket, struct
@@ -82,6 +82,28 @@ def test_a_guest_does_as_the_host_does(guest, tmp_path, name):
     expected = run(sys.executable, "-c", source, cwd=tmp_path, check=True).stdout
     done = guest.run("python3", "-c", source)
     assert (done.stdout, done.stderr) == (expected, "")
+
+
+BESIDE_LIBC = """
+import ctypes, mmap
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+start = int(next(it for it in open("/proc/self/maps") if "libc.so" in it).partition("-")[0], 16)
+
+def handler(event, context):
+    below = ctypes.c_void_p(start - 4096)
+    # Only a huge page makes this readable.
+    ctypes.string_at(below, 4096)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    assert libc.mmap(below, 4096, 0, flags, -1, 0) == below.value
+    assert libc.mprotect(below, 4096, mmap.PROT_READ) == 0
+    return ctypes.string_at(below, 4096) == bytes(4096)
+"""
+
+
+def test_a_mapping_in_the_huge_page_of_a_library_shows_its_own_bytes(server):
+    function = server.create("app.handler", make_zip({"app.py": BESIDE_LIBC}))
+    assert function.invoke().value is True
 
 
 def test_what_a_program_sent_arrives_although_it_exits_at_once(guest):

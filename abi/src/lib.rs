@@ -17,6 +17,10 @@ pub mod rings;
 /// The size of a guest page, in bytes.
 pub const PAGE_SIZE: usize = 4096;
 
+/// A library with this many bytes of code and constants is laid out, in its image and in the guest,
+/// so that a huge page can map them.
+pub const HUGE_LIBRARY: usize = 256 << 10;
+
 /// The port on which the guest listens when its carrier is vsock. A new connection replaces the
 /// one before it, which is how the channel comes back after a restore.
 pub const VSOCK_PORT: u32 = 52;

@@ -9,6 +9,7 @@
 //! which it was filled.
 
 mod format;
+mod places;
 #[cfg(test)]
 mod tests;
 mod tree;

@@ -56,6 +56,7 @@ fn read(folder: &Path) -> Folder {
         let entry = entry.unwrap();
         let (path, metadata) = (entry.path(), entry.metadata().unwrap());
         let attributes = Attributes {
+            anchor: None,
             permissions: metadata.mode() as u16 & 0o7777,
             mtime: metadata.mtime() as u64,
         };
@@ -84,8 +85,11 @@ fn folders() -> impl Strategy<Value = Folder> {
     // Some of these sort before `.`, and some between `.` and `..`.
     let name = || "[ !.a-cé-]{1,4}".prop_filter("is special", |name| name != "." && name != "..");
     let attributes = || {
-        (0..0o100u16, 0..1u64 << 31)
-            .prop_map(|(others, mtime)| Attributes { permissions: 0o700 | others, mtime })
+        (0..0o100u16, 0..1u64 << 31).prop_map(|(others, mtime)| Attributes {
+            permissions: 0o700 | others,
+            mtime,
+            anchor: None,
+        })
     };
     let size = prop_oneof![0..3usize, 4094..4099usize, 0..20_000usize];
     let file = (attributes(), size, any::<u8>()).prop_map(|(attributes, size, salt)| {

@@ -38,17 +38,20 @@ pub enum PathError {
     BadTarget,
 }
 
-/// What `stat` reports beside the type and size. The owner is always root.
+/// What a file has beside its type and size. The owner is always root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attributes {
     pub permissions: u16,
     /// Seconds since the Unix epoch.
     pub mtime: u64,
+    /// The offset in it, a whole number of blocks, at which a huge page of the image is to begin.
+    /// For a file that fills one, the default is its start.
+    pub anchor: Option<u64>,
 }
 
 impl Attributes {
-    pub const READABLE: Self = Self { permissions: 0o644, mtime: 0 };
-    pub const EXECUTABLE: Self = Self { permissions: 0o755, mtime: 0 };
+    pub const READABLE: Self = Self { permissions: 0o644, mtime: 0, anchor: None };
+    pub const EXECUTABLE: Self = Self { permissions: 0o755, mtime: 0, anchor: None };
 }
 
 pub(super) type NodeId = usize;
@@ -102,7 +105,11 @@ impl<F> Tree<F> {
         if target.is_empty() || target.len() > MAX_PATH || target.contains(&0) {
             return Err(PathError::BadTarget);
         }
-        self.add(path, Attributes { permissions: 0o777, mtime }, Content::Symlink(target.into()))
+        self.add(
+            path,
+            Attributes { permissions: 0o777, mtime, anchor: None },
+            Content::Symlink(target.into()),
+        )
     }
 
     pub fn add_file(

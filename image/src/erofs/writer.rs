@@ -8,16 +8,11 @@ use super::format::{
     BLOCK_SIZE, Dirent, EXTENDED_FLAT_PLAIN, FileType, Inode, MAGIC, NID_UNIT, SUPERBLOCK_OFFSET,
     Superblock,
 };
+use super::places::{HUGE_PAGE, places};
 use super::tree::{Content, NodeId, ROOT, Tree};
 
-const HUGE_PAGE: u64 = 2 << 20;
 const BLOCK: u64 = BLOCK_SIZE as u64;
 const INODES_OFFSET: usize = SUPERBLOCK_OFFSET + size_of::<Superblock>();
-
-/// A large file starts on a huge page, so that the guest can map it with them.
-fn alignment(size: u64) -> u64 {
-    if size >= HUGE_PAGE { HUGE_PAGE } else { BLOCK }
-}
 
 impl<F> Tree<F> {
     /// Writes the image to `out`. `fill` must write each file's bytes, exactly as many as its size.
@@ -33,8 +28,10 @@ impl<F> Tree<F> {
         out.write_all(&[0; SUPERBLOCK_OFFSET])?;
         out.write_all(superblock.as_bytes())?;
         out.write_all(inodes.as_bytes())?;
-        for (&id, inode) in layout.order.iter().zip(&inodes) {
-            out.pad_to(alignment(inode.size.get()))?;
+        let mut files = Vec::from_iter(layout.order.iter().zip(&inodes));
+        files.sort_by_key(|(_, inode)| inode.first_block.get());
+        for (&id, inode) in files {
+            out.pad_to(u64::from(inode.first_block.get()) * BLOCK)?;
             let start = out.written;
             match &self.nodes[id].content {
                 Content::Directory(_) => out.write_all(&layout.directory(id))?,
@@ -46,12 +43,12 @@ impl<F> Tree<F> {
             }
         }
         // A pmem device is a whole number of huge pages.
-        out.pad_to(HUGE_PAGE)?;
+        out.pad_to(out.written.next_multiple_of(HUGE_PAGE))?;
         Ok(out.flush()?)
     }
 }
 
-/// The order of a tree's inodes, which is also the order of their data.
+/// The order of a tree's inodes, which most of their data follows.
 struct Layout<'a, F> {
     tree: &'a Tree<F>,
     order: Vec<NodeId>,
@@ -81,9 +78,7 @@ impl<'a, F> Layout<'a, F> {
 
     fn metadata(&self) -> io::Result<(Superblock, Vec<Inode>)> {
         let count = self.order.len();
-        let mut next_block =
-            (INODES_OFFSET + count * size_of::<Inode>()).div_ceil(BLOCK_SIZE) as u32;
-        let mut inodes = Vec::with_capacity(count);
+        let (mut inodes, mut files) = (Vec::with_capacity(count), Vec::with_capacity(count));
         for (&id, number) in self.order.iter().zip(1..) {
             let node = &self.tree.nodes[id];
             let (size, links) = match &node.content {
@@ -95,26 +90,32 @@ impl<'a, F> Layout<'a, F> {
                 Content::Symlink(target) => (target.len() as u64, 1),
                 Content::File { size, .. } => (*size, 1),
             };
-            next_block = next_block.next_multiple_of((alignment(size) / BLOCK) as u32);
+            files.push((size, node.attributes.anchor.or((size >= HUGE_PAGE).then_some(0))));
             inodes.push(Inode {
                 format: EXTENDED_FLAT_PLAIN.into(),
                 mode: (self.type_of(id).mode_bits() | node.attributes.permissions).into(),
                 size: size.into(),
-                first_block: if size == 0 { 0 } else { next_block }.into(),
                 number: number.into(),
                 mtime: node.attributes.mtime.into(),
                 links: links.into(),
                 ..Inode::new_zeroed()
             });
-            next_block = u32::try_from(u64::from(next_block) + size.div_ceil(BLOCK))
-                .or(Err(io::ErrorKind::FileTooLarge))?;
+        }
+        let block = |offset: u64| {
+            u32::try_from(offset.div_ceil(BLOCK)).or(Err(io::ErrorKind::FileTooLarge))
+        };
+        let mut end = (INODES_OFFSET + count * size_of::<Inode>()) as u64;
+        for (inode, place) in inodes.iter_mut().zip(places(&files, end)).filter(|it| it.0.size != 0)
+        {
+            inode.first_block = block(place)?.into();
+            end = end.max(place + inode.size.get());
         }
         let superblock = Superblock {
             magic: MAGIC.into(),
             block_size_bits: BLOCK_SIZE.ilog2() as u8,
             root_nid: (self.nids[ROOT] as u16).into(),
             inodes: (count as u64).into(),
-            blocks: next_block.into(),
+            blocks: block(end)?.into(),
             ..Superblock::new_zeroed()
         };
         Ok((superblock, inodes))
@@ -173,8 +174,8 @@ struct Counted<W> {
 }
 
 impl<W: Write> Counted<W> {
-    fn pad_to(&mut self, alignment: u64) -> io::Result<()> {
-        let padding = self.written.next_multiple_of(alignment) - self.written;
+    fn pad_to(&mut self, offset: u64) -> io::Result<()> {
+        let padding = offset.saturating_sub(self.written);
         io::copy(&mut io::repeat(0).take(padding), self).map(drop)
     }
 }

@@ -11,7 +11,7 @@ use super::root::Root;
 use super::{Runtime, RuntimeError, at, java, node, python, system, trust};
 
 /// Raise it when the manifest or the image's layout changes. Any other version is rebuilt.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 const MANIFEST: &str = "manifest.json";
 
 /// The folder that becomes `/var/runtime`.

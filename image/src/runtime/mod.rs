@@ -2,6 +2,7 @@
 
 mod java;
 mod launch;
+mod library;
 mod manifest;
 mod node;
 mod python;

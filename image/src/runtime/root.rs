@@ -9,7 +9,7 @@ use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 
-use super::{RuntimeError, at, run};
+use super::{RuntimeError, at, library, run};
 use crate::erofs::{Attributes, Tree};
 
 /// The x86-64 ABI fixes this path, on the host and in the guest.
@@ -186,6 +186,7 @@ impl Root {
                         0 => Attributes::READABLE,
                         _ => Attributes::EXECUTABLE,
                     };
+                    attributes.anchor = library::constant_part(path, &folder.join(file));
                     if self.dated.contains(file) {
                         attributes.mtime = metadata.mtime().try_into().unwrap_or(0);
                     }

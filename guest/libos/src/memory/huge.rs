@@ -35,20 +35,30 @@ impl AddressSpace {
             .try_for_each(|start| self.gather(start));
     }
 
-    /// Joins pages that are an aligned 2 MiB of an image. Constants that share a huge page with
-    /// code become executable, as they were before linkers kept the two apart.
+    /// Joins pages that lie as they do in 2 MiB of an image, if nothing else is mapped there.
+    /// Constants that share a huge page with code become executable, as they were before linkers
+    /// kept the two apart, and addresses that belong to no area show the rest of those 2 MiB.
     fn join_image(&self, start: usize) {
-        let mut pages = Vec::new();
-        self.tables.change(start..start + HUGE_PAGE, |_, page| {
-            pages.push(page);
+        let (whole, mut pages) = (start..start + HUGE_PAGE, Vec::new());
+        let index = |address: usize| ((address - start) / PAGE_SIZE) as u32;
+        self.tables.change(whole.clone(), |address, page| {
+            pages.push((index(address), page));
             page
         });
-        let first = pages[0].frame.0.next_multiple_of(HUGE_FRAMES);
-        let in_place = pages.iter().filter(|page| !page.held && page.protection.read);
-        if in_place.map(|page| page.frame.0).eq(first..first + HUGE_FRAMES) {
-            let execute = pages.iter().any(|page| page.protection.execute);
-            let protection = Protection { execute, ..pages[0].protection };
-            self.tables.make_huge(start, Page { protection, ..pages[0] });
+        let first = pages[0].1.frame.0 / HUGE_FRAMES * HUGE_FRAMES;
+        let is_in_place = |&(index, page): &(u32, Page)| {
+            !page.held && page.protection.read && page.frame.0 == first + index
+        };
+        let areas = self.areas.borrow().within(whole.clone());
+        let mut wanted = areas.iter().flat_map(|(part, _)| part.clone().step_by(PAGE_SIZE));
+        if pages.iter().all(is_in_place) && wanted.all(|at| self.tables.get(at).is_some()) {
+            let execute = pages.iter().any(|(_, page)| page.protection.execute);
+            let protection = Protection { execute, ..pages[0].1.protection };
+            let page = |index| Page { frame: Frame(first + index), held: false, protection };
+            // With its holes filled, whatever is later mapped there splits it again.
+            if self.tables.fill(whole, |at, old| Ok(old.or(Some(page(index(at)))))).is_ok() {
+                self.tables.make_huge(start, page(0));
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use core::ops::Range;
 use super::areas::Areas;
 use super::tables::{Page, PageTables};
 use super::{Area, Backing, HUGE_PAGE, KIB, MIB, PAGE_SIZE, Physical, Protection, page_ceil};
-use crate::machine::USER_END;
+use crate::machine::{Frame, USER_END};
 use crate::{Errno, Result};
 
 /// The lowest address that may be mapped, so that a null pointer faults.
@@ -17,6 +17,7 @@ const MAP_BOTTOM: usize = 64 * KIB;
 /// Mappings are placed downwards from here. Above lie the first thread's stack, and room for
 /// trampolines, which may have to be up to 2 GiB beyond a library.
 pub(super) const MAP_TOP: usize = USER_END - 2048 * MIB - 16 * MIB;
+const IMAGE_TOP: usize = MAP_TOP - 128 * MIB;
 const DATA_TOP: usize = MAP_TOP - 512 * MIB;
 
 /// Where a mapping is placed.
@@ -24,6 +25,9 @@ const DATA_TOP: usize = MAP_TOP - 512 * MIB;
 pub enum Zone {
     /// Writable anonymous memory. Kept clear of files and guard pages, it can fill huge pages.
     Data,
+    /// Much of a file, from this frame on. It lies in huge pages as it does in its image, and has
+    /// them to itself.
+    Image(Frame),
     Other,
 }
 
@@ -132,15 +136,17 @@ impl AddressSpace {
         {
             return Ok(range);
         }
-        let (top, alignment) = match zone {
-            Zone::Data => (DATA_TOP, PAGE_SIZE),
-            // As a large file is in its image.
-            Zone::Other if len >= HUGE_PAGE => (MAP_TOP, HUGE_PAGE),
-            Zone::Other => (MAP_TOP, PAGE_SIZE),
+        let (top, alignment, offset) = match zone {
+            Zone::Data => (DATA_TOP, PAGE_SIZE, 0),
+            Zone::Image(first) => (IMAGE_TOP, HUGE_PAGE, first.address() as usize % HUGE_PAGE),
+            // As a large program is in its image.
+            Zone::Other if len >= HUGE_PAGE => (MAP_TOP, HUGE_PAGE, 0),
+            Zone::Other => (MAP_TOP, PAGE_SIZE, 0),
         };
-        let padded = page_ceil(len).saturating_add(alignment - PAGE_SIZE);
+        let whole = len.saturating_add(offset).checked_next_multiple_of(alignment);
+        let padded = whole.ok_or(Errno::ENOMEM)?.saturating_add(alignment - PAGE_SIZE);
         let start = self.areas.borrow().highest_gap(padded, MAP_BOTTOM..top);
-        Self::pages(start.ok_or(Errno::ENOMEM)?.next_multiple_of(alignment), len)
+        Self::pages(start.ok_or(Errno::ENOMEM)?.next_multiple_of(alignment) + offset, len)
     }
 
     /// Maps `area` over `range`, in place of what was there.

@@ -1,6 +1,7 @@
 //! The `mmap` family.
 
 use linux_raw_sys::general::*;
+use quickmatch_abi::HUGE_LIBRARY;
 
 use super::Call;
 use super::descriptors::only;
@@ -25,19 +26,24 @@ pub(super) fn map(
         _ => return Err(Errno::EINVAL),
     };
     let protection = Protection::from_bits(access);
+    let file = if flags & MAP_ANONYMOUS == 0 { file_backing(c, fd)? } else { None };
     let range = match flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) {
         0 if flags & !MAP_POPULATE == MAP_PRIVATE | MAP_ANONYMOUS
             && protection == Protection::DATA =>
         {
             c.space.place(at, len, Zone::Data)?
         }
-        0 => c.space.place(at, len, Zone::Other)?,
+        0 => match file {
+            Some((Backing::Image { first, .. }, _)) if offset == 0 && len >= HUGE_LIBRARY => {
+                c.space.place(at, len, Zone::Image(first))?
+            }
+            _ => c.space.place(at, len, Zone::Other)?,
+        },
         _ => AddressSpace::pages(at, len)?,
     };
     if flags & MAP_FIXED_NOREPLACE != 0 && !c.space.is_free(range.clone()) {
         return Err(Errno::EEXIST);
     }
-    let file = if flags & MAP_ANONYMOUS == 0 { file_backing(c, fd)? } else { None };
     let area = match file {
         Some((_, false)) if shared && protection.write => return Err(Errno::EACCES),
         Some((backing, writable)) => {

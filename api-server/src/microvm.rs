@@ -122,6 +122,10 @@ impl MicroVms {
         let held = channel.held();
         drop(channel);
         let ram = intern(&self.pools.domain(&spec.domain), ram, self.tuning.ram_mappings).await?;
+        // A start copies from these faster. A host with no huge pages has been told of already.
+        let segments = ram.segments().to_vec();
+        let gather = move || segments.iter().for_each(|segment| _ = segment.use_huge_pages());
+        tokio::task::spawn_blocking(gather).await?;
         let [runtime, code] = recipe.images.regions.clone();
         let memory = PooledMemory::new([ram, runtime, code])?;
         Ok(VmTemplate::new(memory, state, spec.fresh, recipe.policy, held, self.stock.clone()))

@@ -183,7 +183,7 @@ def on_host(module: str) -> Results:
 def additions() -> Iterator[str]:
     """The suite, and what it uses on the host that a runtime's image leaves out."""
     extensions = [*LIBRARY.glob("lib-dynload/_*test*.so"), *LIBRARY.glob("lib-dynload/*xx*.so")]
-    for path in [LIBRARY / "test", *extensions]:
+    for path in [LIBRARY / "test", *LIBRARY.glob("*/test"), *extensions]:
         yield f"--add={path}:/var/lang/lib/{RUNTIME}/{path.relative_to(LIBRARY)}"
     for path in [Path("/usr/bin/zip"), Path("/usr/bin/unzip")]:
         if path.exists():

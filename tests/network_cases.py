@@ -18,7 +18,7 @@ from pathlib import Path
 import pg8000.native
 import pytest
 
-from harness import FRESH, PATIENCE, Function, Server, eventually, run, source_zip
+from harness import FRESH, PATIENCE, Function, Server, eventually, make_zip, run, source_zip
 
 # Routed to the namespace itself but on none of its interfaces, so it passes for another host.
 PUBLIC = "203.0.113.9"
@@ -177,6 +177,17 @@ def test_a_certificate_for_another_name_is_refused(function):
 
 def test_boto3_works_over_tls(function):
     assert function.invoke(["list_buckets", "https://web.test"]).value == ["one"]
+
+
+def test_nodes_fetch_works_over_tls_in_clones_and_after_a_rewind(server):
+    source = Path(__file__).with_name("functions") / "fetcher.mjs"
+    code = make_zip({source.name: source.read_bytes()})
+    settings = {"Runtime": "nodejs20.x", "MemorySize": 512, "Tags": FRESH}
+    function = server.create("fetcher.handler", code, **settings)
+    replies = [function.step("https://web.test/download") for _ in range(2)]
+    digest = hashlib.sha256(DOWNLOAD).hexdigest()
+    assert [(it.start, it.value) for it in replies] == [("cold", digest), ("rewind", digest)]
+    assert function.step("https://other.test/").value == "ERR_TLS_CERT_ALTNAME_INVALID"
 
 
 def test_an_upload_of_many_windows_arrives_whole_and_is_answered_after_its_end(function):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import PATIENCE, Server, run
+from harness import PATIENCE, Server, make_zip, run
 
 
 def make_certificates(folder):
@@ -20,10 +20,16 @@ def make_certificates(folder):
 
 def test_functions_use_the_network_as_the_operator_allows(tmp_path):
     make_certificates(tmp_path)
-    # The runtime's image is built out here, where pip can reach its index.
+    # The runtimes' images are built out here, where pip and npm can reach their registries.
     builder = Server(tmp_path / "data", "--ca-certificate", tmp_path / "ca.pem")
     try:
         builder.create("network.handler", FunctionName="first")
+        builder.create(
+            "none.handler",
+            make_zip({"none.js": "exports.handler = () => {}"}),
+            Runtime="nodejs20.x",
+            FunctionName="second",
+        )
     finally:
         builder.stop()
 

@@ -18,6 +18,7 @@ mod pool;
 mod region;
 mod segment;
 mod stored;
+mod userfaults;
 mod wire;
 
 pub use contents::Contents;
@@ -27,6 +28,7 @@ pub use pool::{Pool, PoolError, Pools};
 pub use region::{AttachError, HugePages, Observer, Pagemap, Region};
 pub use segment::Segment;
 pub use stored::{Sharing, Stored};
+pub use userfaults::Userfaults;
 pub use wire::{MAX_WIRE_BYTES, Wire};
 
 /// The size of a page, in bytes. Page numbers count from the start of their region.

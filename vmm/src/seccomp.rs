@@ -5,6 +5,7 @@ use std::io;
 
 use kvm_bindings::*;
 use libc::*;
+use quickmatch_mmtemplate::Userfaults;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, TargetArch,
@@ -63,7 +64,6 @@ const KVM: u32 = 0xae;
 const RUN: Ioctl = _IO(KVM, 0x80);
 const IRQ_LINE: Ioctl = _IOW::<kvm_irq_level>(KVM, 0x61);
 const GET_REGS: Ioctl = _IOR::<kvm_regs>(KVM, 0x81);
-const USERFAULTFD_WAKE: Ioctl = _IOR::<[u64; 2]>(0xaa, 2);
 
 /// To pause, save and count.
 const SAVING: &[Ioctl] = &[
@@ -90,29 +90,29 @@ const SAVING: &[Ioctl] = &[
 
 /// To boot, restore and rewind.
 const LOADING: &[Ioctl] = &[
-    _IOWR::<[u64; 4]>(0xaa, 0),                     // UFFDIO_REGISTER
-    _IOWR::<[u64; 3]>(0xaa, 0x3f),                  // UFFDIO_API
-    _IOWR::<kvm_msr_list>(KVM, 0x02),               // GET_MSR_INDEX_LIST
-    _IO(KVM, 0x41),                                 // CREATE_VCPU
+    Userfaults::API,
+    Userfaults::REGISTER,
+    _IOWR::<kvm_msr_list>(KVM, 0x02), // GET_MSR_INDEX_LIST
+    _IO(KVM, 0x41),                   // CREATE_VCPU
     _IOW::<kvm_userspace_memory_region>(KVM, 0x46), // SET_USER_MEMORY_REGION
-    _IOR::<kvm_irqchip>(KVM, 0x63),                 // SET_IRQCHIP
-    _IOW::<kvm_pit_config>(KVM, 0x77),              // CREATE_PIT2
-    _IOW::<kvm_ioeventfd>(KVM, 0x79),               // IOEVENTFD
-    _IOW::<kvm_clock_data>(KVM, 0x7b),              // SET_CLOCK
-    _IOW::<kvm_regs>(KVM, 0x82),                    // SET_REGS
-    _IOW::<kvm_sregs>(KVM, 0x84),                   // SET_SREGS
-    _IOW::<kvm_msrs>(KVM, 0x89),                    // SET_MSRS
-    _IOW::<kvm_fpu>(KVM, 0x8d),                     // SET_FPU
-    _IOW::<kvm_lapic_state>(KVM, 0x8f),             // SET_LAPIC
-    _IOW::<kvm_cpuid2>(KVM, 0x90),                  // SET_CPUID2
-    _IOW::<kvm_mp_state>(KVM, 0x99),                // SET_MP_STATE
-    _IOW::<kvm_vcpu_events>(KVM, 0xa0),             // SET_VCPU_EVENTS
-    _IOW::<kvm_pit_state2>(KVM, 0xa0),              // SET_PIT2
-    _IOW::<kvm_debugregs>(KVM, 0xa2),               // SET_DEBUGREGS
-    _IO(KVM, 0xa2),                                 // SET_TSC_KHZ
-    _IOW::<[u32; 1024]>(KVM, 0xa5),                 // SET_XSAVE
-    _IOW::<kvm_xcrs>(KVM, 0xa7),                    // SET_XCRS
-    _IOWR::<kvm_pre_fault_memory>(KVM, 0xd5),       // PRE_FAULT_MEMORY
+    _IOR::<kvm_irqchip>(KVM, 0x63),   // SET_IRQCHIP
+    _IOW::<kvm_pit_config>(KVM, 0x77), // CREATE_PIT2
+    _IOW::<kvm_ioeventfd>(KVM, 0x79), // IOEVENTFD
+    _IOW::<kvm_clock_data>(KVM, 0x7b), // SET_CLOCK
+    _IOW::<kvm_regs>(KVM, 0x82),      // SET_REGS
+    _IOW::<kvm_sregs>(KVM, 0x84),     // SET_SREGS
+    _IOW::<kvm_msrs>(KVM, 0x89),      // SET_MSRS
+    _IOW::<kvm_fpu>(KVM, 0x8d),       // SET_FPU
+    _IOW::<kvm_lapic_state>(KVM, 0x8f), // SET_LAPIC
+    _IOW::<kvm_cpuid2>(KVM, 0x90),    // SET_CPUID2
+    _IOW::<kvm_mp_state>(KVM, 0x99),  // SET_MP_STATE
+    _IOW::<kvm_vcpu_events>(KVM, 0xa0), // SET_VCPU_EVENTS
+    _IOW::<kvm_pit_state2>(KVM, 0xa0), // SET_PIT2
+    _IOW::<kvm_debugregs>(KVM, 0xa2), // SET_DEBUGREGS
+    _IO(KVM, 0xa2),                   // SET_TSC_KHZ
+    _IOW::<[u32; 1024]>(KVM, 0xa5),   // SET_XSAVE
+    _IOW::<kvm_xcrs>(KVM, 0xa7),      // SET_XCRS
+    _IOWR::<kvm_pre_fault_memory>(KVM, 0xd5), // PRE_FAULT_MEMORY
 ];
 
 /// A call that is allowed when the bits `mask` of the argument at an index have a value.
@@ -170,7 +170,7 @@ impl Thread {
                 // To log the boot time, it looks for room on standard output.
                 (&[&[SYS_ppoll]], &[&[RUN, IRQ_LINE, GET_REGS]])
             }
-            Self::Watchdog => (&[&[SYS_clock_nanosleep, SYS_ppoll]], &[&[USERFAULTFD_WAKE]]),
+            Self::Watchdog => (&[&[SYS_clock_nanosleep, SYS_ppoll]], &[&[Userfaults::WAKE]]),
         };
         guarded.extend(requests.concat().into_iter().map(|it| exactly(SYS_ioctl, 1, it as c_int)));
 

@@ -25,7 +25,7 @@ use self::machine::{Machine, Pause};
 use crate::Failure;
 use crate::control::{self, Control};
 use crate::host::Attempt;
-use crate::memory::{Memory, write_ram};
+use crate::memory::Memory;
 use crate::sandbox::Sandbox;
 use crate::state::Format;
 
@@ -114,5 +114,5 @@ fn answer(
 
 fn export(memory: &Memory, pagemap: &Pagemap) -> io::Result<File> {
     let file = File::from(memfd_create("quickmatch-ram", MemfdFlags::CLOEXEC)?);
-    write_ram(memory, &memory.regions()[0].occupied(pagemap)?, true, &file).and(Ok(file))
+    memory.export(pagemap, &file).and(Ok(file))
 }

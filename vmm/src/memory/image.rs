@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 
-use quickmatch_mmtemplate::PageSet;
+use quickmatch_mmtemplate::{PageSet, Pagemap};
 use rustix::mm::Advice;
 use vm_memory::bitmap::{AtomicBitmap, Bitmap};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, MmapRegion};
@@ -34,6 +34,11 @@ impl Memory {
     /// Notes that all that [`Self::changed`] gave is safe in a file.
     pub fn mark_saved(&self) {
         self.bitmaps().for_each(|(_, bitmap)| bitmap.reset());
+    }
+
+    /// Writes all of RAM to an empty `file`, with holes for zeros.
+    pub fn export(&self, pagemap: &Pagemap, file: &File) -> io::Result<()> {
+        write_ram(self, &self.regions[0].occupied(pagemap)?, true, file)
     }
 
     /// The bitmap of each piece of RAM, with the number of its first page.

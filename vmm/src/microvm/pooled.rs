@@ -22,7 +22,7 @@ use crate::devices::virtio::{
 use crate::host::{Attempt, HostError};
 use crate::kvm::Package;
 use crate::map::MIB;
-use crate::memory::{Learner, Memory, prepopulate, read_working_set, write_ram};
+use crate::memory::{Learner, Memory, prepopulate, read_working_set};
 use crate::sandbox::Sandbox;
 use crate::seccomp::{Confinement, Thread};
 
@@ -148,9 +148,7 @@ impl Pooled {
         }
         let saved = self.vm.save(String::new())?.to_file()?;
         File::from(state).write_all_at(&saved, 0).to("write the state")?;
-        let (memory, ram) = (&self.vm.memory, File::from(ram));
-        let pages = memory.regions()[0].occupied(&self.pagemap);
-        pages.and_then(|pages| write_ram(memory, &pages, true, &ram)).to("write RAM")?;
+        self.vm.memory.export(&self.pagemap, &ram.into()).to("write RAM")?;
         let save_disk = |block: &mut Block| disk.map(|file| block.disk.save(file.into()));
         match self.vm.with_device(DISK, save_disk)? {
             Some(None) => Err(Failure::OutOfTurn("has a disk to save")),

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import PATIENCE, PYTHON, QUICKMATCH, Server, has_ended, make_zip, run
+from harness import PATIENCE, PYTHON, QUICKMATCH, Server, eventually, has_ended, make_zip, run
 from jails import NOBODY, WITH_EVERY_PRIVILEGE, Process, doctor, ordinary_user, vmm_of
+from vms import create, delete_all
 
 pytestmark = WITH_EVERY_PRIVILEGE
 
@@ -39,6 +40,15 @@ def test_an_instance_is_jailed_beneath_the_servers_cgroup(server, tags):
     for controller in ("memory", "cpu", "pids"):
         assert vmm.cgroup(controller).parents[1] == Process(server.process.pid).cgroup(controller)
     assert not [path for path in vmm.descriptors().values() if str(server.data_dir) in path]
+
+
+def test_a_vm_gives_back_the_memory_that_its_snapshot_was_allowed(server):
+    vm = create(server, unikernel={"command": ["cat"]}, memory_mib=128)
+    try:
+        vm.snapshot("roomy")
+        eventually(lambda: Process(vm.info["pid"]).limits() == SMALLEST)
+    finally:
+        delete_all(server)
 
 
 def test_a_jail_passes_to_another_function_with_other_limits(own_server):

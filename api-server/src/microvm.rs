@@ -105,9 +105,8 @@ impl MicroVms {
     }
 
     async fn recipe(&self, spec: &Spec) -> io::Result<Recipe> {
-        let pool = self.pools.domain(&spec.domain);
-        let runtime = self.runtime(spec.runtime_image.clone()).await?;
-        let code = intern(&pool, File::open(&spec.code_image)?, IMAGE_MAPPINGS).await?;
+        let runtime = self.pool_runtime(spec.runtime_image.clone()).await?;
+        let code = self.pool_code(&spec.domain, File::open(&spec.code_image)?).await?;
         Ok(Recipe {
             stock: self.stock.clone(),
             kernel: self.kernel.clone(),
@@ -121,7 +120,7 @@ impl MicroVms {
         let Snapshot { state, ram } = sandbox.snapshot().await?;
         let held = channel.held();
         drop(channel);
-        let ram = intern(&self.pools.domain(&spec.domain), ram, self.tuning.ram_mappings).await?;
+        let ram = self.pool_ram(&spec.domain, ram).await?;
         // A start copies from these faster. A host with no huge pages has been told of already.
         let segments = ram.segments().to_vec();
         let gather = move || segments.iter().for_each(|segment| _ = segment.use_huge_pages());
@@ -131,7 +130,8 @@ impl MicroVms {
         Ok(VmTemplate::new(memory, state, spec.fresh, recipe.policy, held, self.stock.clone()))
     }
 
-    async fn runtime(&self, path: PathBuf) -> io::Result<Arc<Stored>> {
+    /// One of the runtimes that the operator has now.
+    pub(crate) async fn pool_runtime(&self, path: PathBuf) -> io::Result<Arc<Stored>> {
         let (public, runtimes) = (self.pools.public(), self.runtimes.clone());
         let find_or_intern = move || {
             let mut runtimes = runtimes.lock();

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use quickmatch_gateway::Policy;
@@ -39,12 +38,7 @@ impl MicroVms {
         intern(&self.pools.domain(domain), image, IMAGE_MAPPINGS).await
     }
 
-    /// One of the runtimes that the operator has now.
-    pub(crate) async fn pool_runtime(&self, image: PathBuf) -> io::Result<Arc<Stored>> {
-        self.runtime(image).await
-    }
-
-    /// One that a template kept. It shares its pages with the same image by any other name.
+    /// A runtime that a template kept. It shares its pages with the same image by any other name.
     pub(crate) async fn pool_kept_runtime(&self, image: File) -> io::Result<Arc<Stored>> {
         intern(&self.pools.public(), image, 1).await
     }

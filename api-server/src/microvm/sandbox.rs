@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use quickmatch_jailer::{Inmate, Limits, Pool, Program};
-use quickmatch_protocol::{Boot, Carrier, Memory, Report, Request, Socket};
+use quickmatch_protocol::{Boot, Carrier, Memory, Report, Request, Saving, Socket};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
@@ -22,6 +22,9 @@ const ARGUMENTS: [&str; 2] = ["--control-fd", "0"];
 
 /// How long a VMM has to answer. The slowest answers go through all of a guest's memory.
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+
+/// How long it has to write out a VM, which may have many GiB of memory and of disk.
+const SAVE_LIMIT: Duration = Duration::from_secs(15 * 60);
 
 /// More reports than an honest VMM ever leaves unread.
 const MAX_UNREAD: usize = 16;
@@ -154,6 +157,7 @@ impl Sandbox {
     }
 
     pub(super) async fn snapshot(self) -> io::Result<Snapshot> {
+        self.limit(self.size.limits_with_snapshot())?;
         let snapshot = self.ask(Request::Snapshot, |report| match report {
             Report::Snapshot { state, ram } => Some(Snapshot { state, ram: ram.into() }),
             _ => None,
@@ -161,11 +165,26 @@ impl Sandbox {
         snapshot.await
     }
 
+    /// Has a paused VM written to `files`. After the inner error it can go on.
+    pub(crate) async fn save(&self, files: Saving<BorrowedFd<'_>>) -> io::Result<io::Result<()>> {
+        self.limit(self.size.limits_with_snapshot())?;
+        self.send(Request::Save(files))?;
+        let saved = self.wait_within(SAVE_LIMIT, |report| match report {
+            Report::Saved => Some(Ok(())),
+            Report::Refused(why) => Some(Err(io::Error::other(why))),
+            _ => None,
+        });
+        saved.await
+    }
+
+    /// Takes back the room that [`Self::save`] gave. Call it once the files are synced: until
+    /// then they are memory that the jail is charged for, and that the host cannot reclaim.
+    pub(crate) fn saved(&self) -> io::Result<()> {
+        self.limit(self.size.limits())
+    }
+
     /// Sends a request, without waiting.
     pub fn send(&self, request: Request<BorrowedFd<'_>>) -> io::Result<()> {
-        if matches!(request, Request::Snapshot | Request::Save(_)) {
-            self.limit(self.size.limits_with_snapshot())?;
-        }
         self.control.send_request(request).map_err(|error| self.last_words().unwrap_or(error))
     }
 
@@ -243,7 +262,7 @@ impl Sandbox {
         self.wait_within(ANSWER_LIMIT, pick).await
     }
 
-    pub(crate) async fn wait_within<T>(
+    async fn wait_within<T>(
         &self,
         limit: Duration,
         pick: impl Fn(Report<OwnedFd>) -> Option<T>,

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use quickmatch_protocol::{Report, Request, Saving};
 use tokio::io::{AsyncWrite, DuplexStream};
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -29,9 +29,6 @@ use crate::microvm::{PooledMemory, Sandbox};
 /// Nothing marks the end of a VM's work, so it reports often at first, in case it is short-lived,
 /// and stops before its pages are those of a long job and not of a start.
 const LESSONS: [u64; 5] = [20, 80, 320, 1280, 5120];
-
-/// How long a VMM has to write out a VM, which may have many GiB of memory and of disk.
-const SAVE_LIMIT: Duration = Duration::from_secs(15 * 60);
 
 /// How long an ended VMM's serial port has to close.
 const LAST_OUTPUT: Duration = Duration::from_secs(2);
@@ -66,6 +63,10 @@ pub struct Machine {
     pub _images: Option<PooledMemory>,
     /// When its VMM is to be asked for the pages used, last first.
     pub lessons: Vec<Instant>,
+    /// Each draft holds a receiver until it is stored or given up.
+    pub drafts: watch::Sender<()>,
+    /// Its jail has room for drafts.
+    pub is_enlarged: bool,
 }
 
 /// The lessons of a clone that starts now.
@@ -123,6 +124,10 @@ impl Machine {
                 error = self.sandbox.end(), if !has_channel => Err(Ended::Lost(error)),
                 () = sleep_until(lesson.unwrap_or_else(Instant::now)), if lesson.is_some() => {
                     self.teach().await.map_err(Ended::Lost)
+                }
+                () = self.drafts.closed(), if self.is_enlarged => {
+                    self.shrink();
+                    Ok(())
                 }
                 Some(order) = orders.recv() => self.obey(order, status, screen).await,
             };
@@ -199,17 +204,16 @@ impl Machine {
             Err(error) => return Ok(Err(error)),
         };
         let disk = disk.as_ref().map(AsFd::as_fd);
-        self.sandbox.send(Request::Save(Saving {
-            state: state.as_fd(),
-            ram: ram.as_fd(),
-            disk,
-        }))?;
-        let saved = self.sandbox.wait_within(SAVE_LIMIT, |report| match report {
-            Report::Saved => Some(Ok(())),
-            Report::Refused(why) => Some(Err(io::Error::other(why))),
-            _ => None,
-        });
+        self.is_enlarged = true;
+        let saved = self.sandbox.save(Saving { state: state.as_fd(), ram: ram.as_fd(), disk });
         Ok(saved.await?.map(|()| draft))
+    }
+
+    fn shrink(&mut self) {
+        self.is_enlarged = false;
+        if let Err(error) = self.sandbox.saved() {
+            tracing::warn!("A VM keeps the memory limit of its snapshot: {error}");
+        }
     }
 
     /// A template's folder, with links to what it shares and empty files for the rest.
@@ -225,7 +229,8 @@ impl Machine {
         let mut create = |part| folder.create(part).inspect(|_| parts.push(part));
         let (state, ram) = (create(Part::State)?, create(Part::Ram)?);
         let files = Saving { state, ram, disk: has_disk.then(|| create(Part::Layer)).transpose()? };
-        Ok((Draft { folder, parts, shape: self.shape, loose: self.guest.loose() }, files))
+        let (shape, loose, room) = (self.shape, self.guest.loose(), self.drafts.subscribe());
+        Ok((Draft { folder, parts, shape, loose, room }, files))
     }
 
     async fn teach(&mut self) -> io::Result<()> {

@@ -260,6 +260,8 @@ impl Launcher<'_> {
             template: None,
             _images: None,
             lessons: Vec::new(),
+            drafts: Default::default(),
+            is_enlarged: false,
         };
         Ok(Driver { machine, serial, input })
     }

@@ -13,7 +13,7 @@ use quickmatch_abi::frame;
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 use tokio::task::block_in_place;
 use utoipa::ToSchema;
 
@@ -54,6 +54,8 @@ pub struct Draft {
     pub parts: Vec<Part>,
     pub shape: Shape,
     pub loose: Loose,
+    /// Keeps room for the files in the VM's jail, which is charged for them.
+    pub room: watch::Receiver<()>,
 }
 
 /// A saved VM. If it cannot be used, it has only `name` and `error`.
@@ -264,7 +266,7 @@ impl Templates {
 
 impl Draft {
     fn seal(self) -> io::Result<Folder> {
-        let Self { folder, parts, shape, loose } = self;
+        let Self { folder, parts, shape, loose, room: _room } = self;
         let sync = |file: File| file.sync_all().and_then(|()| file.metadata());
         let parts = parts.into_iter().map(|part| Ok((part, sync(folder.read(part)?)?.len())));
         let parts: BTreeMap<_, _> = parts.collect::<io::Result<_>>()?;

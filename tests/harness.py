@@ -76,13 +76,13 @@ def refusal(operation, *args, **kwargs):
     return response["ResponseMetadata"]["HTTPStatusCode"], error["Code"], error["Message"]
 
 
-def run(*command, env=None, **options):
+def run(*command, env=None, timeout=PATIENCE, **options):
     return subprocess.run(
         command,
         env=os.environ | (env or {}),
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=timeout,
         **options,
     )
 

@@ -7,12 +7,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-use crate::{MAX_PAGES, PAGE_SIZE, PoolError, ZERO_PAGE, bytes};
-
-pub(crate) type Hash = blake3::Hash;
-
-/// Stands for a zero page, which is never hashed or held.
-pub(crate) const ZERO: Hash = Hash::from_bytes([0; 32]);
+use crate::{Hash, MAX_PAGES, PAGE_SIZE, PoolError, ZERO, ZERO_PAGE, bytes, hash_pages};
 
 /// How many pages are read at a time.
 const BATCH: u32 = 64;
@@ -26,6 +21,19 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// A region of `pages`. `None` unless `nonzero` is in order, inside it and without [`ZERO`].
+    pub fn new(pages: u32, nonzero: Vec<(u32, Hash)>) -> Option<Self> {
+        let is_sound = pages <= MAX_PAGES
+            && nonzero.is_sorted_by(|a, b| a.0 < b.0)
+            && nonzero.iter().all(|&(page, hash)| page < pages && hash != ZERO);
+        is_sound.then_some(Self { pages, nonzero })
+    }
+
+    /// The number and hash of each page that is not zero, in order.
+    pub fn nonzero(&self) -> &[(u32, Hash)] {
+        &self.nonzero
+    }
+
     /// Hashes a file, without reading its holes.
     pub(crate) fn of(file: &File) -> Result<Self, PoolError> {
         let size = file.metadata()?.len();
@@ -34,15 +42,13 @@ impl Contents {
         }
         let pages = size.div_ceil(PAGE_SIZE as u64) as u32;
         let mut nonzero = Vec::new();
-        let mut buffer = vec![0; bytes(BATCH)];
+        let mut buffer = vec![ZERO_PAGE; BATCH as usize];
         let mut next = 0;
         while let Some(first) = next_data(file, next)?.filter(|&first| first < pages) {
             next = pages.min(first + BATCH);
-            let batch = &mut buffer[..bytes(next - first)];
-            read_pages(file, first, batch)?;
-            let data =
-                (first..).zip(batch.chunks(PAGE_SIZE)).filter(|(_, page)| *page != ZERO_PAGE);
-            nonzero.extend(data.map(|(number, page)| (number, blake3::hash(page))));
+            let batch = &mut buffer[..(next - first) as usize];
+            read_pages(file, first, batch.as_flattened_mut())?;
+            nonzero.extend((first..).zip(hash_pages(batch)).filter(|(_, hash)| *hash != ZERO));
         }
         Ok(Self { pages, nonzero })
     }

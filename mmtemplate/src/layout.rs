@@ -55,7 +55,7 @@ impl Layout {
     }
 
     /// Checks the layout against the room for it and the size of each segment, all in pages.
-    pub(crate) fn check(&self, room: u32, segments: &[u64]) -> Result<(), LayoutError> {
+    pub fn check(&self, room: u32, segments: &[u64]) -> Result<(), LayoutError> {
         if self.pages > room.min(MAX_PAGES) {
             return Err(LayoutError::TooLarge(self.pages, room));
         }
@@ -91,7 +91,7 @@ impl Layout {
     }
 
     /// The segment that holds `page`, and its page there. `None` is a zero page.
-    pub(crate) fn locate(&self, page: u32) -> Option<(usize, u32)> {
+    pub fn locate(&self, page: u32) -> Option<(usize, u32)> {
         let after = self.extents.partition_point(|extent| extent.page <= page);
         let extent = self.extents.get(after.checked_sub(1)?)?;
         let into = page - extent.page;

@@ -11,6 +11,7 @@
 //! Nothing here knows of KVM, of the network, or of what the pages mean.
 
 mod contents;
+mod hash;
 mod layout;
 mod page_set;
 mod plan;
@@ -22,8 +23,10 @@ mod userfaults;
 mod wire;
 
 pub use contents::Contents;
+pub use hash::{Hash, ZERO, hash_pages};
 pub use layout::{Extent, Layout, LayoutError, MAX_EXTENTS};
 pub use page_set::{PageSet, WorkingSet};
+pub use plan::{Piece, Source, plan};
 pub use pool::{Pool, PoolError, Pools};
 pub use region::{AttachError, HugePages, Observer, Pagemap, Region};
 pub use segment::Segment;
@@ -40,7 +43,11 @@ pub const MAX_PAGES: u32 = 1 << 24;
 /// The pages in a huge page.
 const HUGE_PAGES: u32 = 512;
 
-static ZERO_PAGE: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
+/// The bytes of a page.
+pub type Page = [u8; PAGE_SIZE];
+
+/// A page of zeros.
+pub static ZERO_PAGE: Page = [0; PAGE_SIZE];
 
 const fn bytes(pages: u32) -> usize {
     pages as usize * PAGE_SIZE

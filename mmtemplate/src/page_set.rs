@@ -20,6 +20,21 @@ pub struct WorkingSet {
 }
 
 impl WorkingSet {
+    /// The pages that were touched in either way.
+    pub fn pages(&self) -> PageSet {
+        self.read.union(&self.written)
+    }
+
+    /// How many those are.
+    pub fn len(&self) -> usize {
+        self.pages().len()
+    }
+
+    /// Whether nothing was touched.
+    pub fn is_empty(&self) -> bool {
+        self.read.is_empty() && self.written.is_empty()
+    }
+
     /// The part that is not in `pages`.
     pub fn without(&self, pages: &PageSet) -> Self {
         Self { read: self.read.difference(pages), written: self.written.difference(pages) }

@@ -9,36 +9,39 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::Segment;
-use crate::contents::{Contents, Hash, ZERO};
-
-/// A page of a segment.
-pub(crate) type Place = (Arc<Segment>, u32);
+use crate::{Contents, Hash, ZERO};
 
 /// The most segments that one region shares. Each costs a descriptor in every start.
 const MAX_SHARED_SEGMENTS: usize = 15;
 
-pub(crate) enum Source {
+/// Where a piece's pages are to be.
+pub enum Source<S> {
+    /// Nowhere.
     Zero,
-    Pooled(Place),
-    /// The region's new segment.
+    /// In a segment that exists, from this page of it on.
+    Pooled(Arc<S>, u32),
+    /// In the region's new segment, after the pieces before it. They may include zeros.
     Own,
 }
 
-pub(crate) struct Piece {
+/// A stretch of a region.
+pub struct Piece<S> {
+    /// Its pages in the region.
     pub pages: Range<u32>,
-    pub source: Source,
+    /// Where they are to be.
+    pub source: Source<S>,
 }
 
-/// Covers the region with pieces, of which at most `budget`, or one, are not zero.
-pub(crate) fn plan(
+/// Covers the region with pieces, of which at most `budget`, or one, are not zero. A segment is
+/// anything that gives the hash of each of its pages, and `find` gives a page of one.
+pub fn plan<S: AsRef<[Hash]>>(
     contents: &Contents,
     budget: usize,
-    find: impl Fn(&Hash) -> Option<Place>,
-) -> Vec<Piece> {
+    find: impl Fn(&Hash) -> Option<(Arc<S>, u32)>,
+) -> Vec<Piece<S>> {
     let pieces = cut(contents, find);
     let kept = choose(&pieces, budget.max(1));
-    let mut plan: Vec<Piece> = Vec::new();
+    let mut plan: Vec<Piece<S>> = Vec::new();
     for (piece, kept) in pieces.into_iter().zip(kept) {
         match plan.last_mut() {
             _ if kept => plan.push(piece),
@@ -49,15 +52,18 @@ pub(crate) fn plan(
     plan
 }
 
-fn cut(contents: &Contents, find: impl Fn(&Hash) -> Option<Place>) -> Vec<Piece> {
-    let mut pieces: Vec<Piece> = Vec::new();
+fn cut<S: AsRef<[Hash]>>(
+    contents: &Contents,
+    find: impl Fn(&Hash) -> Option<(Arc<S>, u32)>,
+) -> Vec<Piece<S>> {
+    let mut pieces: Vec<Piece<S>> = Vec::new();
     let mut end = 0;
     for &(page, hash) in &contents.nonzero {
         match pieces.last_mut() {
             Some(last) if last.continues(page, hash) => last.pages.end = page + 1,
             _ => {
                 pieces.push(Piece { pages: end..page, source: Source::Zero });
-                let source = find(&hash).map_or(Source::Own, Source::Pooled);
+                let source = find(&hash).map_or(Source::Own, |(it, at)| Source::Pooled(it, at));
                 pieces.push(Piece { pages: page..page + 1, source });
             }
         }
@@ -68,18 +74,19 @@ fn cut(contents: &Contents, find: impl Fn(&Hash) -> Option<Place>) -> Vec<Piece>
     pieces
 }
 
-impl Piece {
+impl<S: AsRef<[Hash]>> Piece<S> {
     /// Whether this run's segment goes on as the region does: zeros up to `page`, then `hash`.
     fn continues(&self, page: u32, hash: Hash) -> bool {
-        let Source::Pooled((segment, offset)) = &self.source else { return false };
+        let Source::Pooled(segment, offset) = &self.source else { return false };
         let at = |page: u32| (offset + page - self.pages.start) as usize;
-        let next = segment.hashes.get(at(self.pages.end)..=at(page)).and_then(<[_]>::split_last);
+        let next =
+            S::as_ref(segment).get(at(self.pages.end)..=at(page)).and_then(<[_]>::split_last);
         next.is_some_and(|(last, gap)| *last == hash && gap.iter().all(|hash| *hash == ZERO))
     }
 }
 
 /// Which pieces to keep out of the new segment.
-fn choose(pieces: &[Piece], budget: usize) -> Vec<bool> {
+fn choose<S>(pieces: &[Piece<S>], budget: usize) -> Vec<bool> {
     let mut order = Vec::from_iter(0..pieces.len());
     order.retain(|&index| !matches!(pieces[index].source, Source::Own));
     order.sort_by_key(|&index| Reverse(pieces[index].pages.len()));
@@ -89,7 +96,7 @@ fn choose(pieces: &[Piece], budget: usize) -> Vec<bool> {
     let mut mappings = 1;
     for index in order {
         let segment = match &pieces[index].source {
-            Source::Pooled((segment, _)) => Some(Arc::as_ptr(segment)),
+            Source::Pooled(segment, _) => Some(Arc::as_ptr(segment)),
             _ => None,
         };
         let another = segment.filter(|segment| !segments.contains(segment));

@@ -5,12 +5,17 @@ use std::fs::File;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use crate::contents::{Hash, ZERO, read_pages};
-use crate::plan::{Piece, Place, Source, plan};
+use crate::contents::read_pages;
 use crate::segment::Draft;
 use crate::{
-    Contents, Extent, Layout, MAX_EXTENTS, MAX_PAGES, PAGE_SIZE, Segment, Sharing, Stored, bytes,
+    Contents, Extent, Hash, Layout, MAX_EXTENTS, MAX_PAGES, PAGE_SIZE, Segment, Sharing, Source,
+    Stored, ZERO, bytes, plan,
 };
+
+type Piece = crate::Piece<Segment>;
+
+/// A page of a segment.
+type Place = (Arc<Segment>, u32);
 
 /// A node's pools: the public one, and one for each domain.
 #[derive(Debug, Default)]
@@ -149,9 +154,9 @@ fn assemble(contents: Contents, pieces: Vec<Piece>, own: &Arc<Segment>, unique: 
                 sharing.zero += bytes(pages) as u64;
                 continue;
             }
-            Source::Pooled(place) => {
+            Source::Pooled(segment, offset) => {
                 sharing.shared += bytes(pages) as u64;
-                place
+                (segment, offset)
             }
             Source::Own => {
                 own_offset += pages;

@@ -7,8 +7,8 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
-use crate::contents::{Hash, ZERO, read_pages};
-use crate::{PAGE_SIZE, bytes};
+use crate::contents::read_pages;
+use crate::{Hash, PAGE_SIZE, ZERO, bytes};
 
 /// Pages in a memory file that nobody can change. Its descriptor is read-only.
 ///
@@ -29,6 +29,12 @@ impl Segment {
 
     pub(crate) fn read(&self, offset: u32, page: &mut [u8; PAGE_SIZE]) -> io::Result<()> {
         read_pages(&self.file, offset, page)
+    }
+}
+
+impl AsRef<[Hash]> for Segment {
+    fn as_ref(&self) -> &[Hash] {
+        &self.hashes
     }
 }
 

@@ -51,7 +51,7 @@ impl HugePages {
 
 /// The pages of the `count` huge pages, within a region of `pages`, that hold most of `hot`.
 fn densest(hot: &WorkingSet, pages: u32, count: usize) -> PageSet {
-    let hot = hot.read.union(&hot.written);
+    let hot = hot.pages();
     let inside = Vec::from_iter(hot.pages().take_while(|&page| page < pages - pages % HUGE_PAGES));
     let mut groups = Vec::from_iter(inside.chunk_by(|a, b| a / HUGE_PAGES == b / HUGE_PAGES));
     groups.retain(|group| group.len() >= DENSE as usize);

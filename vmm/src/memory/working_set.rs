@@ -28,7 +28,7 @@ pub fn prepopulate(memory: &Memory, vcpu: &mut Vcpu, hot: &[WorkingSet]) -> Resu
     // This comes second: KVM can map a page writable only once it is this process's own.
     let regions = if vcpu.can_pre_fault() { memory.regions().len() } else { 0 };
     for (region, hot) in hot.iter().enumerate().take(regions) {
-        for run in hot.read.union(&hot.written).runs() {
+        for run in hot.pages().runs() {
             // Only RAM has a hole, but to split an image's run there does no harm.
             for piece in map::ram_pieces(u64::from(run.start) * PAGE..u64::from(run.end) * PAGE) {
                 let start = address(region, piece.start);

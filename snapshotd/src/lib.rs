@@ -1,0 +1,17 @@
+//! A node's store of templates.
+
+#![allow(dead_code)]
+
+mod blob;
+mod manifest;
+mod name;
+mod progress;
+#[cfg(test)]
+mod testing;
+mod tier;
+
+pub use blob::{BATCH, Blob, Level, MAX_BYTES, Node, Pages};
+pub use manifest::{Entry, Manifest, Part};
+pub use name::{BadName, Domain, Name};
+pub use progress::Progress;
+pub use tier::{Collected, InPlace, Medium, Tier};

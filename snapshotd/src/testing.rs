@@ -1,0 +1,101 @@
+//! Files and pages for this crate's tests.
+
+use std::collections::HashMap;
+use std::io;
+
+use proptest::test_runner::{Config, RngSeed};
+use quickmatch_mmtemplate::{Hash, PAGE_SIZE, Page, ZERO, ZERO_PAGE, hash_pages};
+
+use crate::blob::Builder;
+use crate::{Blob, Domain, Manifest, Name, Pages, Part, Progress, Tier};
+
+/// Property tests are seeded, so that a failure repeats.
+pub fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+pub fn name(text: &str) -> Name {
+    text.parse().unwrap()
+}
+
+pub fn domain(text: &str) -> Domain {
+    Domain(name(text))
+}
+
+/// A page of noise for each seed, or of zeros for 0.
+pub fn file(seeds: impl IntoIterator<Item = u32>) -> Vec<u8> {
+    let page = |seed: u32| {
+        let mut page = ZERO_PAGE;
+        if seed != 0 {
+            blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut page);
+        }
+        page
+    };
+    Vec::from_iter(seeds.into_iter().map(page)).into_flattened()
+}
+
+pub fn bytes_of(blob: &Blob, source: &dyn Pages) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; blob.bytes as usize];
+    blob.read(source, &Progress::default(), |at, run| {
+        bytes[at as usize..][..run.len()].copy_from_slice(run);
+        Ok(())
+    })?;
+    Ok(bytes)
+}
+
+/// Pages in memory.
+#[derive(Default)]
+pub struct Heap(HashMap<Hash, Page>);
+
+impl Heap {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn insert(&mut self, hash: Hash, page: &Page) {
+        self.0.insert(hash, *page);
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) -> Blob {
+        let mut pages = vec![ZERO_PAGE; bytes.len().div_ceil(PAGE_SIZE)];
+        pages.as_flattened_mut()[..bytes.len()].copy_from_slice(bytes);
+        let mut keep = |hash, page: &Page| {
+            self.insert(hash, page);
+            Ok(())
+        };
+        let mut builder = Builder::default();
+        for (page, hash) in pages.iter().zip(hash_pages(&pages)) {
+            builder.push(hash, &mut keep).unwrap();
+            if hash != ZERO {
+                keep(hash, page).unwrap();
+            }
+        }
+        builder.finish(bytes.len() as u64, &mut keep).unwrap()
+    }
+
+    pub fn template<const N: usize>(&mut self, parts: [(Part, Vec<u8>); N]) -> Manifest {
+        let parts = parts.iter().map(|(part, bytes)| (*part, self.add(bytes).into())).collect();
+        Manifest { parts, ..Manifest::default() }
+    }
+}
+
+impl Pages for Heap {
+    fn read(&self, hashes: &[Hash], pages: &mut [Page]) -> io::Result<()> {
+        for (hash, page) in hashes.iter().zip(pages) {
+            *page = *self.0.get(hash).ok_or(io::ErrorKind::NotFound)?;
+        }
+        Ok(())
+    }
+}
+
+/// What one tier gives to one domain.
+pub struct View<'a>(pub &'a dyn Tier, pub &'a Domain);
+
+impl Pages for View<'_> {
+    fn read(&self, hashes: &[Hash], pages: &mut [Page]) -> io::Result<()> {
+        if self.0.read(self.1, hashes, pages)?.contains(&false) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        if hash_pages(pages) == hashes { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+    }
+}

@@ -9,8 +9,8 @@ import pytest
 pytest.register_assert_rewrite("harness", "firecracker.vmm")
 
 import lab  # noqa: E402
-from harness import PYTHON, QUICKMATCH, REPOSITORY, Guest, Server  # noqa: E402
-from lab import plugin  # noqa: E402
+from harness import PYTHON, QUICKMATCH, REPOSITORY, Guest, LabServer, Server  # noqa: E402
+from lab import pair, plugin  # noqa: E402
 
 # The lab has no network, so what needs a registry is made outside it.
 LAB_DATA, LAB_WHEELS = lab.HOME / "data", lab.HOME / "wheels"
@@ -104,3 +104,28 @@ def own_server(tmp_path, _shared_server):
 def guest(_shared_server):
     """Runs lone programs. It borrows the server's folder, for the images that are built there."""
     return Guest(_shared_server.data_dir)
+
+
+@pytest.fixture(scope="session")
+def labs():
+    """Two labs that share two NVDIMMs and a link."""
+    with pair.start() as both:
+        yield both
+
+
+@pytest.fixture
+def lab_server(labs):
+    """Starts a server, with the given flags, in one of the `labs`."""
+    build_image()
+    started = []
+
+    def start(host, *flags):
+        data_dir = host.sh("mktemp -d")
+        host.output("ln", "-s", LAB_DATA / "runtimes", data_dir)
+        started.append(LabServer(host, data_dir, *flags))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.stop()
+        server.host.output("rm", "-rf", server.data_dir)

@@ -174,6 +174,35 @@ class Server:
         return run(Path(sys.executable).with_name("aws"), "lambda", *args, env=self.env)
 
 
+class LabServer:
+    """`quickmatch serve` in one of a pair of labs, with its clients there too."""
+
+    def __init__(self, host, data_dir, *flags):
+        self.host, self.data_dir = host, data_dir
+        serve = ["serve", "--listen", "127.0.0.1:0", "--data-dir", data_dir]
+        self.job = host.spawn(QUICKMATCH, *serve, *flags)
+        self.job.wait_for("\n")
+        self.env = json.loads(host.output(QUICKMATCH, "env", "--data-dir", data_dir, "--json"))
+
+    def stop(self):
+        status = self.job.stop()
+        sys.stderr.write(self.job.stderr)
+        assert status == 0
+
+    def quickmatch(self, *args):
+        return self.host.run(QUICKMATCH, *args, env=self.env)
+
+    def json(self, *args):
+        """What a command that must succeed prints with `--json`."""
+        return json.loads(self.host.output(QUICKMATCH, *args, "--json", env=self.env))
+
+    def http(self, method, path):
+        """The body of a request that must succeed."""
+        token = f"Authorization: Bearer {self.env['QUICKMATCH_TOKEN']}"
+        url = self.env["AWS_ENDPOINT_URL"] + path
+        return self.host.output("curl", "-sS", "--fail-with-body", "-X", method, "-H", token, url)
+
+
 @dataclass
 class Reply:
     start: str

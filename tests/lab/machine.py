@@ -34,7 +34,7 @@ class Lab:
     """A lab that is running, or that has ended."""
 
     def __init__(self, qemu: "subprocess.Popen[bytes]", exchange: Path) -> None:
-        self._qemu, self._exchange = qemu, exchange
+        self._qemu, self.exchange = qemu, exchange
         self._read: dict[str, int] = {}
 
     def running(self) -> bool:
@@ -44,24 +44,34 @@ class Lab:
 
     def news(self, name: str) -> bytes:
         """What has been added since the last call to a shared file, such as stdout or stderr."""
-        with (self._exchange / name).open("a+b") as file:
+        with (self.exchange / name).open("a+b") as file:
             file.seek(self._read.get(name, 0))
             added = file.read()
             self._read[name] = file.tell()
         return added
 
+    def type(self, line: str) -> None:
+        """Types a line on the lab's console."""
+        assert self._qemu.stdin
+        os.write(self._qemu.stdin.fileno(), f"{line}\n".encode())
+
     def status(self) -> int:
         """The command's exit status, once the lab has ended."""
-        status = self._exchange / "status"
+        status = self.exchange / "status"
         if not status.exists():
-            console = (self._exchange / "console").read_text(errors="replace")
+            console = (self.exchange / "console").read_text(errors="replace")
             raise LabError(f"the lab ended before its command did:\n{console[-8000:]}")
         return int(status.read_text())
 
 
 @contextmanager
-def start(command: Sequence[str], *, cpus: int = 1, memory_mib: int = 4096) -> Iterator[Lab]:
-    """Starts `command` as root, in this process's folder and with its environment."""
+def start(
+    command: Sequence[str], *, cpus: int = 1, memory_mib: int = 4096, hardware: Sequence[str] = ()
+) -> Iterator[Lab]:
+    """Starts `command` as root, in this process's folder and with its environment.
+
+    `hardware` is more flags for QEMU.
+    """
     parts.ensure()
     with tempfile.TemporaryDirectory(prefix="lab-") as scratch:
         exchange = Path(scratch)
@@ -73,9 +83,9 @@ def start(command: Sequence[str], *, cpus: int = 1, memory_mib: int = 4096) -> I
         with (exchange / "console").open("wb") as console:
             qemu = subprocess.Popen(
                 # The lab must not outlive this process, however that ends.
-                ["setpriv", "--pdeathsig", "KILL", *_qemu(exchange, cpus, memory_mib)],
+                ["setpriv", "--pdeathsig", "KILL", *_qemu(exchange, cpus, memory_mib), *hardware],
                 env={"LD_LIBRARY_PATH": parts.libraries(), "PATH": os.defpath},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=console,
                 stderr=console,
             )
@@ -83,7 +93,7 @@ def start(command: Sequence[str], *, cpus: int = 1, memory_mib: int = 4096) -> I
             yield Lab(qemu, exchange)
         finally:
             qemu.kill()
-            qemu.wait()
+            qemu.communicate()
 
 
 def _qemu(exchange: Path, cpus: int, memory_mib: int) -> list[str]:

@@ -38,6 +38,11 @@ def pytest_runtest_makereport() -> Any:
     return report
 
 
+def _belongs_inside(item: pytest.Item) -> bool:
+    drives_labs = "labs" in getattr(item, "fixturenames", ())
+    return bool(item.get_closest_marker("lab")) or not (HAS_KVM or drives_labs)
+
+
 class Inside:
     """Runs the cases that the outer pytest has chosen, if there is one."""
 
@@ -71,7 +76,7 @@ class Outside:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        self.cases = [item for item in items if item.get_closest_marker("lab") or not HAS_KVM]
+        self.cases = list(filter(_belongs_inside, items))
         items[:] = [item for item in items if item not in self.cases] + self.cases
 
     @pytest.hookimpl(tryfirst=True)

@@ -41,6 +41,8 @@ pub struct Connection {
     guest_forwarded: Wrapping<u32>,
     guest_buffer: u32,
     guest_shutdown: u32,
+    /// Whether the socket has been shut for writing.
+    is_shut: bool,
 }
 
 impl Connection {
@@ -61,6 +63,7 @@ impl Connection {
             guest_forwarded: Wrapping(0),
             guest_buffer: 0,
             guest_shutdown: 0,
+            is_shut: false,
         }
     }
 
@@ -117,6 +120,8 @@ impl Connection {
         match self.guest_shutdown {
             _ if !self.backlog.is_empty() => Ok(()),
             0 | NO_RECEIVE => Ok(()),
+            // Each shutdown is an event on the socket, which would bring the next turn here again.
+            NO_SEND if std::mem::replace(&mut self.is_shut, true) => Ok(()),
             NO_SEND => rustix::net::shutdown(&self.socket, Shutdown::Write).or(Err(Broken)),
             _ => Err(Broken),
         }

@@ -80,6 +80,37 @@ def test_a_drive_with_nothing_to_sync_does_not_stop_a_snapshot(vmm, boot):
     assert vmm.save("saved")[1].stat().st_size == 32 * MIB
 
 
+@pytest.mark.lab
+@pytest.mark.parametrize("kind", ["drives", "pmem"])
+def test_a_snapshot_syncs_what_its_guest_can_write(vmm, boot, kind):
+    (medium := vmm.folder / "medium").write_bytes(bytes(2 * MIB))
+    # What is written to a loop device reaches its file only as it is synced.
+    run("modprobe", "loop", check=True)
+    device = run("losetup", "--find", "--show", medium, check=True).stdout.strip()
+    with open(device, "r+b", buffering=0) as cached:
+        # It goes when its last user does.
+        run("losetup", "--detach", device, check=True)
+        fields = {"drive_id": "a", "is_root_device": False} if kind == "drives" else {"id": "a"}
+        vmm.put(f"/{kind}/a", path_on_host=device, **fields)
+        boot(vmm).pause()
+        cached.write(b"kept")
+        vmm.save("saved")
+        assert medium.read_bytes()[:4] == b"kept"
+
+
+def test_a_pmem_file_of_another_size_is_refused_by_name(vmm, spawn, boot):
+    (file := vmm.folder / "pmem").write_bytes(bytes(4 * MIB))
+    vmm.put("/pmem/a", id="a", path_on_host=file)
+    boot(vmm).pause()
+    saved, clone = vmm.save("saved"), spawn()
+    for mib in (2, 6):
+        os.truncate(file, mib * MIB)
+        assert "another size of pmem file" in refusal(clone, *saved)
+    os.truncate(file, 4 * MIB)
+    clone.load(*saved, resume_vm=True)
+    counts_on(clone, "a")
+
+
 def test_a_snapshot_is_not_loaded_over_a_configuration(spawn, saved, echo):
     vmm = spawn()
     vmm.put("/boot-source", kernel_image_path=echo)

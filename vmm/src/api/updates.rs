@@ -90,6 +90,10 @@ impl Monitor {
                 synced => synced.map_err(|why| format!("Cannot sync the drive {id:?}: {why}"))?,
             }
         }
+        for id in self.config.pmem.iter().map(|it| &it.id) {
+            with(&mut self.vm, &format!("pmem_{id}"), |it: &mut Pmem| it.sync())?
+                .map_err(|why| format!("Cannot sync the pmem device {id:?}: {why}"))?;
+        }
         Ok(())
     }
 

@@ -42,7 +42,8 @@ def world(tmp_path_factory):
         for name, file in {"kernel": linux.PVH, "initrd": linux.INITRD, "disk": linux.DISK}.items():
             server.quickmatch("vm", "upload", name, file, check=True)
             flags += [f"--{name}", name]
-        flags += ["--memory", "192", "--cmdline", linux.BOOT_ARGS]
+        # Only one case starts the second vCPU, which would slow the others.
+        flags += ["--memory", "192", "--vcpus", "2", "--cmdline", f"{linux.BOOT_ARGS} maxcpus=1"]
         vm = Vm(server, server.quickmatch("vm", "create", *flags, check=True).stdout.strip())
         delete_all(server, "uploads")
         lease = (
@@ -168,6 +169,23 @@ def test_a_remote_caller_reaches_the_agent_through_the_api(world, clones):
     assert done.stdout == hashlib.sha256(data).hexdigest().encode() + b"  -\n\x1b\0"
     assert "nothing in the guest listens" in run(*command, "53", input="").stderr
     assert world.server.http("GET", f"{vm.path}/vsock/52")[0] == 400
+
+
+def test_a_clone_starts_its_second_vcpu_and_its_own_clones_go_on_with_both(world, clones):
+    [parent] = clones(1)
+    agent(parent).output(
+        """
+        echo 1 >/sys/devices/system/cpu/cpu1/online
+        taskset 2 sh -c 'until [ -e /go ]; do sleep 0.1; done; echo woke >/woke' >/dev/null 2>&1 &
+        """
+    )
+    parent.snapshot("both")
+    check = """
+        touch /go; until [ -s /woke ]; do sleep 0.1; done
+        for mask in 1 2; do taskset $mask sh -c 'sleep 0.1; cut -d" " -f39 /proc/self/stat'; done
+        """
+    for vm in [*clones(2, "both"), parent]:
+        assert agent(vm).output(check) == "0\n1"
 
 
 def test_a_clones_template_has_both_disk_layers_and_a_guest_can_end_itself(world, clones):

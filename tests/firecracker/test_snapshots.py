@@ -3,9 +3,11 @@
 import os
 import random
 import time
+from pathlib import Path
 
 import pytest
 
+import lab
 from firecracker.vmm import PROGRAM, PageServer, overlay
 from harness import run
 
@@ -109,6 +111,39 @@ def test_a_pmem_file_of_another_size_is_refused_by_name(vmm, spawn, boot):
     os.truncate(file, 4 * MIB)
     clone.load(*saved, resume_vm=True)
     counts_on(clone, "a")
+
+
+@pytest.fixture
+def free_huge_pages():
+    """Reserves 32 in the lab, and gives a function that counts those not in use."""
+    reserve = Path("/sys/kernel/mm/hugepages/hugepages-2048kB")
+    assert lab.INSIDE
+    (reserve / "nr_hugepages").write_text("32")
+    yield lambda: int((reserve / "free_hugepages").read_text())
+    (reserve / "nr_hugepages").write_text("0")
+
+
+@pytest.mark.lab
+def test_ram_on_reserved_huge_pages_is_saved_and_served(free_huge_pages, vmm, spawn, boot):
+    counts_on(boot(vmm, huge_pages="2M", track_dirty_pages=True), "a")
+    assert free_huge_pages() < 32
+    vmm.pause()
+    vmm.save("saved")
+    vmm.resume()
+    counts_on(vmm, "b")
+    vmm.pause()
+    state, memory = vmm.save("saved", "Diff")
+
+    huge, small = spawn(), spawn()
+    assert "needs the Uffd backend" in refusal(huge, state, memory)
+    before = free_huge_pages()
+    with PageServer(huge.folder / "pages", memory) as server:
+        huge.load(state, "pages", "Uffd", resume_vm=True)
+        assert [region["page_size"] for region in server.regions()] == [2 * MIB]
+        counts_on(huge, "c")
+        assert free_huge_pages() < before
+    small.load(state, memory, huge_pages="None", resume_vm=True)
+    counts_on(small, "c")
 
 
 def test_a_snapshot_is_not_loaded_over_a_configuration(spawn, saved, echo):

@@ -5,6 +5,7 @@
 mod blob;
 mod manifest;
 mod name;
+mod peer;
 mod progress;
 #[cfg(test)]
 mod testing;
@@ -13,5 +14,6 @@ mod tier;
 pub use blob::{BATCH, Blob, Level, MAX_BYTES, Node, Pages};
 pub use manifest::{Entry, Manifest, Part};
 pub use name::{BadName, Domain, Name};
+pub use peer::{BadGrant, Grant, Peer, Share};
 pub use progress::Progress;
 pub use tier::{Collected, InPlace, Medium, Tier};

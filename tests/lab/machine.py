@@ -101,7 +101,9 @@ def _qemu(exchange: Path, cpus: int, memory_mib: int) -> list[str]:
     return [
         f"{PACKAGES}/usr/bin/qemu-system-x86_64",
         *("-L", f"{PACKAGES}/usr/share/qemu", "-L", f"{PACKAGES}/usr/share/seabios"),
-        *("-accel", "tcg", "-machine", "q35,sata=off,smbus=off", "-cpu", "max"),
+        *("-accel", "tcg", "-machine", "q35,sata=off,smbus=off"),
+        # QEMU's `vinsertf128` reads 32 bytes for 16, so BLAKE3 would fault at a mapping's end.
+        *("-cpu", "max,avx2=off"),
         *("-smp", str(cpus), "-m", f"{memory_mib}M"),
         *("-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"),
         *("-kernel", f"{BUILT}/lab-kernel", "-initrd", f"{BUILT}/lab-initrd"),

@@ -1,9 +1,10 @@
 //! A region as a pool holds it, and what that costs.
 
 use std::collections::HashSet;
+use std::io;
 use std::sync::Arc;
 
-use crate::{Contents, Layout, PAGE_SIZE, Segment};
+use crate::{Contents, Layout, PAGE_SIZE, Page, Segment};
 
 /// One region of a template. It keeps its segments alive.
 #[derive(Debug)]
@@ -42,6 +43,15 @@ impl Stored {
     /// The segments that the layout's extents index. There are at most 16.
     pub fn segments(&self) -> &[Arc<Segment>] {
         &self.segments
+    }
+
+    /// Copies out one of its pages.
+    pub fn read(&self, number: u32, page: &mut Page) -> io::Result<()> {
+        match self.layout.locate(number) {
+            Some((segment, offset)) => self.segments[segment].read(offset, page)?,
+            None => page.fill(0),
+        }
+        Ok(())
     }
 
     /// How its bytes were placed.

@@ -154,6 +154,12 @@ pub fn read_nodes(source: &dyn Pages, nodes: &[Node]) -> io::Result<Vec<Page>> {
     source.read(&Vec::from_iter(nodes.iter().map(|node| node.1)), &mut pages).and(Ok(pages))
 }
 
+/// The error for a file of over [`MAX_BYTES`].
+pub fn too_large() -> io::Error {
+    let why = format!("a file is over the limit of {} GiB", MAX_BYTES >> 30);
+    io::Error::new(io::ErrorKind::FileTooLarge, why)
+}
+
 fn height(pages: u32) -> u32 {
     pages.saturating_sub(1).checked_ilog(FANOUT as u32).map_or(0, |log| log + 1)
 }

@@ -3,17 +3,21 @@
 #![allow(dead_code)]
 
 mod blob;
+mod disk;
 mod manifest;
 mod name;
 mod peer;
 mod progress;
+mod template;
 #[cfg(test)]
 mod testing;
 mod tier;
 
 pub use blob::{BATCH, Blob, Level, MAX_BYTES, Node, Pages};
+pub use disk::{Clash, Disk, Draft, Listed};
 pub use manifest::{Entry, Manifest, Part};
 pub use name::{BadName, Domain, Name};
 pub use peer::{BadGrant, Grant, Peer, Share};
 pub use progress::Progress;
+pub use template::Template;
 pub use tier::{Collected, InPlace, Medium, Tier};

@@ -4,7 +4,7 @@ use std::io;
 
 use quickmatch_mmtemplate::{Hash, MAX_PAGES, Page, ZERO, ZERO_PAGE, hash_pages};
 
-use super::{Blob, FANOUT, MAX_BYTES, height};
+use super::{Blob, FANOUT, height, too_large};
 
 /// The unfinished index page of each level. Finished ones are given to a function `keep`.
 #[derive(Default)]
@@ -22,8 +22,7 @@ impl Builder {
         keep: &mut impl FnMut(Hash, &Page) -> io::Result<()>,
     ) -> io::Result<()> {
         if self.pages == MAX_PAGES {
-            let why = format!("a file is over the limit of {} GiB", MAX_BYTES >> 30);
-            return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+            return Err(too_large());
         }
         self.pages += 1;
         self.add(0, hash, keep)

@@ -109,11 +109,11 @@ impl Tier for Peer {
         }
         self.ask(domain, Call::Read(rest.iter().map(|&at| hashes[at]).collect()), |reply, body| {
             let Reply::Found(sent) = reply else { return Err(nonsense()) };
-            let places = Vec::from_iter(rest.iter().zip(&sent).filter(|(_, is_sent)| **is_sent));
             if sent.len() != rest.len() {
                 return Err(nonsense());
             }
-            for ((&at, _), page) in places.iter().copied().zip(unpack(body, places.len())?) {
+            let places = Vec::from_iter(rest.iter().zip(sent).filter(|it| it.1).map(|it| *it.0));
+            for (&at, page) in places.iter().zip(unpack(body, places.len())?) {
                 (pages[at], found[at]) = (*page, true);
             }
             Ok(found)
@@ -166,13 +166,16 @@ impl Tier for Peer {
             let moved = work.moved.min(most);
             seen.follow(Work { done: work.done.min(total), total, moved }, progress);
         };
+        let mut own_error = None;
         let serve = |hashes: &[Hash]| {
             allowance = allowance.checked_sub(hashes.len().max(1) as u64).ok_or_else(nonsense)?;
             let mut pages = vec![ZERO_PAGE; hashes.len()];
-            source.read(hashes, &mut pages).and(Ok(pages))
+            let read = source.read(hashes, &mut pages);
+            read.map_err(|error| own_error.insert(error).kind().into()).and(Ok(pages))
         };
         let call = (Call::Receive(name.clone()), &manifest.encode()?[..]);
-        match self.work(domain, call, report, serve)? {
+        // A failure of `source` is not the peer's.
+        match self.work(domain, call, report, serve).map_err(|it| own_error.unwrap_or(it))? {
             Reply::Exists(true) => Ok(()),
             _ => Err(self.dialer.blame(nonsense())),
         }

@@ -113,7 +113,7 @@ impl Dialer {
         Link::connect(socket?, &self.key, self.received.clone(), Pace::Quick.patience())
     }
 
-    /// Makes a call. An error is the peer's, unless `meanwhile` made it.
+    /// Makes a call. A refusal is an error.
     pub fn call(
         &self,
         pace: Pace,

@@ -74,13 +74,17 @@ impl Share {
     pub fn address(&self) -> SocketAddr {
         self.address
     }
+
+    /// Says whether every one of its threads ended well.
+    pub(super) fn stop(&mut self) -> bool {
+        rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both).is_ok()
+            && self.thread.take().is_some_and(|thread| thread.join().is_ok())
+    }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        if rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both).is_ok() {
-            self.thread.take().map(JoinHandle::join);
-        }
+        self.stop();
     }
 }
 

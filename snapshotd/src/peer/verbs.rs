@@ -22,6 +22,9 @@ pub use self::device::{Protection, check};
 use self::sys::*;
 use crate::BATCH;
 
+/// The error of a READ from memory that is not, or is no longer, open to it.
+pub const STALE: io::ErrorKind = io::ErrorKind::StaleNetworkFileHandle;
+
 /// The most pages in one READ. A lost packet costs no more than this.
 const READ_PAGES: usize = 16;
 /// The READs that may be in flight.
@@ -323,7 +326,9 @@ impl Requester {
             let count = usize::try_from(count).map_err(io::Error::other)?;
             if let Some(failed) = done[..count].iter().find(|it| it.status != IBV_WC_SUCCESS) {
                 let why = self.pair.protection.verbs.explain(failed.status);
-                return Err(io::Error::other(format!("a READ failed: {why}")));
+                let is_stale = failed.status == IBV_WC_REM_ACCESS_ERR;
+                let kind = if is_stale { STALE } else { io::ErrorKind::Other };
+                return Err(io::Error::new(kind, format!("a READ failed: {why}")));
             }
             if count > 0 {
                 (reads, heard) = (reads - count, Instant::now());

@@ -98,6 +98,7 @@ constants! {
     IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
     IBV_QP_DEST_QPN = 1 << 20,
     IBV_WC_SUCCESS = 0,
+    IBV_WC_REM_ACCESS_ERR = 10,
     IBV_WR_RDMA_READ = 4,
 }
 

@@ -154,6 +154,18 @@ pub fn read_nodes(source: &dyn Pages, nodes: &[Node]) -> io::Result<Vec<Page>> {
     source.read(&Vec::from_iter(nodes.iter().map(|node| node.1)), &mut pages).and(Ok(pages))
 }
 
+/// The pages that at most [`BATCH`] `hashes` name, for a tier that is to store them by those names.
+pub fn read_checked(source: &dyn Pages, hashes: &[Hash]) -> io::Result<Vec<Page>> {
+    let mut pages = vec![ZERO_PAGE; hashes.len()];
+    if !hashes.is_empty() {
+        source.read(hashes, &mut pages)?;
+    }
+    if quickmatch_mmtemplate::hash_pages(&pages) != hashes {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "a page does not match its hash"));
+    }
+    Ok(pages)
+}
+
 /// The error for a file of over [`MAX_BYTES`].
 pub fn too_large() -> io::Error {
     let why = format!("a file is over the limit of {} GiB", MAX_BYTES >> 30);

@@ -3,6 +3,7 @@
 #![allow(dead_code)]
 
 mod blob;
+mod cxl;
 mod disk;
 mod manifest;
 mod name;
@@ -14,6 +15,7 @@ mod testing;
 mod tier;
 
 pub use blob::{BATCH, Blob, Level, MAX_BYTES, Node, Pages};
+pub use cxl::Cxl;
 pub use disk::{Clash, Disk, Draft, Listed};
 pub use manifest::{Entry, Manifest, Part};
 pub use name::{BadName, Domain, Name};

@@ -61,6 +61,10 @@ impl Client {
                 Presence::Stopped(_) | Presence::Never => bail!(data_dir.no_server()?),
             },
         };
+        // ureq has TLS for the sake of S3, and would panic for want of certificates here.
+        if !endpoint.get(..7).is_some_and(|it| it.eq_ignore_ascii_case("http://")) {
+            bail!("AWS_ENDPOINT_URL must begin with http://, unlike {endpoint:?}");
+        }
         // The token is for this server alone: no proxy or redirect may see it.
         let config = Agent::config_builder().proxy(None).max_redirects(0);
         let config = config.http_status_as_error(false).timeout_global(Some(PATIENCE));

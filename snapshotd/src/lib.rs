@@ -9,6 +9,7 @@ mod manifest;
 mod name;
 mod peer;
 mod progress;
+mod s3;
 mod template;
 #[cfg(test)]
 mod testing;
@@ -21,5 +22,6 @@ pub use manifest::{Entry, Manifest, Part};
 pub use name::{BadName, Domain, Name};
 pub use peer::{BadGrant, Grant, Peer, Share};
 pub use progress::Progress;
+pub use s3::{S3, S3Settings};
 pub use template::Template;
 pub use tier::{Collected, InPlace, Medium, Tier};

@@ -99,3 +99,32 @@ impl Pages for View<'_> {
         if hash_pages(pages) == hashes { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
     }
 }
+
+/// Pushes a template of one part, which is public if it is a runtime. Gives the pages moved.
+pub fn push(
+    tier: &dyn Tier,
+    owner: &str,
+    template: &str,
+    part: Part,
+    bytes: &[u8],
+) -> io::Result<u64> {
+    let (mut heap, progress) = (Heap::default(), Progress::default());
+    let mut manifest = heap.template([(part, bytes.to_vec())]);
+    manifest.parts.values_mut().for_each(|entry| entry.public = part == Part::Runtime);
+    progress.expect(u64::MAX);
+    tier.receive(&domain(owner), &name(template), &manifest, &heap, &progress)?;
+    assert_eq!(progress.bytes().0, manifest.bytes());
+    Ok(progress.moved_bytes() / PAGE_SIZE as u64)
+}
+
+pub fn pull(tier: &dyn Tier, owner: &str, template: &str) -> io::Result<Vec<u8>> {
+    let owner = domain(owner);
+    let manifest = tier.manifest(&owner, &name(template))?.ok_or(io::ErrorKind::NotFound)?;
+    bytes_of(&manifest.parts.values().next().unwrap().blob, &View(tier, &owner))
+}
+
+#[track_caller]
+pub fn assert_fails<T>(outcome: io::Result<T>, kind: io::ErrorKind, text: &str) {
+    let error = outcome.err().expect("it succeeded");
+    assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
+}

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::head::{GENERATION, HEAD, slot};
 use super::*;
 use crate::Part;
-use crate::testing::{Heap, View, bytes_of, domain, file, name, seeded};
+use crate::testing::{Heap, assert_fails, domain, file, name, pull, push, seeded};
 
 const DEVICE_BYTES: u64 = 2 * HEAD as u64;
 
@@ -67,23 +67,6 @@ fn open(path: &Path, node: &str) -> Cxl {
     Cxl { grace: Duration::ZERO, ..Cxl::open(path, node).unwrap() }
 }
 
-/// Pushes a template of one part, which is public if it is a runtime. Gives the pages moved.
-fn push(tier: &Cxl, owner: &str, template: &str, part: Part, bytes: &[u8]) -> io::Result<u64> {
-    let (mut heap, progress) = (Heap::default(), Progress::default());
-    let mut manifest = heap.template([(part, bytes.to_vec())]);
-    manifest.parts.values_mut().for_each(|entry| entry.public = part == Part::Runtime);
-    progress.expect(u64::MAX);
-    tier.receive(&domain(owner), &name(template), &manifest, &heap, &progress)?;
-    assert_eq!(progress.bytes().0, manifest.bytes());
-    Ok(progress.moved_bytes() / PAGE_SIZE as u64)
-}
-
-fn pull(tier: &Cxl, owner: &str, template: &str) -> io::Result<Vec<u8>> {
-    let owner = domain(owner);
-    let manifest = tier.manifest(&owner, &name(template))?.ok_or(NotFound)?;
-    bytes_of(&manifest.parts.values().next().unwrap().blob, &View(tier, &owner))
-}
-
 /// What a guest would see.
 fn mapped(InPlace { layout, segments, .. }: &InPlace) -> Vec<u8> {
     let mut pages = vec![ZERO_PAGE; layout.pages as usize];
@@ -100,12 +83,6 @@ fn flip(path: &Path, at: u64, bit: u8) {
     let (file, mut byte) = (File::options().read(true).write(true).open(path).unwrap(), [0]);
     file.read_exact_at(&mut byte, at).unwrap();
     file.write_all_at(&[byte[0] ^ 1 << bit], at).unwrap();
-}
-
-#[track_caller]
-fn assert_fails<T>(outcome: io::Result<T>, kind: ErrorKind, text: &str) {
-    let error = outcome.err().expect("it succeeded");
-    assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
 }
 
 proptest! {

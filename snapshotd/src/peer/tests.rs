@@ -4,7 +4,7 @@ mod hostile;
 mod rdma;
 mod relay;
 
-use std::io::ErrorKind::{self, *};
+use std::io::ErrorKind::*;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Barrier, Once};
@@ -18,7 +18,7 @@ use self::relay::{Fate, Relay};
 use super::link::{Link, Patience};
 use super::share::Limits;
 use super::*;
-use crate::testing::{Heap, View, bytes_of, domain, file, name};
+use crate::testing::{Heap, View, assert_fails, bytes_of, domain, file, name};
 use crate::{Disk, Part};
 
 /// The keys that every server has a grant for, and what follows each in its grant.
@@ -105,12 +105,6 @@ fn read(
 
 fn patience() -> Patience {
     Patience::new(Duration::from_mins(1), Duration::from_mins(1))
-}
-
-#[track_caller]
-fn assert_fails<T>(outcome: io::Result<T>, kind: ErrorKind, words: &str) {
-    let error = outcome.err().expect("it succeeded");
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }
 
 #[test]

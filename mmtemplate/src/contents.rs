@@ -29,6 +29,11 @@ impl Contents {
         is_sound.then_some(Self { pages, nonzero })
     }
 
+    /// The size of the region.
+    pub fn pages(&self) -> u32 {
+        self.pages
+    }
+
     /// The number and hash of each page that is not zero, in order.
     pub fn nonzero(&self) -> &[(u32, Hash)] {
         &self.nonzero

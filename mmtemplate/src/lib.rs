@@ -28,10 +28,10 @@ pub use layout::{Extent, Layout, LayoutError, MAX_EXTENTS};
 pub use page_set::{PageSet, WorkingSet};
 pub use plan::{Piece, Source, plan};
 pub use pool::{Pool, PoolError, Pools};
-pub use region::{AttachError, HugePages, Observer, Pagemap, Region};
+pub use region::{AttachError, HugePages, Observer, Pagemap, Region, SparseSegment};
 pub use segment::Segment;
 pub use stored::{Sharing, Stored};
-pub use userfaults::Userfaults;
+pub use userfaults::{Event, Userfaults};
 pub use wire::{MAX_WIRE_BYTES, Wire};
 
 /// The size of a page, in bytes. Page numbers count from the start of their region.
@@ -41,7 +41,7 @@ pub const PAGE_SIZE: usize = 4096;
 pub const MAX_PAGES: u32 = 1 << 24;
 
 /// The pages in a huge page.
-const HUGE_PAGES: u32 = 512;
+pub const HUGE_PAGES: u32 = 512;
 
 /// The bytes of a page.
 pub type Page = [u8; PAGE_SIZE];

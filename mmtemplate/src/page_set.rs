@@ -88,6 +88,11 @@ impl PageSet {
         rest
     }
 
+    /// The pages in both sets.
+    pub fn intersection(&self, other: &Self) -> Self {
+        self.difference(&self.difference(other))
+    }
+
     /// The page after the last.
     pub(crate) fn end(&self) -> u32 {
         self.0.last().map_or(0, |run| run.end)
@@ -149,6 +154,7 @@ mod tests {
             prop_assert_eq!(a.len(), x.len());
             prop_assert_eq!(a.union(&b), x.union(&y).copied().collect());
             prop_assert_eq!(a.difference(&b), x.difference(&y).copied().collect());
+            prop_assert_eq!(a.intersection(&b), x.intersection(&y).copied().collect());
             prop_assert_eq!(a.overlaps(at..at + len), x.range(at..at + len).next().is_some());
         }
     }

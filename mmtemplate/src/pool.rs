@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use crate::contents::read_pages;
 use crate::segment::Draft;
 use crate::{
-    Contents, Extent, Hash, Layout, MAX_EXTENTS, MAX_PAGES, PAGE_SIZE, Segment, Sharing, Source,
-    Stored, ZERO, bytes, plan,
+    Contents, Extent, Hash, Layout, MAX_EXTENTS, MAX_PAGES, PAGE_SIZE, Page, Segment, Sharing,
+    Source, Stored, ZERO, ZERO_PAGE, bytes, hash_pages, plan,
 };
 
 type Piece = crate::Piece<Segment>;
@@ -17,20 +17,30 @@ type Piece = crate::Piece<Segment>;
 /// A page of a segment.
 type Place = (Arc<Segment>, u32);
 
+/// How many pages are asked for at a time.
+const BATCH: usize = 256;
+
 /// A node's pools: the public one, and one for each domain.
 #[derive(Debug, Default)]
 pub struct Pools {
-    public: Arc<Mutex<Index>>,
-    domains: Mutex<HashMap<String, Arc<Mutex<Index>>>>,
+    public: Arc<Shared>,
+    domains: Mutex<HashMap<String, Arc<Shared>>>,
 }
 
 /// Where regions are stored. A hash resolves in this pool and the public one, and nowhere else,
 /// so no region is given a segment that holds another domain's pages.
 #[derive(Clone, Debug)]
 pub struct Pool {
-    own: Arc<Mutex<Index>>,
-    /// Locked after `own`. `None` in the public pool itself.
-    public: Option<Arc<Mutex<Index>>>,
+    own: Arc<Shared>,
+    /// `None` in the public pool itself.
+    public: Option<Arc<Shared>>,
+}
+
+#[derive(Debug, Default)]
+struct Shared {
+    index: Mutex<Index>,
+    /// Regions are stored one at a time, so that each can share with all before it.
+    storing: Mutex<()>,
 }
 
 /// Why a region could not be stored. The pool is as it was.
@@ -42,9 +52,6 @@ pub enum PoolError {
     /// This page was written between being hashed and being copied.
     #[error("page {0} changed while it was being stored")]
     Changed(u32),
-    /// This page's hash is in neither this pool nor the public one.
-    #[error("page {0} is not in the pool")]
-    Unknown(u32),
     /// The host refused.
     #[error("cannot store pages: {0}")]
     Io(#[from] io::Error),
@@ -61,83 +68,114 @@ impl Pools {
         let own = lock(&self.domains).entry(name.to_owned()).or_default().clone();
         Pool { own, public: Some(self.public.clone()) }
     }
+
+    /// The size of all their segments.
+    pub fn held_bytes(&self) -> u64 {
+        lock(&self.domains).values().chain([&self.public]).map(|pool| pool.held_bytes()).sum()
+    }
 }
 
 impl Pool {
     /// Stores the pages of `file`, which may be sparse, as at most `budget` extents. A region
     /// that the pool already has is returned as it is.
     pub fn intern(&self, file: &File, budget: usize) -> Result<Arc<Stored>, PoolError> {
-        self.store(Contents::of(file)?, budget, Some(file))
+        self.fetch(Contents::of(file)?, budget, |wanted, pages| {
+            let mut rest = &mut *pages;
+            for run in wanted.chunk_by(|a, b| a.0 + 1 == b.0) {
+                let (now, later) = rest.split_at_mut(run.len());
+                read_pages(file, run[0].0, now.as_flattened_mut())?;
+                rest = later;
+            }
+            // The file may be a VMM's, and a page under the wrong hash would reach others.
+            let changed = wanted.iter().zip(hash_pages(pages)).find(|(it, hash)| it.1 != *hash);
+            changed.map_or(Ok(()), |(it, _)| Err(PoolError::Changed(it.0)))
+        })
     }
 
-    /// Lays out a region from its hashes alone, as at most `budget` extents.
-    pub fn resolve(&self, contents: &Contents, budget: usize) -> Result<Arc<Stored>, PoolError> {
-        self.store(contents.clone(), budget, None)
+    /// The same for a region whose hashes are known. `read` is asked for the pages that the pool
+    /// lacks, by number and hash, at most 256 at a time. It must give exactly those.
+    pub fn fetch<E: From<io::Error>>(
+        &self,
+        contents: Contents,
+        budget: usize,
+        read: impl FnMut(&[(u32, Hash)], &mut [Page]) -> Result<(), E>,
+    ) -> Result<Arc<Stored>, E> {
+        let budget = budget.min(MAX_EXTENTS);
+        let key = (contents.digest(), budget);
+        let _storing = lock(&self.own.storing);
+        lock(&self.own.index).forget_freed();
+        if let Some(stored) = lock(&self.own.index).regions.get(&key).and_then(Weak::upgrade) {
+            return Ok(stored);
+        }
+        let pieces = plan(&contents, budget, |hash| self.find(hash));
+        let (segment, unique) = self.copy_own_pieces(&contents, &pieces, read)?;
+        let stored = Arc::new(assemble(contents, pieces, &segment, unique));
+        let mut index = lock(&self.own.index);
+        index.add(&segment);
+        index.regions.insert(key, Arc::downgrade(&stored));
+        Ok(stored)
+    }
+
+    /// Whether it has a page.
+    pub fn holds(&self, hash: &Hash) -> bool {
+        self.find(hash).is_some()
+    }
+
+    /// Copies out a page, and says whether it had it.
+    pub fn read(&self, hash: &Hash, page: &mut Page) -> io::Result<bool> {
+        self.find(hash).map_or(Ok(false), |(segment, at)| segment.read(at, page).and(Ok(true)))
     }
 
     /// The size of this pool's segments, with any pages in them that no region needs now.
     pub fn held_bytes(&self) -> u64 {
-        let index = lock(&self.own);
-        let segments = index.segments.iter().filter_map(Weak::upgrade);
-        segments.map(|segment| (segment.hashes.len() * PAGE_SIZE) as u64).sum()
+        self.own.held_bytes()
     }
 
-    fn store(
+    fn find(&self, hash: &Hash) -> Option<Place> {
+        self.public.iter().chain([&self.own]).find_map(|pool| lock(&pool.index).find(hash))
+    }
+
+    /// Writes the new segment. Also returns how many of its pages the pool had not seen.
+    fn copy_own_pieces<E: From<io::Error>>(
         &self,
-        contents: Contents,
-        budget: usize,
-        file: Option<&File>,
-    ) -> Result<Arc<Stored>, PoolError> {
-        let budget = budget.min(MAX_EXTENTS);
-        let key = (contents.digest(), budget);
-        let mut own = lock(&self.own);
-        own.forget_freed();
-        if let Some(stored) = own.regions.get(&key).and_then(Weak::upgrade) {
-            return Ok(stored);
+        contents: &Contents,
+        pieces: &[Piece],
+        mut read: impl FnMut(&[(u32, Hash)], &mut [Page]) -> Result<(), E>,
+    ) -> Result<(Arc<Segment>, usize), E> {
+        let own = || pieces.iter().filter(|piece| matches!(piece.source, Source::Own));
+        let mut draft = Draft::new(own().map(|piece| piece.pages.len() as u32).sum())?;
+        let (mut buffer, mut unseen, mut offset) = (vec![ZERO_PAGE; BATCH], HashSet::new(), 0);
+        for Piece { pages, .. } in own() {
+            let place = |page: u32| offset + page - pages.start;
+            let index = |page: u32| contents.nonzero.partition_point(|it| it.0 < page);
+            for batch in contents.nonzero[index(pages.start)..index(pages.end)].chunks(BATCH) {
+                let mut lacking = Vec::new();
+                for &(page, hash) in batch {
+                    match self.read(&hash, &mut buffer[0])? {
+                        true => draft.write(place(page), hash, &buffer[0])?,
+                        false => lacking.push((page, hash)),
+                    }
+                }
+                if !lacking.is_empty() {
+                    read(&lacking, &mut buffer[..lacking.len()])?;
+                }
+                for (&(page, hash), bytes) in lacking.iter().zip(&buffer) {
+                    draft.write(place(page), hash, bytes)?;
+                    unseen.insert(hash);
+                }
+            }
+            offset += pages.end - pages.start;
         }
-        let find = |hash: &Hash| {
-            let public = self.public.as_ref().and_then(|public| lock(public).find(hash));
-            public.or_else(|| own.find(hash))
-        };
-        let pieces = plan(&contents, budget, find);
-        let (segment, unique) = copy_own_pieces(&contents, &pieces, file, find)?;
-        let stored = Arc::new(assemble(contents, pieces, &segment, unique));
-        own.add(&segment);
-        own.regions.insert(key, Arc::downgrade(&stored));
-        Ok(stored)
+        Ok((Arc::new(draft.seal()?), unseen.len()))
     }
 }
 
-/// Writes the new segment. Also returns how many of its pages the pool had not seen.
-fn copy_own_pieces(
-    contents: &Contents,
-    pieces: &[Piece],
-    file: Option<&File>,
-    find: impl Fn(&Hash) -> Option<Place>,
-) -> Result<(Arc<Segment>, usize), PoolError> {
-    let own = || pieces.iter().filter(|piece| matches!(piece.source, Source::Own));
-    let mut draft = Draft::new(own().map(|piece| piece.pages.len() as u32).sum())?;
-    let mut unseen = HashSet::new();
-    let mut buffer = [0; PAGE_SIZE];
-    let mut offset = 0;
-    for Piece { pages, .. } in own() {
-        let rest = &contents.nonzero[contents.nonzero.partition_point(|at| at.0 < pages.start)..];
-        for &(page, hash) in rest.iter().take_while(|at| at.0 < pages.end) {
-            if let Some((segment, at)) = find(&hash) {
-                segment.read(at, &mut buffer)?;
-            } else {
-                read_pages(file.ok_or(PoolError::Unknown(page))?, page, &mut buffer)?;
-                // The file may be a VMM's, and a page under the wrong hash would reach others.
-                if blake3::hash(&buffer) != hash {
-                    return Err(PoolError::Changed(page));
-                }
-                unseen.insert(hash);
-            }
-            draft.write(offset + page - pages.start, hash, &buffer)?;
-        }
-        offset += pages.end - pages.start;
+impl Shared {
+    fn held_bytes(&self) -> u64 {
+        let index = lock(&self.index);
+        let segments = index.segments.iter().filter_map(Weak::upgrade);
+        segments.map(|segment| (segment.hashes.len() * PAGE_SIZE) as u64).sum()
     }
-    Ok((Arc::new(draft.seal()?), unseen.len()))
 }
 
 fn assemble(contents: Contents, pieces: Vec<Piece>, own: &Arc<Segment>, unique: usize) -> Stored {

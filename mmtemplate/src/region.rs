@@ -6,9 +6,11 @@ mod huge;
 mod mapping;
 mod observer;
 mod pagemap;
+mod sparse;
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
@@ -18,6 +20,7 @@ pub use self::huge::HugePages;
 use self::mapping::Mapping;
 pub use self::observer::Observer;
 pub use self::pagemap::Pagemap;
+pub use self::sparse::SparseSegment;
 use crate::{
     Extent, Layout, LayoutError, MAX_PAGES, PAGE_SIZE, PageSet, WorkingSet, ZERO_PAGE, bytes,
 };
@@ -102,6 +105,11 @@ impl Region {
         self.memory.page(0)
     }
 
+    /// The addresses of each extent.
+    pub fn extents(&self) -> impl Iterator<Item = Range<u64>> {
+        self.layout.extents.iter().map(|it| self.memory.addresses(it.page, it.pages))
+    }
+
     /// The size, in pages.
     pub fn pages(&self) -> u32 {
         self.layout.pages
@@ -155,9 +163,17 @@ impl Region {
 
     /// Makes [`Self::working_set`] exact for as long as the result lives, by stopping the host
     /// from mapping the neighbours of each page that is read. Call it after attaching, in place
-    /// of prepopulating. If the host refuses, the pages read are learnt in clusters of 16.
+    /// of prepopulating. If the host refuses, the pages read are learnt in clusters of 16, or of
+    /// 512 where the template is on huge pages.
     pub fn observe(&self) -> io::Result<Observer> {
         Observer::new(&self.memory)
+    }
+
+    /// Maps the template afresh, and writable. What was written to its extents is lost. After
+    /// [`Self::observe`], this lets the host map huge pages whole again.
+    pub fn reattach(&self) -> io::Result<()> {
+        let mut extents = self.layout.extents.iter();
+        extents.try_for_each(|it| self.memory.overlay(it, &self.segments[it.segment as usize]))
     }
 
     /// The pages that have been touched since attaching, by the guest or by this process.
@@ -205,6 +221,9 @@ impl Region {
         let mut changed = PageSet::default();
         for number in pages.pages() {
             let page = self.memory.page(number);
+            // A sparse segment is filled only when the region is touched, and never for a view.
+            // SAFETY: the page stays mapped while `self` lives.
+            unsafe { page.read_volatile() };
             let pristine = match self.layout.locate(number) {
                 Some((segment, offset)) => views[segment].page(offset).cast_const(),
                 None => ZERO_PAGE.as_ptr(),
@@ -244,7 +263,7 @@ impl Region {
 
 /// Moves the first `pages` of `file` onto huge pages.
 pub(crate) fn collapse(file: &OwnedFd, pages: u32) -> io::Result<()> {
-    let mut view = Mapping::zeros(pages)?;
+    let view = Mapping::zeros(pages)?;
     view.overlay(&Extent { page: 0, pages, segment: 0, offset: 0 }, file)?;
     view.collapse()
 }

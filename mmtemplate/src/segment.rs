@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
@@ -18,13 +20,23 @@ pub struct Segment {
     file: File,
     /// The hash of each page. Zero pages are holes.
     pub(crate) hashes: Vec<Hash>,
+    is_huge: AtomicBool,
 }
 
 impl Segment {
     /// Moves it onto huge pages, so that one fault can map 2 MiB of it. Its holes then take
     /// memory. This needs Linux 6.1, and free huge pages.
     pub fn use_huge_pages(&self) -> io::Result<()> {
-        crate::region::collapse(&self.file.as_fd().try_clone_to_owned()?, self.hashes.len() as u32)
+        if !self.is_huge() {
+            crate::region::collapse(&self.as_fd().try_clone_to_owned()?, self.hashes.len() as u32)?;
+            self.is_huge.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Whether that has been done.
+    pub fn is_huge(&self) -> bool {
+        self.is_huge.load(Relaxed)
     }
 
     pub(crate) fn read(&self, offset: u32, page: &mut [u8; PAGE_SIZE]) -> io::Result<()> {
@@ -49,10 +61,8 @@ pub(crate) struct Draft(Segment);
 
 impl Draft {
     pub fn new(pages: u32) -> io::Result<Self> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = File::from(memfd_create("quickmatch-segment", flags)?);
-        file.set_len(bytes(pages) as u64)?;
-        Ok(Self(Segment { file, hashes: vec![ZERO; pages as usize] }))
+        let (hashes, is_huge) = (vec![ZERO; pages as usize], AtomicBool::new(false));
+        Ok(Self(Segment { file: memory_file(pages)?, hashes, is_huge }))
     }
 
     pub fn write(&mut self, offset: u32, hash: Hash, page: &[u8; PAGE_SIZE]) -> io::Result<()> {
@@ -61,9 +71,19 @@ impl Draft {
     }
 
     pub fn seal(self) -> io::Result<Segment> {
-        let Segment { file, hashes } = self.0;
-        let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
-        fcntl_add_seals(&file, seals)?;
-        Ok(Segment { file: File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?, hashes })
+        Ok(Segment { file: seal(&self.0.file, SealFlags::WRITE)?, ..self.0 })
     }
+}
+
+/// A file of holes.
+pub(crate) fn memory_file(pages: u32) -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(memfd_create("quickmatch-segment", flags)?);
+    file.set_len(bytes(pages) as u64).and(Ok(file))
+}
+
+/// Fixes the size of such a file, forbids `writes`, and gives a read-only descriptor.
+pub(crate) fn seal(file: &File, writes: SealFlags) -> io::Result<File> {
+    fcntl_add_seals(file, writes | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }

@@ -3,10 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use rustix::io::{Errno, ReadWriteFlags};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
 const FLAGS: UserfaultfdFlags = UserfaultfdFlags::CLOEXEC.union(UserfaultfdFlags::NONBLOCK);
@@ -18,32 +19,122 @@ const FEATURE_WP_SHMEM: u64 = 1 << 12;
 const MODE_MISSING: u64 = 1;
 const MODE_WP: u64 = 1 << 1;
 
-/// On `/dev/userfaultfd`.
-const NEW: libc::Ioctl = libc::_IO(0xaa, 0);
+const EVENT_FAULT: u8 = 0x12;
+const EVENT_FORK: u8 = 0x13;
+const EVENT_REMOVE: u8 = 0x15;
+
+/// The request of `struct uffdio_copy`: destination, source, length, mode, bytes done.
+const COPY: libc::Ioctl = libc::_IOWR::<[u64; 5]>(0xaa, 3);
+/// That of `struct uffdio_zeropage`: start, length, mode, bytes done.
+const ZERO: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xaa, 4);
 
 /// The faults of some of one process's addresses.
 #[derive(Debug)]
 pub struct Userfaults(OwnedFd);
 
+/// What that process has done.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event {
+    /// It waits for the page at this address.
+    Fault(u64),
+    /// It has given these addresses back to the host.
+    Remove(Range<u64>),
+}
+
 impl Userfaults {
-    /// The request of `struct uffdio_api`: version, features, ioctls.
+    /// The request, on `/dev/userfaultfd`, that makes one.
+    pub const NEW: libc::Ioctl = libc::_IO(0xaa, 0);
+    /// That of `struct uffdio_api`: version, features, ioctls.
     pub const API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 0x3f);
     /// That of `struct uffdio_register`: start, length, mode, ioctls.
     pub const REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xaa, 0);
     /// That of `struct uffdio_range`: start, length.
     pub const WAKE: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xaa, 2);
 
+    /// Opens `/dev/userfaultfd`, with which any process can have KVM's faults held back.
+    pub fn device() -> io::Result<File> {
+        File::options().read(true).write(true).open("/dev/userfaultfd")
+    }
+
     /// Holds back every first touch of `addresses`, KVM's too, until someone supplies the page.
     /// Ranges that are given back to the host are reported.
     pub fn of_missing_pages(addresses: Range<u64>) -> io::Result<Self> {
-        Self(open()?).register(addresses, FEATURE_EVENT_REMOVE, MODE_MISSING)
+        let faults = match Self::device() {
+            Ok(device) => Self::from_device(device.as_fd())?,
+            // SAFETY: it can only fill pages that nobody has seen yet.
+            Err(_) => Self(unsafe { userfaultfd(FLAGS) }?),
+        };
+        faults.register([addresses], FEATURE_EVENT_REMOVE, MODE_MISSING)
+    }
+
+    /// Holds back every touch of a hole in the memory files that `extents` map, until someone has
+    /// filled it. If it is `exact`, the neighbours of a page are not mapped with it.
+    pub fn of_holes(
+        device: BorrowedFd<'_>,
+        extents: impl IntoIterator<Item = Range<u64>>,
+        exact: bool,
+    ) -> io::Result<Self> {
+        let (features, mode) = if exact { (FEATURE_WP_SHMEM, MODE_WP) } else { (0, 0) };
+        Self::from_device(device)?.register(extents, features, MODE_MISSING | mode)
     }
 
     /// Makes `addresses` ones that could be write-protected. This needs no privilege.
     pub(crate) fn of_protected_pages(addresses: Range<u64>) -> io::Result<Self> {
-        // SAFETY: no page is ever protected, so nothing waits and no byte changes.
-        let fd = unsafe { userfaultfd(FLAGS | USER_MODE_ONLY)? };
-        Self(fd).register(addresses, FEATURE_WP_SHMEM, MODE_WP)
+        Self::unprivileged()?.register([addresses], FEATURE_WP_SHMEM, MODE_WP)
+    }
+
+    /// Makes `addresses`, which nothing touches, ones that can be supplied. Nor does this.
+    pub(crate) fn of_idle_pages(addresses: Range<u64>) -> io::Result<Self> {
+        Self::unprivileged()?.register([addresses], 0, MODE_MISSING)
+    }
+
+    /// Takes one that another process has sent.
+    pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
+        let kind = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()))?;
+        if kind.as_os_str() != "anon_inode:[userfaultfd]" {
+            return Err(io::Error::other("its descriptor is not a userfaultfd"));
+        }
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        Ok(Self(fd))
+    }
+
+    /// The next event, if there is one now.
+    pub fn event(&self) -> io::Result<Option<Event>> {
+        let mut message = [[0; 8]; 4];
+        // The sender can make the descriptor blocking again. Linux 6.10 can be told not to wait.
+        let mut into = [IoSliceMut::new(message.as_flattened_mut())];
+        let read = match rustix::io::preadv2(self, &mut into, u64::MAX, ReadWriteFlags::NOWAIT) {
+            Err(Errno::OPNOTSUPP) => rustix::io::readv(self, &mut into),
+            read => read,
+        };
+        if let Err(Errno::AGAIN | Errno::INTR) = read {
+            return Ok(None);
+        }
+        let [_, first, second, _] = read.map(|_| message.map(u64::from_ne_bytes))?;
+        match message[0][0] {
+            EVENT_FAULT => Ok(Some(Event::Fault(second))),
+            EVENT_REMOVE => Ok(Some(Event::Remove(first..second))),
+            other => {
+                if other == EVENT_FORK {
+                    // SAFETY: the kernel has just given this process the child's descriptor.
+                    drop(unsafe { OwnedFd::from_raw_fd(first as i32) });
+                }
+                Err(io::Error::other(format!("its userfaultfd reports event {other:#x}")))
+            }
+        }
+    }
+
+    /// Puts `bytes` at `address`, up to the first page that is there already, and wakes whoever
+    /// waits for them. Gives how many bytes that was. If it was none, the error is
+    /// [`io::ErrorKind::AlreadyExists`], or [`io::ErrorKind::WouldBlock`] while an event is unread.
+    pub fn supply(&self, address: u64, bytes: &[u8]) -> io::Result<usize> {
+        let source = bytes.as_ptr().expose_provenance() as u64;
+        self.fill(COPY, &mut [address, source, bytes.len() as u64, 0, 0])
+    }
+
+    /// The same for zeros, which take no memory. Reserved huge pages have none such.
+    pub fn supply_zeros(&self, address: u64, len: usize) -> io::Result<usize> {
+        self.fill(ZERO, &mut [address, len as u64, 0, 0])
     }
 
     /// Has whoever waits for a page of `addresses` touch it again.
@@ -51,15 +142,46 @@ impl Userfaults {
         self.control(Self::WAKE, &mut [addresses.start, addresses.end - addresses.start])
     }
 
-    fn register(self, addresses: Range<u64>, features: u64, mode: u64) -> io::Result<Self> {
+    fn from_device(device: BorrowedFd<'_>) -> io::Result<Self> {
+        // SAFETY: the request takes flags, and touches no memory.
+        match unsafe { libc::ioctl(device.as_raw_fd(), Self::NEW, FLAGS.bits()) } {
+            ..0 => Err(io::Error::last_os_error()),
+            // SAFETY: the kernel has just made this descriptor.
+            fd => Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) })),
+        }
+    }
+
+    fn unprivileged() -> io::Result<Self> {
+        // SAFETY: no page is ever protected, and none that is missing is touched, so nothing waits.
+        Ok(Self(unsafe { userfaultfd(FLAGS | USER_MODE_ONLY)? }))
+    }
+
+    fn register(
+        self,
+        ranges: impl IntoIterator<Item = Range<u64>>,
+        features: u64,
+        mode: u64,
+    ) -> io::Result<Self> {
         self.control(Self::API, &mut [API_VERSION, features, 0])?;
-        let len = addresses.end - addresses.start;
-        self.control(Self::REGISTER, &mut [addresses.start, len, mode, 0]).and(Ok(self))
+        for Range { start, end } in ranges {
+            self.control(Self::REGISTER, &mut [start, end - start, mode, 0])?;
+        }
+        Ok(self)
+    }
+
+    /// Makes a request whose last word becomes the bytes done, or an error's negated number.
+    fn fill(&self, request: libc::Ioctl, words: &mut [u64]) -> io::Result<usize> {
+        let outcome = self.control(request, words);
+        match words[words.len() - 1] as i64 {
+            done @ 1.. => Ok(done as usize),
+            _ => outcome.and(Ok(0)),
+        }
     }
 
     fn control(&self, request: libc::Ioctl, words: &mut [u64]) -> io::Result<()> {
         assert_eq!(request >> 16 & 0x3fff, size_of_val(words) as libc::Ioctl);
-        // SAFETY: the argument has the size that the request encodes.
+        // SAFETY: the argument has the size that the request encodes, and any bytes that it points
+        // to are only read.
         match unsafe { libc::ioctl(self.0.as_raw_fd(), request, words.as_mut_ptr()) } {
             ..0 => Err(io::Error::last_os_error()),
             _ => Ok(()),
@@ -70,19 +192,5 @@ impl Userfaults {
 impl AsFd for Userfaults {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
-    }
-}
-
-/// The device needs no privilege, and the system call no device.
-fn open() -> io::Result<OwnedFd> {
-    let Ok(device) = File::options().read(true).write(true).open("/dev/userfaultfd") else {
-        // SAFETY: it can only fill pages that nobody has seen yet.
-        return Ok(unsafe { userfaultfd(FLAGS) }?);
-    };
-    // SAFETY: the request takes flags, and touches no memory.
-    match unsafe { libc::ioctl(device.as_raw_fd(), NEW, FLAGS.bits()) } {
-        ..0 => Err(io::Error::last_os_error()),
-        // SAFETY: the kernel has just made this descriptor.
-        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
     }
 }

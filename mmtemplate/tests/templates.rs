@@ -86,6 +86,13 @@ fn an_image_with_duplicates_and_zeros_is_one_mapping_of_one_segment_for_everyone
     }
 }
 
+/// Lays out a region from its hashes alone.
+fn resolve(pool: &Pool, like: &Stored, budget: usize) -> std::io::Result<Arc<Stored>> {
+    pool.fetch(like.contents().clone(), budget, |wanted, _| {
+        Err(std::io::Error::other(format!("page {} is lacking", wanted[0].0)))
+    })
+}
+
 #[test]
 fn domains_share_the_public_pool_and_nothing_else() {
     let pools = Pools::default();
@@ -93,7 +100,7 @@ fn domains_share_the_public_pool_and_nothing_else() {
     let [a, b] = ["a", "b"].map(|name| pools.domain(name).intern(&file(&[1, 2, 3]), 8).unwrap());
     assert_eq!((a.bytes_in_common(&b), a.bytes_in_common(&public)), (2 * PAGE, 2 * PAGE));
     for outsider in [pools.domain("c"), pools.public()] {
-        assert!(matches!(outsider.resolve(a.contents(), 8), Err(PoolError::Unknown(2))));
+        assert_eq!(resolve(&outsider, &a, 8).unwrap_err().to_string(), "page 2 is lacking");
     }
 }
 
@@ -218,7 +225,7 @@ proptest! {
         let mut held: Vec<Arc<Stored>> = Vec::new();
         for (expected, budget) in regions {
             let interned = pool.intern(&file(&expected), budget).unwrap();
-            let resolved = pool.resolve(interned.contents(), budget + 1).unwrap();
+            let resolved = resolve(&pool, &interned, budget + 1).unwrap();
             for (stored, budget) in [(interned, budget), (resolved, budget + 1)] {
                 prop_assert!(stored.layout().extents.len() <= budget);
                 prop_assert_eq!(&fills(&attach(&stored)), &expected);

@@ -5,13 +5,14 @@
 //! bad message is an error. It knows nothing of KVM, and layouts, working sets and saved state are
 //! opaque to it: they travel as sealed [`blob`]s, made once and sent many times.
 
-#![forbid(unsafe_code)]
-
 pub mod blob;
+pub mod greeting;
 mod message;
 mod microvm;
 mod socket;
 
-pub use message::{Attach, Boot, Carrier, Difference, Memory, Report, Request, Stats, WorkingSet};
+pub use message::{
+    Attach, Boot, Carrier, Difference, Memory, Report, Request, Stats, Tether, WorkingSet,
+};
 pub use microvm::{Disk, GUEST_MAC, MicroVm, Origin, Saving};
 pub use socket::{MAX_DESCRIPTORS, MAX_MESSAGE, Socket};

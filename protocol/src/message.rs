@@ -117,6 +117,18 @@ pub struct Memory<F> {
     pub layout: F,
     /// The segment files, in the order by which the layout numbers them.
     pub segments: Vec<F>,
+    /// Given if any of them is not all in this host's memory.
+    pub tether: Option<Tether<F>>,
+}
+
+/// What ties a VMM to whoever answers for its memory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tether<F> {
+    /// A Unix stream socket. Once it is shut, the memory may be wrong, and the VMM exits.
+    pub socket: F,
+    /// The regions whose segments have holes to be filled, by number, and `/dev/userfaultfd`. The
+    /// VMM sends a [`greeting`](crate::greeting) on the socket, with an area for each of them.
+    pub paged: Option<(Vec<u8>, F)>,
 }
 
 /// What a clone does about its working set.
@@ -297,8 +309,17 @@ impl<F> Memory<F> {
     ) -> io::Result<Memory<G>> {
         Ok(Memory {
             layout: convert(self.layout)?,
-            segments: self.segments.into_iter().map(convert).collect::<io::Result<_>>()?,
+            segments: self.segments.into_iter().map(&mut *convert).collect::<io::Result<_>>()?,
+            tether: self.tether.map(|tether| tether.map(convert)).transpose()?,
         })
+    }
+}
+
+impl<F> Tether<F> {
+    fn map<G>(self, convert: &mut impl FnMut(F) -> io::Result<G>) -> io::Result<Tether<G>> {
+        let socket = convert(self.socket)?;
+        let paged = self.paged.map(|(regions, device)| convert(device).map(|it| (regions, it)));
+        Ok(Tether { socket, paged: paged.transpose()? })
     }
 }
 

@@ -173,7 +173,7 @@ mod tests {
         let blobs: Vec<_> = (0..6).map(|n| blob::seal("test", &[n]).unwrap()).collect();
         let fd = |n: usize| blobs[n].as_fd();
         let sent = Request::Attach(Attach {
-            memory: Memory { layout: fd(0), segments: vec![fd(1), fd(2)] },
+            memory: Memory { layout: fd(0), segments: vec![fd(1), fd(2)], tether: None },
             state: fd(3),
             working_set: WorkingSet::Prepopulate(fd(4)),
             rewindable: true,

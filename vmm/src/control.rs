@@ -46,7 +46,7 @@ fn live(
         match control.await_request()? {
             Request::Prepare { huge_pages } => sandbox.prepare(huge_pages)?,
             Request::Start(vm) => return microvm::serve(control, sandbox, vm, confinement),
-            request => return function::serve(control, sandbox, request, remains),
+            request => return function::serve(control, sandbox, request, confinement, remains),
         }
     }
 }

@@ -24,7 +24,7 @@ pub enum Confinement {
 /// A kind of thread. Filters add up, so `Sandbox` allows all that the threads it starts need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Thread {
-    /// A pooled VMM from before it has a guest. If that is a function's, this thread is all it has.
+    /// A pooled VMM from before it has a guest. If that is a function's, this thread runs it.
     Sandbox,
     /// That thread once it has started a general VM.
     PooledDevices,
@@ -90,6 +90,7 @@ const SAVING: &[Ioctl] = &[
 
 /// To boot, restore and rewind.
 const LOADING: &[Ioctl] = &[
+    Userfaults::NEW,
     Userfaults::API,
     Userfaults::REGISTER,
     _IOWR::<kvm_msr_list>(KVM, 0x02), // GET_MSR_INDEX_LIST

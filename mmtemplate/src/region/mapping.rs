@@ -16,7 +16,7 @@ const PIDFD_SELF: libc::c_int = -10000;
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// Private pages that are unmapped on drop. They are reached only through raw pointers.
+/// Pages that are unmapped on drop. They are reached only through raw pointers.
 #[derive(Debug)]
 pub(super) struct Mapping {
     start: *mut u8,
@@ -112,8 +112,16 @@ impl Mapping {
         Ok(Self { start: start.cast(), pages })
     }
 
+    /// The first `pages` of a file, to be written in place.
+    pub fn shared(file: &File, pages: u32) -> io::Result<Self> {
+        // SAFETY: the kernel picks unused addresses.
+        let start =
+            unsafe { mm::mmap(null_mut(), bytes(pages), WRITABLE, MapFlags::SHARED, file, 0)? };
+        Ok(Self { start: start.cast(), pages })
+    }
+
     /// Replaces some pages with those of `file`, copy-on-write.
-    pub fn overlay(&mut self, extent: &Extent, file: &OwnedFd) -> io::Result<()> {
+    pub fn overlay(&self, extent: &Extent, file: &OwnedFd) -> io::Result<()> {
         let span = self.span(extent.page, extent.pages);
         let (flags, offset) = (PRIVATE | MapFlags::FIXED, bytes(extent.offset) as u64);
         // SAFETY: `span` lies in this mapping, into which there are no references.
@@ -136,6 +144,12 @@ impl Mapping {
     /// The address of a page. Panics unless the mapping has it.
     pub fn page(&self, number: u32) -> *mut u8 {
         self.span(number, 1).iov_base.cast()
+    }
+
+    /// Those of `pages` from `page` on. Panics unless the mapping has them.
+    pub fn addresses(&self, page: u32, pages: u32) -> Range<u64> {
+        let start = self.span(page, pages).iov_base.addr() as u64;
+        start..start + bytes(pages) as u64
     }
 
     /// Applies `advice` to each run: many in one call where the kernel can, else one by one.

@@ -6,8 +6,10 @@
 
 use std::io;
 
+use rustix::mm::Advice;
+
 use super::mapping::Mapping;
-use crate::{Userfaults, bytes};
+use crate::Userfaults;
 
 /// Keeps a region's working set exact until it is dropped. See [`crate::Region::observe`].
 #[derive(Debug)]
@@ -17,8 +19,9 @@ pub struct Observer {
 
 impl Observer {
     pub(super) fn new(memory: &Mapping) -> io::Result<Self> {
-        let start = memory.page(0).addr() as u64;
-        let addresses = start..start + bytes(memory.pages()) as u64;
-        Ok(Self { _registration: Userfaults::of_protected_pages(addresses)? })
+        let registration = Userfaults::of_protected_pages(memory.addresses(0, memory.pages()))?;
+        // This fails only where there are no huge pages.
+        _ = memory.advise(&std::iter::once(0..memory.pages()).collect(), Advice::LinuxNoHugepage);
+        Ok(Self { _registration: registration })
     }
 }

@@ -59,7 +59,8 @@ impl Instance {
     /// Ends the learning, and gives the working set.
     pub fn learnt(&mut self, memory: &Memory) -> Result<OwnedFd, Failure> {
         let learner = self.learner.take().ok_or(Failure::OutOfTurn("is not learning"))?;
-        Ok(learner.touched(memory, &self.pagemap)?)
+        let pages = learner.touched(memory, &self.pagemap)?;
+        Ok(learner.finish(memory).map(|()| pages)?)
     }
 
     /// Puts `machine` back as it was attached, but for the pages that it has mapped.

@@ -27,6 +27,7 @@ use crate::control::{self, Control};
 use crate::host::Attempt;
 use crate::memory::Memory;
 use crate::sandbox::Sandbox;
+use crate::seccomp::Confinement;
 use crate::state::Format;
 
 /// Where a guest came from.
@@ -47,6 +48,7 @@ pub fn serve(
     control: &Control,
     sandbox: Sandbox,
     request: Request<OwnedFd>,
+    confinement: Confinement,
     remains: &mut Remains,
 ) -> Result<(), Failure> {
     if let Request::Boot(Boot { carrier, .. }) | Request::Attach(Attach { carrier, .. }) = &request
@@ -58,7 +60,7 @@ pub fn serve(
         Request::Boot(boot) => {
             start::boot(sandbox, boot).map(|(vm, map)| (vm, Origin::Booted(map)))?
         }
-        Request::Attach(attach) => start::attach(sandbox, attach)
+        Request::Attach(attach) => start::attach(sandbox, attach, confinement)
             .map(|(vm, instance)| (vm, Origin::Cloned(instance.into())))?,
         _ => return Err(Failure::OutOfTurn("has no guest")),
     });

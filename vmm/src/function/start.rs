@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use quickmatch_mmtemplate::Pagemap;
-use quickmatch_protocol::{Attach, Boot, blob};
+use quickmatch_protocol::{Attach, Boot, Tether, WorkingSet, blob};
 
 use super::bus::Bus;
 use super::instance::Instance;
@@ -17,6 +17,7 @@ use crate::host::Attempt;
 use crate::map::MIB;
 use crate::memory::{Learner, prepopulate, read_working_set};
 use crate::sandbox::Sandbox;
+use crate::seccomp::Confinement;
 use crate::state::{Format, StateError};
 
 /// Gives a machine at its kernel's entry, and the means to find what it has written.
@@ -30,14 +31,22 @@ pub fn boot(sandbox: Sandbox, boot: Boot<OwnedFd>) -> Result<(Machine, Pagemap),
 }
 
 /// Gives a machine in its template's state, and what ties it to that template.
-pub fn attach(sandbox: Sandbox, attach: Attach<OwnedFd>) -> Result<(Machine, Instance), Failure> {
+pub fn attach(
+    sandbox: Sandbox,
+    mut attach: Attach<OwnedFd>,
+    confinement: Confinement,
+) -> Result<(Machine, Instance), Failure> {
     let start = Instant::now();
     let Sandbox { kicks, vcpu, mut vm, reservation, pagemap, huge_pages, console } = sandbox;
     let mut hot = read_working_set(&attach.working_set)?;
-    // Every rewind would have to compare all of each huge page.
-    let huge_pages = huge_pages.filter(|_| !attach.rewindable);
+    let tether = attach.memory.tether.take();
+    // Every rewind would have to compare all of each huge page, and a paged one has holes.
+    let is_paged = |tether: &Tether<_>| tether.paged.as_ref().is_some_and(|it| it.0.contains(&0));
+    let huge_pages =
+        huge_pages.filter(|_| !attach.rewindable && !tether.as_ref().is_some_and(is_paged));
     let (memory, copied) =
         reservation.attach(&mut vm, attach.memory, hot.first().zip(huge_pages))?;
+    memory.tie(tether, matches!(attach.working_set, WorkingSet::Learn), confinement)?;
 
     let state = State::decode(&blob::read(&attach.state, State::MAX_LEN).to("read the state")?)?;
     if state.regions != memory.sizes() {

@@ -5,6 +5,7 @@
 mod image;
 mod lone;
 mod paged;
+mod tether;
 mod working_set;
 
 use std::io;

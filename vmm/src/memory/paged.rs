@@ -1,17 +1,14 @@
 //! RAM whose pages another process supplies, by Firecracker's userfaultfd handshake.
 
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
 use quickmatch_mmtemplate::Userfaults;
+use quickmatch_protocol::greeting::{self, Area};
 use rustix::event::PollFlags;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use serde_json::json;
 
 use super::{Memory, size};
 use crate::host::{Attempt, HostError, is_ready, readiness};
@@ -41,25 +38,14 @@ impl PageServer {
             Userfaults::of_missing_pages(ram.clone()).to("register RAM with a userfaultfd")?;
 
         let socket = UnixStream::connect(path).to("connect to the page server")?;
-        let process = peer(&socket);
-        let pieces = map::ram_pieces(0..len).map(|piece| {
-            json!({
-                "base_host_virt_addr": start + piece.start,
-                "size": piece.end - piece.start,
-                "offset": piece.start,
-                "page_size": page_size,
-                // Despite its name, in bytes.
-                "page_size_kib": page_size,
-            })
-        });
-        let greeting = serde_json::Value::from_iter(pieces).to_string();
-        let (mut space, fds) =
-            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [faults.as_fd()]);
-        let mut rights = SendAncillaryBuffer::new(&mut space);
-        rights.push(SendAncillaryMessage::ScmRights(&fds));
-        let body = [IoSlice::new(greeting.as_bytes())];
-        rustix::net::sendmsg(&socket, &body, &mut rights, SendFlags::NOSIGNAL)
-            .to("greet the page server")?;
+        let process = greeting::peer(&socket);
+        let areas = Vec::from_iter(map::ram_pieces(0..len).map(|piece| Area {
+            address: start + piece.start,
+            size: piece.end - piece.start,
+            offset: piece.start,
+            page_size,
+        }));
+        greeting::send(&socket, &areas, faults.as_fd()).to("greet the page server")?;
         Ok(Self { faults, socket, process, ram })
     }
 
@@ -79,16 +65,5 @@ impl PageServer {
                 readiness(&self.faults, PollFlags::IN, Some(Duration::ZERO)) == PollFlags::IN;
             ignored = if is_unread { ignored + 1 } else { 0 };
         }
-    }
-}
-
-fn peer(socket: &UnixStream) -> Option<OwnedFd> {
-    let (mut fd, mut len) = (-1, size_of::<libc::c_int>() as libc::socklen_t);
-    let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERPIDFD);
-    // SAFETY: the kernel writes one `int`, which on success is a new descriptor.
-    unsafe {
-        let status =
-            libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut fd).cast(), &mut len);
-        (status == 0).then(|| OwnedFd::from_raw_fd(fd))
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use quickmatch_mmtemplate::{MAX_WIRE_BYTES, Observer, Pagemap, Region, Wire, WorkingSet};
 use quickmatch_protocol::{self as protocol, blob};
 
-use super::{Memory, address};
+use super::{Memory, address, protect, size};
 use crate::host::{Attempt, HostError};
 use crate::kvm::Vcpu;
 use crate::map::{self, PAGE};
@@ -41,15 +41,27 @@ pub fn prepopulate(memory: &Memory, vcpu: &mut Vcpu, hot: &[WorkingSet]) -> Resu
 
 /// A lesson in progress.
 pub struct Learner {
-    _observers: Vec<Observer>,
+    /// One for each region. A paged one needs none.
+    observers: Vec<Option<Observer>>,
 }
 
 impl Learner {
     /// Starts one if that is the `wish`. A host that refuses an observer teaches coarser pages.
     pub fn start(wish: &protocol::WorkingSet<OwnedFd>, memory: &Memory) -> Option<Self> {
-        matches!(wish, protocol::WorkingSet::Learn).then(|| Self {
-            _observers: memory.regions().iter().flat_map(Region::observe).collect(),
-        })
+        let observe = |region: &Region| region.observe().ok();
+        matches!(wish, protocol::WorkingSet::Learn)
+            .then(|| Self { observers: memory.regions().iter().map(observe).collect() })
+    }
+
+    /// Ends it, and has the images mapped by huge pages again. No vCPU may be running.
+    pub fn finish(self, memory: &Memory) -> Result<(), HostError> {
+        for (image, observer) in memory.regions().iter().zip(self.observers).skip(1) {
+            if observer.is_some() {
+                image.reattach().to("map an image again")?;
+                protect(image, size(image))?;
+            }
+        }
+        Ok(())
     }
 
     /// Gives a blob of the pages that have been touched so far.

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use quickmatch_mmtemplate::Pagemap;
 use quickmatch_protocol::{
-    self as protocol, GUEST_MAC, Origin, Report, Request, Saving, Stats, blob,
+    self as protocol, GUEST_MAC, Origin, Report, Request, Saving, Stats, WorkingSet, blob,
 };
 use rustix::event::{PollFd, PollFlags};
 
@@ -98,9 +98,11 @@ impl Pooled {
                 vm.boot(kernel, root)?;
                 Ok(Self { vm, pagemap, learner: None, times: Stats::default() })
             }
-            Origin::Template { memory, state, working_set } => {
+            Origin::Template { mut memory, state, working_set } => {
                 let (saved, hot) = (Snapshot::read(state)?, read_working_set(&working_set)?);
+                let tether = memory.tether.take();
                 let (memory, _) = reservation.attach(&mut vm, memory, None)?;
+                memory.tie(tether, matches!(working_set, WorkingSet::Learn), confinement)?;
                 let learner = Learner::start(&working_set, &memory);
                 let mut vm = assemble(vm, memory, saved.vcpus.len().try_into().unwrap_or(0))?;
                 vm.restore(saved, true)?;

@@ -50,7 +50,11 @@ impl Pooled {
 
     pub fn lend(&self) -> Memory<BorrowedFd<'_>> {
         let segments = self.regions.iter().flat_map(|region| region.segments());
-        Memory { layout: self.layout.as_fd(), segments: segments.map(AsFd::as_fd).collect() }
+        Memory {
+            layout: self.layout.as_fd(),
+            segments: segments.map(AsFd::as_fd).collect(),
+            tether: None,
+        }
     }
 }
 

@@ -7,7 +7,7 @@
 mod builder;
 mod cursor;
 
-use std::io;
+use std::io::{self, Write};
 
 use quickmatch_mmtemplate::{Contents, Hash, MAX_PAGES, PAGE_SIZE, Page, ZERO, ZERO_PAGE};
 use serde::{Deserialize, Serialize};
@@ -122,6 +122,31 @@ impl Blob {
             }
             Ok(())
         })
+    }
+
+    /// Writes all of it to `out`, zeros too.
+    pub fn write(&self, source: &dyn Pages, out: &mut dyn Write) -> io::Result<()> {
+        static ZEROS: [u8; 64 * PAGE_SIZE] = [0; _];
+        let mut done = 0;
+        let mut write = |offset: u64, bytes: &[u8]| {
+            for at in (done..offset).step_by(ZEROS.len()) {
+                out.write_all(&ZEROS[..(offset - at).min(ZEROS.len() as u64) as usize])?;
+            }
+            done = offset + bytes.len() as u64;
+            out.write_all(bytes)
+        };
+        self.read(source, &Progress::default(), &mut write)?;
+        write(self.bytes, &[])
+    }
+
+    /// All of it, if that is at most `limit` bytes.
+    pub fn to_vec(&self, source: &dyn Pages, limit: u64) -> io::Result<Vec<u8>> {
+        if self.bytes > limit {
+            let why = format!("a file of {} bytes is over its limit of {limit}", self.bytes);
+            return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        }
+        let mut bytes = Vec::with_capacity(self.bytes as usize);
+        self.write(source, &mut bytes).and(Ok(bytes))
     }
 
     /// The levels of index. A file of one page has none.

@@ -20,6 +20,8 @@ mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::{fs, io};
 
@@ -46,6 +48,8 @@ pub struct Disk {
     renaming: Mutex<()>,
     /// What is needed of the pools.
     claims: Mutex<Vec<Weak<Claim>>>,
+    /// How many claims there have ever been.
+    admitted: AtomicUsize,
     /// Held by a collection or a check.
     upkeep: Mutex<()>,
 }
@@ -57,10 +61,21 @@ impl Disk {
         let scratch = root.join("scratch");
         files::create_folder(&scratch)?;
         let node = read_node(root, &scratch)?;
-        files::entries(&scratch)?.iter().try_for_each(fs::remove_file)?;
-        let (pools, named, renaming, claims, upkeep) = Default::default();
-        let disk =
-            Self { root: root.into(), scratch, node, pools, named, renaming, claims, upkeep };
+        for path in files::entries(&scratch)? {
+            if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
+        }
+        let (pools, named, renaming, claims, admitted, upkeep) = Default::default();
+        let disk = Self {
+            root: root.into(),
+            scratch,
+            node,
+            pools,
+            named,
+            renaming,
+            claims,
+            admitted,
+            upkeep,
+        };
         files::create_folder(&root.join("pools"))?;
         disk.read_names()?;
         disk.domains().iter().try_for_each(|domain| disk.pools(domain).map(drop))?;
@@ -116,6 +131,13 @@ impl Disk {
         let mut claims = self.claims.lock();
         claims.retain(|claim| claim.strong_count() > 0);
         claims.push(Arc::downgrade(&template.claim));
+        self.admitted.fetch_add(1, Relaxed);
+    }
+
+    /// A count that changes when a template is let go, and so there may be garbage.
+    pub(crate) fn released(&self) -> usize {
+        let claims = self.claims.lock();
+        self.admitted.load(Relaxed) - claims.iter().filter(|it| it.strong_count() > 0).count()
     }
 
     fn claims(&self) -> Vec<Arc<Claim>> {
@@ -203,7 +225,7 @@ impl Pages for Local<'_> {
         if self.0.read(self.1, hashes, pages)?.contains(&false) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
-                "some of its pages are missing",
+                "some of its pages are missing or damaged",
             ));
         }
         Ok(())

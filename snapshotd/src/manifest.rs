@@ -116,6 +116,21 @@ impl Manifest {
         self.parts.values().map(|entry| entry.blob.bytes).sum()
     }
 
+    /// One that it must have.
+    pub fn part(&self, part: Part) -> io::Result<&Entry> {
+        self.parts.get(&part).ok_or_else(|| invalid(format!("has no {part}")))
+    }
+
+    /// Those that are guest memory, in the order in which a VMM takes them.
+    pub fn regions(&self) -> impl Iterator<Item = (&Part, &Entry)> {
+        self.parts.iter().filter(|(part, _)| part.mappings().is_some())
+    }
+
+    /// The size of its working set, which is 0 until that is learnt.
+    pub fn hot_pages(&self) -> usize {
+        self.parts.values().map(|entry| entry.hot.len()).sum()
+    }
+
     /// Whether it has the same parts as `other`, whatever else has been learnt of either.
     pub fn has_parts_of(&self, other: &Self) -> bool {
         let blob = |(part, entry): (&Part, &Entry)| (*part, entry.blob);

@@ -7,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed};
 use quickmatch_mmtemplate::{Hash, PAGE_SIZE, Page, ZERO, ZERO_PAGE, hash_pages};
 
 use crate::blob::Builder;
-use crate::{Blob, Domain, Manifest, Name, Pages, Part, Progress, Tier};
+use crate::{Blob, Domain, Manifest, Name, Pages, Part, Tier};
 
 /// Property tests are seeded, so that a failure repeats.
 pub fn seeded() -> Config {
@@ -35,12 +35,7 @@ pub fn file(seeds: impl IntoIterator<Item = u32>) -> Vec<u8> {
 }
 
 pub fn bytes_of(blob: &Blob, source: &dyn Pages) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; blob.bytes as usize];
-    blob.read(source, &Progress::default(), |at, run| {
-        bytes[at as usize..][..run.len()].copy_from_slice(run);
-        Ok(())
-    })?;
-    Ok(bytes)
+    blob.to_vec(source, u64::MAX)
 }
 
 /// Pages in memory.

@@ -5,11 +5,12 @@ use std::io;
 
 use quickmatch_mmtemplate::{Hash, Layout, Page};
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::{Blob, Domain, Manifest, Name, Pages, Progress};
 
 /// What a tier is made of. Pages are looked for in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Medium {
     /// This host's memory.
@@ -81,7 +82,7 @@ pub trait Tier: Send + Sync {
 }
 
 /// What a collection did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, serde::Deserialize, ToSchema)]
 pub struct Collected {
     /// The room that it gave back.
     pub freed_bytes: u64,

@@ -36,6 +36,20 @@ impl Cursor {
         Ok(hashes)
     }
 
+    /// Reads at most [`BATCH`] of those pages.
+    pub fn read(&self, numbers: &[u32], pages: &mut [Page], source: &dyn Pages) -> io::Result<()> {
+        let hashes = self.hashes(numbers, source)?;
+        if !hashes.is_empty() && !hashes.contains(&ZERO) {
+            return source.read(&hashes, pages);
+        }
+        pages.as_flattened_mut().fill(0);
+        let nonzero = Vec::from_iter((0..).zip(hashes).filter(|node| node.1 != ZERO));
+        for (node, page) in nonzero.iter().zip(read_nodes(source, &nonzero)?) {
+            pages[node.0 as usize] = page;
+        }
+        Ok(())
+    }
+
     /// The stretches of 128 pages that are not all zero. It reads none of the bottom index.
     pub fn occupied(&self, source: &dyn Pages) -> io::Result<PageSet> {
         let mut nodes = self.blob.top();

@@ -126,7 +126,7 @@ impl<'a> Draft<'a> {
         disk.install(name, &template, record, clash).and(Ok(template))
     }
 
-    fn commit(self, template: &Arc<Template>) -> io::Result<()> {
+    pub(crate) fn commit(self, template: &Arc<Template>) -> io::Result<()> {
         let _pins =
             self.appenders.into_iter().map(Appender::commit).collect::<io::Result<Vec<_>>>()?;
         self.disk.admit(template);

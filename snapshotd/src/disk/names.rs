@@ -10,7 +10,7 @@ use tempfile::TempPath;
 
 use super::{Disk, files};
 use crate::manifest::{seal, unseal};
-use crate::{Domain, Manifest, Name, Template};
+use crate::{Domain, Lender, Manifest, Name, Template};
 
 /// Of one domain.
 const MAX_TEMPLATES: usize = 10_000;
@@ -32,7 +32,7 @@ struct Record {
     #[serde(flatten)]
     manifest: Manifest,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    lender: Option<Name>,
+    lender: Option<Lender>,
 }
 
 impl Disk {
@@ -99,10 +99,15 @@ impl Disk {
         Ok(())
     }
 
-    /// Whether a template's file still holds its manifest.
-    pub(crate) fn is_recorded(&self, name: &Name, template: &Template) -> bool {
+    /// Fails if the file of a template that has `name` no longer holds a manifest.
+    pub(crate) fn check_record(&self, name: &Name, template: &Arc<Template>) -> io::Result<()> {
         let (_renaming, domain) = (self.renaming.lock(), template.domain());
-        read(domain, &self.folder(domain).join(name.as_str())).is_ok()
+        match self.find(domain, name) {
+            Some(Ok(named)) if Arc::ptr_eq(&named, template) => {
+                read(domain, &self.folder(domain).join(name.as_str())).map(drop)
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn domains(&self) -> Vec<Domain> {

@@ -1,0 +1,227 @@
+//! Templates in this host's memory, within a budget.
+//!
+//! A template is loaded when it is first started. Each of its regions is then one of three kinds:
+//!
+//! | Kind | Its pages are | When |
+//! |---|---|---|
+//! | In place | In a tier that guests can map | That tier lends the template |
+//! | Paged | Fetched as they are touched, hot ones at once | Another tier does, or it is too large |
+//! | Pooled | All in the memory pools | Otherwise |
+
+mod in_place;
+mod paged;
+mod regions;
+mod resident;
+mod tether;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use quickmatch_mmtemplate::{PAGE_SIZE, Stored, Userfaults};
+
+use self::in_place::Leased;
+use self::paged::Paged;
+pub use self::regions::{Loan, Region, Regions};
+pub use self::resident::Resident;
+pub use self::tether::Tether;
+use crate::blob::Cursor;
+use crate::disk::files;
+use crate::sources::{Reader, Sources};
+use crate::{Blob, Domain, Entry, Pages, Part, Progress, Template, Tier};
+
+/// However small the budget, a region of this size is pooled.
+const SMALL_BYTES: u64 = 256 << 20;
+
+/// More than the state of any VM.
+const MAX_STATE_BYTES: u64 = 64 << 20;
+
+pub(crate) struct Memory {
+    sources: Arc<Sources>,
+    budget: u64,
+    /// `/dev/userfaultfd`. Without it nothing is paged.
+    device: Option<Arc<File>>,
+    loaded: Mutex<Vec<Weak<Template>>>,
+    leased: Cache<Leased>,
+    paged: Cache<Paged>,
+    pub files: Cache<File>,
+}
+
+/// What has been made of some files, for all of a domain's templates to share while any uses it.
+pub(crate) struct Cache<T>(Mutex<HashMap<(Domain, Blob), Weak<T>>>);
+
+impl Memory {
+    pub fn new(sources: Arc<Sources>, budget: u64) -> Self {
+        let (device, loaded) = (Userfaults::device().ok().map(Arc::new), Mutex::default());
+        let (leased, paged, files) = (Cache::new(), Cache::new(), Cache::new());
+        Self { sources, budget, device, loaded, leased, paged, files }
+    }
+
+    pub fn load(&self, template: &Arc<Template>) -> io::Result<Arc<Resident>> {
+        let _loading = template.loading.lock();
+        if let Some(resident) = template.resident() {
+            return Ok(resident);
+        }
+        let (manifest, reader) = (template.manifest(), self.sources.reader(template.domain()));
+        let mut regions = Vec::new();
+        for (&part, entry) in manifest.regions() {
+            regions.push(self.region(template, part, entry, &reader)?);
+        }
+        if regions.iter().any(|region| matches!(region, Region::Paged(_))) {
+            self.prefetch(template, &regions)?;
+        }
+        let file = |part| {
+            let entry = manifest.parts.get(&part);
+            entry.map(|it| self.file(template.domain(), it.blob, &reader)).transpose()
+        };
+        let state = manifest.part(Part::State)?.blob.to_vec(&reader, MAX_STATE_BYTES)?;
+        let regions = Regions::mixed(regions, self.device.clone())?;
+        let resident =
+            Arc::new(Resident::new(regions, &state, file(Part::Disk)?, file(Part::Layer)?)?);
+        resident.set_working_set(&manifest)?;
+
+        *template.resident.lock() = Some((resident.clone(), Instant::now()));
+        let mut loaded = self.loaded.lock();
+        loaded.retain(|known| known.as_ptr() != Arc::as_ptr(template));
+        loaded.push(Arc::downgrade(template));
+        drop(loaded);
+        self.trim();
+        Ok(resident)
+    }
+
+    /// All that templates and running VMs hold.
+    pub fn held_bytes(&self) -> u64 {
+        let paged: u64 = self.paged.all().iter().map(|paged| paged.held_bytes()).sum();
+        self.sources.pools.held_bytes() + paged
+    }
+
+    /// Evicts templates that no VM uses, least recently used first, until the budget is met.
+    pub fn trim(&self) {
+        if self.held_bytes() <= self.budget {
+            return;
+        }
+        let used = |template: &Arc<Template>| template.resident.lock().as_ref().map(|it| it.1);
+        let mut loaded = self.loaded.lock();
+        loaded.retain(|known| known.upgrade().as_ref().and_then(used).is_some());
+        let mut candidates = Vec::from_iter(loaded.iter().filter_map(Weak::upgrade));
+        drop(loaded);
+        candidates.sort_by_cached_key(used);
+        for template in candidates {
+            let evicted = template.resident.lock().take_if(|it| Arc::strong_count(&it.0) == 1);
+            if evicted.map(drop).is_some() && self.held_bytes() <= self.budget {
+                break;
+            }
+        }
+    }
+
+    fn region(
+        &self,
+        template: &Template,
+        part: Part,
+        entry: &Entry,
+        reader: &Reader,
+    ) -> io::Result<Region> {
+        let (domain, blob) = (template.domain(), entry.blob);
+        if let Some(leased) = self.in_place(template, blob, reader) {
+            return Ok(Region::InPlace(leased));
+        }
+        let is_far =
+            template.is_lent(part) && self.sources.disk.holds(domain, &[blob.root])? != [true];
+        let occupied = Cursor::new(blob).occupied(reader)?;
+        let is_large = (occupied.len() * PAGE_SIZE) as u64 > self.budget.max(SMALL_BYTES);
+        if (is_far || is_large) && self.device.is_some() && !occupied.is_empty() {
+            let make = || Paged::new(blob, &occupied, reader.clone());
+            return self.paged.get_or_make(domain, blob, make).map(Region::Paged);
+        }
+        if is_large {
+            return Err(io::Error::other(format!(
+                "its {part} is larger than --template-memory, and cannot be paged without /dev/userfaultfd"
+            )));
+        }
+        self.pool(part, entry, reader).map(Region::Pooled)
+    }
+
+    /// A lender that cannot be mapped may still be read, and others may have its pages.
+    fn in_place(&self, template: &Template, blob: Blob, reader: &Reader) -> Option<Arc<Leased>> {
+        let (domain, lender) = (template.domain(), template.lender.as_ref()?);
+        if let Some(known) = self.leased.get(domain, blob).filter(|it| it.check().is_ok()) {
+            return Some(known);
+        }
+        let leased = self.sources.named(&lender.tier).ok()?.ask(|tier| {
+            let offer = tier.map(domain, &lender.name, &blob)?;
+            offer.map(|it| Leased::new(it, &blob.contents(reader)?)).transpose()
+        });
+        let leased =
+            leased.inspect_err(|error| tracing::warn!("Could not map {}: {error}", lender.name));
+        Some(self.leased.insert(domain, blob, leased.ok()??.into()))
+    }
+
+    fn pool(&self, part: Part, entry: &Entry, reader: &Reader) -> io::Result<Arc<Stored>> {
+        let pool = if entry.public { &self.sources.pools.public() } else { &reader.pool };
+        let (contents, budget) = (entry.blob.contents(reader)?, part.mappings().unwrap_or(1));
+        let stored = pool.fetch(contents, budget, |wanted, pages| {
+            reader.read(&Vec::from_iter(wanted.iter().map(|node| node.1)), pages)
+        })?;
+        if part == Part::Runtime {
+            // A host with no huge pages is only slower.
+            stored.segments().iter().for_each(|segment| _ = segment.use_huge_pages());
+        }
+        Ok(stored)
+    }
+
+    fn prefetch(&self, template: &Template, regions: &[Region]) -> io::Result<()> {
+        let manifest = template.manifest();
+        if let Some(Ok(lender)) = template.lender.as_ref().map(|it| self.sources.named(&it.tier)) {
+            // If it matters, the reads will say so.
+            _ = lender.tier.expect(template.domain(), &manifest);
+        }
+        regions.iter().zip(manifest.regions()).try_for_each(|pair| match pair {
+            (Region::Paged(paged), (_, entry)) => paged.fill(&entry.hot.pages()),
+            _ => Ok(()),
+        })
+    }
+
+    /// A read-only copy of a file, with no name.
+    fn file(&self, domain: &Domain, blob: Blob, reader: &Reader) -> io::Result<Arc<File>> {
+        self.files.get_or_make(domain, blob, || {
+            let file = tempfile::tempfile_in(&self.sources.disk.scratch)?;
+            file.set_len(blob.bytes)?;
+            blob.read(reader, &Progress::default(), |at, bytes| file.write_all_at(bytes, at))?;
+            files::reopen(&file)
+        })
+    }
+}
+
+impl<T> Cache<T> {
+    fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    pub fn insert(&self, domain: &Domain, blob: Blob, made: Arc<T>) -> Arc<T> {
+        let mut all = self.0.lock();
+        all.retain(|_, known| known.strong_count() > 0);
+        all.insert((domain.clone(), blob), Arc::downgrade(&made));
+        made
+    }
+
+    fn get(&self, domain: &Domain, blob: Blob) -> Option<Arc<T>> {
+        self.0.lock().get(&(domain.clone(), blob))?.upgrade()
+    }
+
+    fn get_or_make(
+        &self,
+        domain: &Domain,
+        blob: Blob,
+        make: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<Arc<T>> {
+        self.get(domain, blob).map_or_else(|| Ok(self.insert(domain, blob, make()?.into())), Ok)
+    }
+
+    fn all(&self) -> Vec<Arc<T>> {
+        self.0.lock().values().filter_map(Weak::upgrade).collect()
+    }
+}

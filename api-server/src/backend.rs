@@ -12,6 +12,7 @@ use std::sync::Arc;
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
 pub use quickmatch_abi::frame::{ExitCause, Outcome};
+use quickmatch_snapshotd as snapshotd;
 
 pub use crate::log::Log;
 use crate::microvm::MicroVms;
@@ -31,6 +32,10 @@ pub struct Spec {
     /// The EROFS image to mount at `/var/task`. It never changes, but may be unlinked once
     /// [`Backend::prepare`] has returned.
     pub code_image: PathBuf,
+    /// The zip that it was made from, to be kept with the template. The same holds of it.
+    pub code_zip: PathBuf,
+    /// The function's record, likewise. With the two, another server can deploy the function.
+    pub record: serde_json::Value,
     /// The program's absolute path in the guest, then its arguments.
     pub argv: Vec<String>,
     /// `NAME=value` pairs: the whole environment.
@@ -134,6 +139,16 @@ pub trait Backend: Send + Sync {
     /// Runs a function's initialisation, adding what it prints to `log`.
     async fn prepare(&self, spec: &Spec, log: &mut Log) -> Result<Arc<dyn Template>, PrepareError>;
 
+    /// Uses again what [`Template::kept`] gave, on this host or another. An error says why not.
+    async fn recall(
+        &self,
+        _kept: Arc<snapshotd::Template>,
+        _name: &str,
+        _fresh: bool,
+    ) -> io::Result<Arc<dyn Template>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// What runs the VMs of `/v1/vms`. With none, making one is refused.
     fn microvms(self: Arc<Self>) -> Option<Arc<MicroVms>> {
         None
@@ -145,6 +160,16 @@ pub trait Backend: Send + Sync {
 pub trait Template: Send + Sync {
     /// Starts an instance, which may be initialised and invoked at once.
     async fn start(self: Arc<Self>) -> io::Result<Box<dyn Instance>>;
+
+    /// Its durable form, if it has one.
+    fn kept(&self) -> Option<&Arc<snapshotd::Template>> {
+        None
+    }
+
+    /// Whether it should be made again.
+    fn is_lost(&self) -> bool {
+        self.kept().is_some_and(|kept| kept.is_lost())
+    }
 
     /// Named counts for `GET /v1/functions/{name}/template`, such as `("shared_pages", 812)`.
     fn figures(&self) -> Vec<(&'static str, u64)>;

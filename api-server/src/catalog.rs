@@ -9,6 +9,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
+use quickmatch_snapshotd as snapshotd;
 use tokio::sync::{mpsc, watch};
 use tokio::task::block_in_place;
 use uuid::Uuid;
@@ -32,6 +33,7 @@ pub struct Entry {
 pub struct Catalog {
     store: Box<dyn Store>,
     code: CodeStore,
+    templates: Arc<snapshotd::Store>,
     instances: Arc<Instances>,
     entries: RwLock<BTreeMap<String, Entry>>,
     /// What this node is writing, so that the work done on it is kept when the write is seen.
@@ -44,11 +46,12 @@ impl Catalog {
     pub async fn open(
         store: Box<dyn Store>,
         code: CodeStore,
+        templates: Arc<snapshotd::Store>,
         instances: Arc<Instances>,
     ) -> io::Result<Arc<Self>> {
         let watch = store.watch(KEY_PREFIX).await?;
         let (entries, staged, seen) = Default::default();
-        let catalog = Arc::new(Self { store, code, instances, entries, staged, seen });
+        let catalog = Arc::new(Self { store, code, templates, instances, entries, staged, seen });
         watch.present.into_iter().try_for_each(|change| catalog.apply(change))?;
         tokio::spawn(catalog.clone().follow(watch.changes));
         Ok(catalog)
@@ -123,20 +126,22 @@ impl Catalog {
     }
 
     fn apply(&self, Change { key, value, revision }: Change) -> io::Result<()> {
-        let old = match value {
-            Some(record) => {
-                let function = Function::decode(&record, &key)?;
+        let new =
+            value.map(|record| Function::decode(&record, &key)).transpose()?.map(|function| {
                 let staged = self.staged.lock().remove(&function.revision_id);
-                let deployment = staged.unwrap_or_else(|| Arc::new(Deployment::stored(function)));
-                self.entries.write().insert(key, Entry { deployment, revision })
-            }
+                staged.unwrap_or_else(|| Arc::new(Deployment::stored(function, &self.templates)))
+            });
+        let old = match new.clone() {
+            Some(deployment) => self.entries.write().insert(key, Entry { deployment, revision }),
             None => self.entries.write().remove(&key),
         };
         if let Some(Entry { deployment, .. }) = old {
-            deployment.retire();
+            deployment.retire(&self.templates);
             self.instances.clear(&deployment);
             self.code.remove(&deployment.function);
         }
+        // Only now, so that no template of the old revision can take the name back.
+        new.iter().for_each(|deployment| deployment.list(&self.templates));
         Ok(())
     }
 }

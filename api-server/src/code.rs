@@ -1,8 +1,9 @@
 //! Functions' code on disk, in a folder for each domain. Every call blocks.
 //!
-//! The zip is what lasts. An image is a temporary file, made again from the zip after a restart.
+//! The zip is what lasts. An image is a temporary file, made from the zip for each template.
 
 use std::collections::HashSet;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -17,6 +18,12 @@ use crate::function::{Function, code_sha256};
 #[derive(Clone)]
 pub struct CodeStore {
     dir: PathBuf,
+}
+
+/// A function's code, in files that last while a template is made of them.
+pub struct Code {
+    pub zip: TempPath,
+    pub image: TempPath,
 }
 
 impl CodeStore {
@@ -37,6 +44,17 @@ impl CodeStore {
             CodeError::Output(cause) => ApiError::host("write a code image", cause),
             CodeError::ZipTooLarge(_) => Kind::RequestEntityTooLarge.because(error),
             _ => Kind::InvalidParameterValue.because(error),
+        })
+    }
+
+    /// The same, with a copy of the zip.
+    pub fn unpack(&self, domain: &str, zip: &[u8]) -> Result<Code, ApiError> {
+        let (image, copy) =
+            (self.image(domain, zip)?, NamedTempFile::new_in(self.dir.join(domain)));
+        let copy = copy.and_then(|mut file| file.write_all(zip).map(|()| file.into_temp_path()));
+        Ok(Code {
+            zip: copy.map_err(|cause| ApiError::host("write a function's code", cause))?,
+            image,
         })
     }
 

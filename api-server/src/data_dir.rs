@@ -9,7 +9,8 @@
 //! | `code/` | Functions' code |
 //! | `runtimes/` | Runtime images |
 //! | `jails/` | Links to the cgroups in use, by which a successor finds them |
-//! | `vms/` | Uploads, the templates of VMs, and what running VMs use |
+//! | `templates/` | Every template, and its pages |
+//! | `vms/` | Uploads, and what running VMs use |
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};
@@ -155,7 +156,12 @@ pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.write_all(bytes)?;
     file.as_file().sync_all()?;
     file.persist(path)?;
-    File::open(dir)?.sync_all()
+    sync_parent(path)
+}
+
+/// Makes a file's name, or its removal, outlast a power cut.
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?.sync_all()
 }
 
 #[cfg(test)]

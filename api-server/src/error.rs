@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use serde_json::{Map, Value};
 
-/// The exceptions that Lambda's clients know.
+/// The exceptions that Lambda's clients know, and one for templates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     InvalidParameterValue,
@@ -24,6 +24,7 @@ pub enum Kind {
     RequestEntityTooLarge,
     TooManyRequests,
     Service,
+    InsufficientStorage,
 }
 
 impl Kind {
@@ -47,6 +48,7 @@ impl Kind {
             Self::RequestEntityTooLarge => (413, "RequestEntityTooLargeException"),
             Self::TooManyRequests => (429, "TooManyRequestsException"),
             Self::Service => (500, "ServiceException"),
+            Self::InsufficientStorage => (507, "InsufficientStorageException"),
         }
     }
 

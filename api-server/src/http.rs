@@ -10,6 +10,7 @@ mod templates;
 mod uploads;
 mod v1;
 mod vms;
+mod work;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -37,14 +38,9 @@ const BRIEF_WORK: usize = 128 * 1024;
 type Shared = axum::extract::State<Arc<Node>>;
 
 pub fn router(node: Arc<Node>) -> Router {
-    Router::new()
-        .route("/2015-03-31/functions", get(functions::list).post(functions::create))
-        .route("/2015-03-31/functions/", get(functions::list).post(functions::create))
-        .route("/2015-03-31/functions/{name}", get(functions::get).delete(functions::delete))
-        .route("/2015-03-31/functions/{name}/configuration", get(functions::get_configuration))
-        .route("/2015-03-31/functions/{name}/invocations", post(invocations::invoke))
-        .route("/2017-03-31/tags/{name}", get(functions::list_tags))
-        .merge(openapi::routes())
+    let lambda = if node.runs_guests { lambda() } else { Router::new() };
+    lambda
+        .merge(openapi::routes(node.runs_guests))
         .method_not_allowed_fallback(unsupported)
         .fallback(unsupported)
         .layer(middleware::from_fn_with_state(node.clone(), gatekeeper::admit))
@@ -53,9 +49,24 @@ pub fn router(node: Arc<Node>) -> Router {
         .with_state(node)
 }
 
-async fn unsupported(method: Method, uri: Uri) -> ApiError {
+fn lambda() -> Router<Arc<Node>> {
+    Router::new()
+        .route("/2015-03-31/functions", get(functions::list).post(functions::create))
+        .route("/2015-03-31/functions/", get(functions::list).post(functions::create))
+        .route("/2015-03-31/functions/{name}", get(functions::get).delete(functions::delete))
+        .route("/2015-03-31/functions/{name}/configuration", get(functions::get_configuration))
+        .route("/2015-03-31/functions/{name}/invocations", post(invocations::invoke))
+        .route("/2017-03-31/tags/{name}", get(functions::list_tags))
+}
+
+async fn unsupported(node: Shared, method: Method, uri: Uri) -> ApiError {
     let (method, path) = (excerpt(method.as_str()), excerpt(uri.path()));
-    Kind::UnknownOperation.because(format!("{method} {path} is not supported by Quickmatch"))
+    let server = if node.runs_guests {
+        "Quickmatch"
+    } else {
+        "quickmatch snapshotd, which only keeps templates"
+    };
+    Kind::UnknownOperation.because(format!("{method} {path} is not supported by {server}"))
 }
 
 impl IntoResponse for ApiError {

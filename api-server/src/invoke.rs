@@ -49,13 +49,17 @@ pub async fn invoke(
     call: &Call<'_>,
 ) -> Result<Completion, ApiError> {
     let arrived = Instant::now();
-    let template = match deployment.template(preparer).await {
-        Ok(template) => template,
-        Err(unprepared) => return report(unprepared),
-    };
     let mut deliveries = 0;
     loop {
-        let mut lease = instances.lease(deployment, &template).await?;
+        deliveries += 1;
+        let template = match deployment.template(preparer).await {
+            Ok(template) => template,
+            Err(unprepared) => return report(unprepared),
+        };
+        let mut lease = match instances.lease(deployment, &template).await {
+            Err(_) if template.is_lost() && deliveries < DELIVERIES => continue,
+            lease => lease?,
+        };
         let mut output = Log::default();
         if lease.start == Start::Cold
             && let Err(unprepared) =
@@ -63,7 +67,6 @@ pub async fn invoke(
         {
             return report(unprepared);
         }
-        deliveries += 1;
         match run(lease, &deployment.function, call, arrived, output).await {
             Ok(completion) => return Ok(completion),
             Err(error) if deliveries == DELIVERIES => {

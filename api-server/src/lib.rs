@@ -2,7 +2,7 @@
 //!
 //! This crate owns what functions exist, who may call them, and which instance serves each call.
 //! It trusts its data folder and nothing else: callers and guests are hostile. Outside `microvm`
-//! and `vms` it knows nothing of KVM or of pages, and runs functions only through a [`backend::Backend`].
+//! and `vms` it knows nothing of KVM, and runs functions only through a [`backend::Backend`].
 //!
 //! An invocation passes through these modules in turn:
 //!
@@ -16,7 +16,7 @@
 //! | `invoke` | Enforces the timeout, and gives the instance back |
 //! | [`channel`] | Talks to the guest |
 //!
-//! VMs that are not functions, with their uploads and templates, are in `vms`.
+//! VMs that are not functions are in `vms`. The pages of all `templates` are kept by `snapshotd`.
 
 mod account;
 pub mod backend;
@@ -29,6 +29,7 @@ mod error;
 mod failure;
 mod function;
 mod http;
+mod inflow;
 mod instances;
 mod invoke;
 mod log;
@@ -38,6 +39,7 @@ mod preparer;
 mod scheduler;
 mod server;
 mod store;
+mod templates;
 mod versioned;
 mod vms;
 

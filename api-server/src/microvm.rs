@@ -1,14 +1,13 @@
 //! The backend that runs functions in microVMs.
 //!
-//! A function is booted once, and its memory interned into a pool: a [`VmTemplate`]. To start a
+//! A function is booted once, and its memory put in the store of templates: a [`VmTemplate`]. To start a
 //! [`MicroVm`], one message gives that template to a [`Sandbox`] that was made beforehand. A
 //! function that cannot be cloned is booted for each instance instead.
 
 mod booted;
+mod build;
 mod general;
-mod hot;
 mod instance;
-mod memory;
 mod sandbox;
 mod size;
 mod stock;
@@ -23,38 +22,34 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use quickmatch_abi::flow::Transport;
-use quickmatch_gateway::Egress;
+use quickmatch_gateway::{Egress, Held};
 use quickmatch_jailer::Pool as Jails;
-use quickmatch_mmtemplate::{Pool, Pools, Stored};
+use quickmatch_mmtemplate::Stored;
 use quickmatch_protocol::blob;
+use quickmatch_snapshotd::{self as snapshotd, Material, Part, Regions, Store};
+use tokio::task::spawn_blocking;
 
 use self::booted::{BootedVm, Recipe, Uncloned};
-pub(crate) use self::hot::Hot;
 pub use self::instance::MicroVm;
-pub(crate) use self::memory::PooledMemory;
 pub use self::sandbox::{Sandbox, Snapshot};
 pub use self::size::Size;
 use self::stock::Stock;
 pub use self::template::VmTemplate;
 use crate::backend::{Backend, Cloning, Instance, Log, PrepareError, Spec, Template, async_trait};
-
-/// The most mappings that a code image takes. Its pages are mostly all new, or all known.
-const IMAGE_MAPPINGS: usize = 4;
+use crate::templates::{self, Details, Origin, SavedFunction};
 
 /// The choices that trade start time against memory. The defaults are the product's.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
     /// How many sandboxes are kept ready.
     pub sandboxes: usize,
-    /// The most mappings that a template's RAM takes. More of them share more pages.
-    pub ram_mappings: usize,
     /// The huge pages that each ready sandbox holds, for the hottest 2 MiB pieces of a clone's RAM.
     pub huge_pages: u8,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { sandboxes: 4, ram_mappings: 160, huge_pages: 8 }
+        Self { sandboxes: 4, huge_pages: 8 }
     }
 }
 
@@ -62,9 +57,10 @@ impl Default for Tuning {
 pub struct MicroVms {
     kernel: Arc<OwnedFd>,
     egress: Egress,
-    tuning: Tuning,
     stock: Arc<Stock>,
-    pools: Pools,
+    store: Arc<Store>,
+    /// What a stored template must have been made with.
+    build: String,
     /// The runtime images in the public pool. They are few, and stay there.
     runtimes: Arc<Mutex<HashMap<PathBuf, Arc<Stored>>>>,
 }
@@ -73,20 +69,26 @@ impl MicroVms {
     /// How many empty jails to keep, for the starts that find no sandbox ready.
     pub const SPARE_JAILS: usize = 8;
 
-    /// A backend that runs the ELF `kernel` under the program `vmm`, in `jails`. Call it inside
-    /// the runtime.
-    pub fn new(vmm: &Path, jails: Jails, kernel: &[u8]) -> io::Result<Self> {
-        Self::tuned(vmm, jails, kernel, Tuning::default())
+    /// A backend that runs the ELF `kernel` under the program `vmm`, in `jails`, and keeps
+    /// templates in `store`. Call it inside the runtime.
+    pub fn new(store: Arc<Store>, vmm: &Path, jails: Jails, kernel: &[u8]) -> io::Result<Self> {
+        Self::tuned(store, vmm, jails, kernel, Tuning::default())
     }
 
     /// The same, with other trade-offs.
-    pub fn tuned(vmm: &Path, jails: Jails, kernel: &[u8], tuning: Tuning) -> io::Result<Self> {
+    pub fn tuned(
+        store: Arc<Store>,
+        vmm: &Path,
+        jails: Jails,
+        kernel: &[u8],
+        tuning: Tuning,
+    ) -> io::Result<Self> {
         Ok(Self {
             kernel: blob::seal("quickmatch-kernel", kernel)?.into(),
             egress: Egress::default(),
-            tuning,
             stock: Stock::new(vmm, jails, tuning),
-            pools: Pools::default(),
+            store,
+            build: build::fingerprint(kernel, vmm)?,
             runtimes: Arc::default(),
         })
     }
@@ -106,11 +108,11 @@ impl MicroVms {
 
     async fn recipe(&self, spec: &Spec) -> io::Result<Recipe> {
         let runtime = self.pool_runtime(spec.runtime_image.clone()).await?;
-        let code = self.pool_code(&spec.domain, File::open(&spec.code_image)?).await?;
+        let code = self.pool(&spec.domain, Part::Code, File::open(&spec.code_image)?).await?;
         Ok(Recipe {
             stock: self.stock.clone(),
             kernel: self.kernel.clone(),
-            images: PooledMemory::new([runtime, code])?,
+            images: Regions::new([runtime, code])?.into(),
             policy: self.egress.policy(Some(&spec.name)),
         })
     }
@@ -120,26 +122,63 @@ impl MicroVms {
         let Snapshot { state, ram } = sandbox.snapshot().await?;
         let held = channel.held();
         drop(channel);
-        let ram = self.pool_ram(&spec.domain, ram).await?;
-        // A start copies from these faster. A host with no huge pages has been told of already.
-        let segments = ram.segments().to_vec();
-        let gather = move || segments.iter().for_each(|segment| _ = segment.use_huge_pages());
-        tokio::task::spawn_blocking(gather).await?;
-        let [runtime, code] = recipe.images.regions.clone();
-        let memory = PooledMemory::new([ram, runtime, code])?;
-        Ok(VmTemplate::new(memory, state, spec.fresh, recipe.policy, held, self.stock.clone()))
+        let images = recipe.images.all().iter().filter_map(|image| image.pooled().cloned());
+        let regions = [self.pool(&spec.domain, Part::Ram, ram).await?].into_iter().chain(images);
+        let mut materials = Vec::from_iter(
+            [Part::Ram, Part::Runtime, Part::Code].into_iter().zip(regions.map(Material::Pooled)),
+        );
+        materials.push((Part::State, Material::File(File::from(state).into())));
+        materials.push((Part::Zip, Material::File(File::open(&spec.code_zip)?.into())));
+        let details = Details::now(Origin::Function(SavedFunction {
+            function: spec.record,
+            build: self.build.clone(),
+            runtime_image: spec.runtime_image.file_name().map(|name| name.to_string_lossy().into()),
+            held: held.clone(),
+        }))?;
+        let (store, domain) = (self.store.clone(), templates::domain(&spec.domain)?);
+        let create =
+            move || store.create(&domain, None, &materials, details).map(|it| (it, materials));
+        // While these are held, the load finds them in their pools.
+        let (kept, _pooled) = spawn_blocking(create).await??;
+        let template = self.template(kept, &spec.name, spec.fresh, held);
+        template.judge(true);
+        template.load().await.and(Ok(template))
+    }
+
+    fn template(
+        &self,
+        kept: Arc<snapshotd::Template>,
+        name: &str,
+        fresh: bool,
+        held: Vec<Held>,
+    ) -> VmTemplate {
+        let (store, stock, policy) =
+            (self.store.clone(), self.stock.clone(), self.egress.policy(Some(name)));
+        VmTemplate { store, kept, fresh, policy, held, stock, is_proven: false.into() }
+    }
+
+    /// Puts a region in a domain's pool.
+    pub(crate) async fn pool(
+        &self,
+        domain: &str,
+        part: Part,
+        file: File,
+    ) -> io::Result<Arc<Stored>> {
+        let (pool, mappings) = (self.store.pools().domain(domain), part.mappings().unwrap_or(1));
+        spawn_blocking(move || pool.intern(&file, mappings)).await?.map_err(io::Error::other)
     }
 
     /// One of the runtimes that the operator has now.
     pub(crate) async fn pool_runtime(&self, path: PathBuf) -> io::Result<Arc<Stored>> {
-        let (public, runtimes) = (self.pools.public(), self.runtimes.clone());
+        let (public, runtimes) = (self.store.pools().public(), self.runtimes.clone());
         let find_or_intern = move || {
             let mut runtimes = runtimes.lock();
             if let Some(known) = runtimes.get(&path) {
                 return Ok(known.clone());
             }
-            // As one extent, so that it lies on huge pages as it does in the guest.
-            let image = public.intern(&File::open(&path)?, 1).map_err(io::Error::other)?;
+            let image = public
+                .intern(&File::open(&path)?, Part::Runtime.mappings().unwrap_or(1))
+                .map_err(io::Error::other)?;
             if let Err(error) = image.segments().iter().try_for_each(|it| it.use_huge_pages()) {
                 tracing::info!(
                     "cold starts will be slower, with no huge pages for a runtime: {error}"
@@ -147,7 +186,7 @@ impl MicroVms {
             }
             Ok(runtimes.entry(path).or_insert(image).clone())
         };
-        tokio::task::spawn_blocking(find_or_intern).await?
+        spawn_blocking(find_or_intern).await?
     }
 }
 
@@ -167,13 +206,21 @@ impl Backend for MicroVms {
         })
     }
 
+    async fn recall(
+        &self,
+        kept: Arc<snapshotd::Template>,
+        name: &str,
+        fresh: bool,
+    ) -> io::Result<Arc<dyn Template>> {
+        let saved = SavedFunction::of(&kept.manifest()).filter(|saved| saved.build == self.build);
+        let saved = saved.ok_or_else(|| {
+            io::Error::other("it was made by another version, or on another kind of CPU")
+        })?;
+        let template = self.template(kept, name, fresh, saved.held);
+        template.load().await.and(Ok(Arc::new(template)))
+    }
+
     fn microvms(self: Arc<Self>) -> Option<Arc<MicroVms>> {
         Some(self)
     }
-}
-
-async fn intern(pool: &Pool, file: File, mappings: usize) -> io::Result<Arc<Stored>> {
-    let pool = pool.clone();
-    let interned = tokio::task::spawn_blocking(move || pool.intern(&file, mappings)).await?;
-    interned.map_err(io::Error::other)
 }

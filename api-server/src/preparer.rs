@@ -1,7 +1,6 @@
 //! From a function's code to its template.
 
 use std::mem::take;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use parking_lot::Mutex;
 use quickmatch_image::{
     FunctionSpec, Runtime, RuntimeError, RuntimeImage, RuntimeStore, TASK_ROOT,
 };
-use tempfile::TempPath;
+use quickmatch_snapshotd as snapshotd;
 use tokio::sync::Semaphore;
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::error::Elapsed;
@@ -17,10 +16,12 @@ use tokio::time::{Instant, timeout};
 
 use crate::account::REGION;
 use crate::backend::{Backend, Cloning, Instance, Log, PrepareError, Spec, Template};
-use crate::code::CodeStore;
+use crate::code::{Code, CodeStore};
 use crate::error::{ApiError, Kind};
 use crate::failure::Failure;
 use crate::function::Function;
+use crate::templates::SavedFunction;
+use crate::versioned::Versioned;
 
 /// Lambda gives initialisation this long, and then the function's timeout as well.
 const INIT_ALLOWANCE: Duration = Duration::from_secs(10);
@@ -54,6 +55,7 @@ impl From<ApiError> for Unprepared {
 /// Everything that it takes to make templates.
 pub struct Preparer {
     pub code: CodeStore,
+    pub templates: Arc<snapshotd::Store>,
     backend: Arc<dyn Backend>,
     runtimes: Arc<RuntimeStore>,
     /// The runtimes that the host had when it was last searched, the preferred one first.
@@ -66,11 +68,12 @@ impl Preparer {
     pub fn new(
         backend: Arc<dyn Backend>,
         code: CodeStore,
+        templates: Arc<snapshotd::Store>,
         runtimes: RuntimeStore,
         hash_seed: u32,
     ) -> Self {
         let (installed, turns) = (Mutex::default(), Semaphore::new(AT_ONCE));
-        Self { code, backend, runtimes: Arc::new(runtimes), installed, hash_seed, turns }
+        Self { code, templates, backend, runtimes: Arc::new(runtimes), installed, hash_seed, turns }
     }
 
     /// The first of the host's runtimes that `wanted` accepts, or else all of them. It blocks.
@@ -95,13 +98,37 @@ impl Preparer {
         })
     }
 
-    /// Makes the image of a function's stored code.
-    pub async fn restore_image(&self, function: &Function) -> Result<TempPath, ApiError> {
+    /// Uses a function's stored template, if nothing has changed that calls for a new one.
+    pub async fn recall(
+        &self,
+        function: &Function,
+        kept: Option<&Arc<snapshotd::Template>>,
+    ) -> Option<Arc<dyn Template>> {
+        let kept = kept.filter(|kept| !kept.is_lost())?;
+        let _turn = self.turns.acquire().await;
+        if let Some(then) = SavedFunction::of(&kept.manifest())?.runtime_image {
+            let now = self.runtime_image(function.settings.runtime).await.ok()?;
+            now.path().ends_with(then).then_some(())?;
+        }
+        let recalled = self.backend.recall(kept.clone(), &function.name, function.is_fresh()).await;
+        recalled
+            .inspect_err(|why| {
+                tracing::info!(
+                    "{}: making its template again, since {}",
+                    function.name,
+                    why.to_string().escape_debug()
+                )
+            })
+            .ok()
+    }
+
+    /// Unpacks a function's stored code.
+    pub async fn restore_code(&self, function: &Function) -> Result<Code, ApiError> {
         let _turn = self.turns.acquire().await;
         block_in_place(|| {
             let doing = format!("read the code of {}", function.name);
             let zip = self.code.load(function).map_err(|error| ApiError::host(&doing, error))?;
-            self.code.image(&function.domain, &zip)
+            self.code.unpack(&function.domain, &zip)
         })
     }
 
@@ -109,10 +136,10 @@ impl Preparer {
     pub async fn prepare(
         &self,
         function: &Function,
-        code_image: &Path,
+        code: &Code,
     ) -> Result<Arc<dyn Template>, Unprepared> {
         let _turn = self.turns.acquire().await;
-        let spec = self.spec(function, code_image).await?;
+        let spec = self.spec(function, code).await?;
         let (mut log, began) = (Log::default(), Instant::now());
         let outcome = timeout(init_limit(function), self.backend.prepare(&spec, &mut log)).await;
         let template = judge_init(function, outcome, &mut log, began)?;
@@ -132,7 +159,7 @@ impl Preparer {
             .map_err(|error| ApiError::host(&doing, error))
     }
 
-    async fn spec(&self, function: &Function, code_image: &Path) -> Result<Spec, ApiError> {
+    async fn spec(&self, function: &Function, code: &Code) -> Result<Spec, ApiError> {
         let Function { domain, name, version, settings, .. } = function;
         let runtime = self.runtime_image(settings.runtime).await?;
         let mut variables = settings.variables.clone();
@@ -152,7 +179,11 @@ impl Preparer {
             name: name.clone(),
             version: version.clone(),
             runtime_image: runtime.path().into(),
-            code_image: code_image.into(),
+            code_image: code.image.to_path_buf(),
+            code_zip: code.zip.to_path_buf(),
+            record: function
+                .to_value()
+                .map_err(|error| ApiError::host("encode a function", error))?,
             argv: launch.argv,
             env: launch.env,
             cwd: TASK_ROOT.into(),

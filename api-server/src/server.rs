@@ -11,6 +11,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use quickmatch_image::RuntimeStore;
+use quickmatch_snapshotd::{Settings, Store};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
@@ -50,6 +51,8 @@ pub struct Config {
     pub max_instances: usize,
     /// PEM files of the authorities that functions trust, beside the usual ones.
     pub ca_certificates: Vec<PathBuf>,
+    /// Where templates are kept beside the data folder, and who else may have them.
+    pub templates: Settings,
 }
 
 impl Config {
@@ -68,6 +71,7 @@ impl Config {
             keep_alive: Self::KEEP_ALIVE,
             max_instances: Self::MAX_INSTANCES,
             ca_certificates: Vec::new(),
+            templates: Settings::default(),
         }
     }
 }
@@ -80,6 +84,7 @@ pub struct Server {
     /// Every connection holds a receiver.
     stop: watch::Sender<bool>,
     address: SocketAddr,
+    shared_at: Option<SocketAddr>,
     access: Access,
     _data: DataDir,
 }
@@ -88,14 +93,29 @@ impl Server {
     /// Starts a server. `backend` is called inside its Tokio runtime.
     pub fn start(
         config: Config,
-        backend: impl FnOnce() -> io::Result<Arc<dyn Backend>>,
+        backend: impl FnOnce(Arc<Store>) -> io::Result<Arc<dyn Backend>>,
     ) -> io::Result<Self> {
-        let Config { listen, data_dir, keep_alive, max_instances, ca_certificates } = config;
+        crate::channel::tsc_khz();
+        Self::launch(config, |store| backend(store).map(Some))
+    }
+
+    /// Starts one that only keeps templates, and so needs no KVM.
+    pub fn start_snapshotd(config: Config) -> io::Result<Self> {
+        Self::launch(config, |_| Ok(None))
+    }
+
+    fn launch(
+        config: Config,
+        backend: impl FnOnce(Arc<Store>) -> io::Result<Option<Arc<dyn Backend>>>,
+    ) -> io::Result<Self> {
+        let Config { listen, data_dir, keep_alive, max_instances, ca_certificates, templates } =
+            config;
         let in_data_dir = || context(format!("cannot use {}", data_dir.display()));
         let mut data = DataDir::lock(&data_dir).map_err(in_data_dir())?;
         let runtimes = RuntimeStore::new(data.join("runtimes")).with_certificates(&ca_certificates);
         let runtimes = runtimes.map_err(io::Error::other)?;
-        crate::channel::tsc_khz();
+        let store = Arc::new(Store::open(&data.join("templates"), &templates)?);
+        let shared_at = store.shared_at();
 
         // A request is one task from its first byte to its last, and Tokio wakes no second thread
         // for one task. So a lone call costs what it would on one thread, and a burst has them all.
@@ -104,8 +124,10 @@ impl Server {
             let listener = TcpListener::bind(listen).await;
             let listener = listener.map_err(context(format!("cannot listen on {listen}")))?;
             let instances = Instances::new(max_instances, keep_alive);
-            let node =
-                Node::open(&data, instances, runtimes, backend()?).await.map_err(in_data_dir())?;
+            let backend = backend(store.clone())?;
+            let node = Node::open(&data, instances, runtimes, store, backend)
+                .await
+                .map_err(in_data_dir())?;
             io::Result::Ok((listener, Arc::new(node)))
         })?;
 
@@ -114,12 +136,17 @@ impl Server {
         data.announce(&access.endpoint).map_err(in_data_dir())?;
         let (stop, stopping) = watch::channel(false);
         runtime.spawn(accept(listener, crate::http::router(node), stopping));
-        Ok(Self { runtime: Some(runtime), stop, address, access, _data: data })
+        Ok(Self { runtime: Some(runtime), stop, address, shared_at, access, _data: data })
     }
 
     /// Where clients on this host can connect.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Where peers can, if it shares its templates.
+    pub fn shared_at(&self) -> Option<SocketAddr> {
+        self.shared_at
     }
 
     /// The server's URL and credentials.

@@ -4,6 +4,7 @@ use std::io;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 /// A type that is stored.
 pub trait Versioned: Serialize + DeserializeOwned {
@@ -21,6 +22,15 @@ pub trait Versioned: Serialize + DeserializeOwned {
         let header: Envelope<Unread> = serde_json::from_slice(bytes).map_err(damaged)?;
         check_format(name, header.format.into(), Self::FORMAT.into())?;
         serde_json::from_slice(bytes).map_err(damaged)
+    }
+
+    /// The same two, for a record inside another.
+    fn to_value(&self) -> io::Result<Value> {
+        Ok(serde_json::to_value(Envelope { format: Self::FORMAT, record: self })?)
+    }
+
+    fn from_value(value: &Value, name: &str) -> io::Result<Self> {
+        Self::decode(&serde_json::to_vec(value)?, name)
     }
 }
 

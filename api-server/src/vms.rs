@@ -1,28 +1,28 @@
-//! General microVMs: Linux guests and lone programs, with their uploads and templates.
+//! General microVMs: Linux guests and lone programs, with their uploads.
 //!
 //! | Module | Does |
 //! |---|---|
 //! | `request`, `label` | Check what a caller asks for |
-//! | `uploads`, `templates`, `folder` | Keep files |
+//! | `uploads`, `scratch` | Keep files |
 //! | `launch` | Starts a VM, by booting or as a clone |
 //! | `driver` | Owns a VM's sandbox, in a task that takes one order at a time |
 //! | `guest` | Serves its network, and a unikernel's channel |
+//! | `saved` | Makes a template of it |
 //! | `vm`, `console`, `vsock` | Are what callers see of it |
 //!
 //! | In the folder | Is |
 //! |---|---|
 //! | `DOMAIN/uploads/NAME` | An upload. It is replaced, and never changed |
-//! | `DOMAIN/templates/NAME/` | A template |
-//! | `scratch/` | What is unfinished, deleted or running. It is emptied at each start |
+//! | `scratch/` | What is unfinished or running. It is emptied at each start |
 
 mod console;
 mod driver;
-mod folder;
 mod guest;
 mod label;
 mod launch;
 mod request;
-mod templates;
+mod saved;
+mod scratch;
 mod uploads;
 mod vm;
 mod vsock;
@@ -35,23 +35,24 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
+use quickmatch_snapshotd::{Clash, Name, Store};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::block_in_place;
 
 pub use self::console::MAX_INPUT;
 use self::driver::Driver;
-use self::folder::Scratch;
 pub use self::label::Label;
 use self::launch::Launcher;
 pub use self::request::{CloneRequest, SnapshotRequest, VmRequest};
-pub use self::templates::TemplateInfo;
-use self::templates::Templates;
+use self::scratch::Scratch;
 pub use self::uploads::UploadInfo;
 use self::uploads::Uploads;
-pub use self::vm::{Vm, VmInfo, VmStats};
+pub use self::vm::{Flavour, Shape, Vm, VmInfo, VmStats};
 use crate::data_dir::create_private_dir;
 use crate::error::{ApiError, Kind, excerpt};
 use crate::microvm::MicroVms;
 use crate::preparer::Preparer;
+use crate::templates::{self, TemplateInfo, refusal};
 
 /// The most VMs at once, with those that have ended and are not yet deleted.
 const MAX_VMS: usize = 1000;
@@ -59,10 +60,10 @@ const MAX_VMS: usize = 1000;
 /// How many clones of one call are started at once.
 const STARTING_AT_ONCE: usize = 8;
 
-/// Every domain's VMs, templates and uploads.
+/// Every domain's VMs and uploads.
 pub struct Vms {
     pub uploads: Uploads,
-    pub templates: Templates,
+    templates: Arc<Store>,
     scratch: Arc<Scratch>,
     host: Option<Arc<MicroVms>>,
     /// By domain and id.
@@ -72,13 +73,18 @@ pub struct Vms {
 
 impl Vms {
     /// Uses `dir`, making it and `domain`'s folders if need be. It blocks.
-    pub fn open(dir: &Path, domain: &str, host: Option<Arc<MicroVms>>) -> io::Result<Arc<Self>> {
+    pub fn open(
+        dir: &Path,
+        domain: &str,
+        templates: Arc<Store>,
+        host: Option<Arc<MicroVms>>,
+    ) -> io::Result<Arc<Self>> {
         create_private_dir(dir)?;
         create_private_dir(&dir.join(domain))?;
         let scratch = Arc::new(Scratch::open(dir.join("scratch"))?);
         Ok(Arc::new(Self {
             uploads: Uploads::open(dir, domain, scratch.clone())?,
-            templates: Templates::open(dir, domain, scratch.clone())?,
+            templates,
             scratch,
             host,
             listed: Mutex::default(),
@@ -117,12 +123,12 @@ impl Vms {
     pub async fn restore(
         self: &Arc<Self>,
         domain: &str,
-        name: &Label,
+        name: &Name,
         request: CloneRequest,
     ) -> Result<Vec<VmInfo>, ApiError> {
         let (count, ttl) = request.check()?;
-        let (template, launcher) = (self.templates.get(domain, name)?, self.launcher(domain)?);
-        let mut seats = self.reserve(count)?;
+        let (launcher, mut seats) = (self.launcher(domain)?, self.reserve(count)?);
+        let template = block_in_place(|| launcher.load(name))?;
         let starts = stream::iter(0..count).map(|index| launcher.restore(&template, index == 0));
         let drivers: Vec<_> = starts.buffered(STARTING_AT_ONCE).try_collect().await?;
         let seats = std::iter::from_fn(|| seats.split(1));
@@ -140,20 +146,24 @@ impl Vms {
         vm: &Vm,
         SnapshotRequest { name }: SnapshotRequest,
     ) -> Result<TemplateInfo, ApiError> {
-        let launcher = self.launcher(domain)?;
-        self.templates.check_room(domain, &name)?;
-        let template = self.templates.publish(domain, name, vm.save().await?)?;
-        // Now, so that the first clone starts as fast as the rest.
-        if let Err(error) = template.load(launcher.host, domain).await {
-            tracing::warn!("The template {} is stored, but not in memory: {error}", template.name);
-        }
-        Ok(template.info())
+        let (failed, name) = (refusal(format!("store the template {name}")), name.into());
+        let (store, domain) = (&self.templates, templates::domain(domain).map_err(&failed)?);
+        store.disk().check_room(&domain, &name, Clash::Refuse).map_err(&failed)?;
+        let draft = vm.save().await?;
+        block_in_place(|| {
+            let template = draft.publish(store, &domain, &name).map_err(failed)?;
+            // Now, so that the first clone starts as fast as the rest.
+            if let Err(error) = store.load(&template) {
+                tracing::warn!("The template {name} is stored, but not in memory: {error}");
+            }
+            Ok(TemplateInfo::new(&name, &template))
+        })
     }
 
     fn launcher<'a>(&'a self, domain: &'a str) -> Result<Launcher<'a>, ApiError> {
         let host =
             self.host.as_deref().ok_or_else(|| ApiError::unsupported("A VM on this backend"))?;
-        Ok(Launcher { host, domain, scratch: &self.scratch })
+        Ok(Launcher { host, domain, templates: &self.templates, scratch: &self.scratch })
     }
 
     fn reserve(&self, count: u32) -> Result<OwnedSemaphorePermit, ApiError> {
@@ -187,6 +197,6 @@ impl Vms {
 }
 
 /// A time as the API gives it.
-fn rfc3339(time: jiff::Timestamp) -> String {
+pub fn rfc3339(time: jiff::Timestamp) -> String {
     format!("{time:.3}")
 }

@@ -83,7 +83,7 @@ pub fn run(options: &Options) -> Result<Figures> {
     let templates = std::mem::take(&mut *templates.lock());
     handle.block_on(counts::measure(&templates, &mut figures))?;
     let (first, second) = (templates.of("neighbour")?, templates.of(System::Cold.name())?);
-    sharing(&first, &second, &mut figures);
+    sharing(&first, &second, &mut figures)?;
     Ok(figures)
 }
 
@@ -94,9 +94,9 @@ fn serve(
 ) -> Result<(Server, Handle)> {
     let config = Config { listen: ([127, 0, 0, 1], 0).into(), ..Config::new(data_dir) };
     let mut handle = None;
-    let server = Server::start(config, || {
+    let server = Server::start(config, |store| {
         handle = Some(Handle::current());
-        Ok(Arc::new(Systems::new(programs, templates.clone())?) as Arc<dyn Backend>)
+        Ok(Arc::new(Systems::new(store, programs, templates.clone())?) as Arc<dyn Backend>)
     })?;
     Ok((server, handle.context("the server made no backend")?))
 }
@@ -118,17 +118,19 @@ fn deploy(client: &Client, runtime: Runtime, systems: &[System]) -> Result<()> {
 }
 
 /// How much of the second function's memory is the very memory of the first.
-fn sharing(first: &VmTemplate, second: &VmTemplate, figures: &mut Figures) {
+fn sharing(first: &VmTemplate, second: &VmTemplate, figures: &mut Figures) -> anyhow::Result<()> {
     let percent = |ours: &Stored, theirs: &Stored| {
         100.0 * ours.bytes_in_common(theirs) as f64 / ours.nonzero_bytes() as f64
     };
-    let ([ram, runtime, _], [first_ram, first_runtime, _]) = (second.regions(), first.regions());
+    let ([ram, runtime, _], [first_ram, first_runtime, _]) =
+        &second.regions().zip(first.regions()).context("a template has been evicted")?;
     let system = System::Cold.name();
     figures.add(system, "runtime_shared_percent", percent(runtime, first_runtime));
     figures.add(system, "ram_shared_percent", percent(ram, first_ram));
     for (metric, count) in second.figures() {
         figures.add(system, metric, count as f64);
     }
+    Ok(())
 }
 
 /// The figures for a reader, then each target and whether it holds.

@@ -19,6 +19,7 @@ use quickmatch_guest::KERNEL;
 use quickmatch_image::RuntimeImage;
 use quickmatch_jailer::Pool;
 use quickmatch_mmtemplate::Pools;
+use quickmatch_snapshotd::Store;
 
 pub use self::lazy::LazyTemplate;
 
@@ -94,9 +95,13 @@ pub struct Systems {
 }
 
 impl Systems {
-    pub fn new(programs: Programs, templates: Arc<Mutex<Templates>>) -> io::Result<Self> {
+    pub fn new(
+        store: Arc<Store>,
+        programs: Programs,
+        templates: Arc<Mutex<Templates>>,
+    ) -> io::Result<Self> {
         let jails = Pool::open(None, MicroVms::SPARE_JAILS)?;
-        Ok(Self { ours: MicroVms::new(&programs.vmm, jails, KERNEL)?, programs, templates })
+        Ok(Self { ours: MicroVms::new(store, &programs.vmm, jails, KERNEL)?, programs, templates })
     }
 }
 

@@ -1,7 +1,8 @@
 //! Calling a server.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+mod raw;
+
+use std::io::{BufRead, BufReader, Read};
 use std::time::Duration;
 use std::{env, fmt};
 
@@ -9,10 +10,13 @@ use anyhow::{Context, Result, bail};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use quickmatch_api_server::Presence;
 use serde::Deserialize;
-use ureq::http::{HeaderMap, Method, Request, Response, Uri, request};
+use serde_json::{Value, json};
+use ureq::http::{HeaderMap, Method, Request, Response, request};
 use ureq::{Agent, AsSendBody, Body};
 
+pub use self::raw::read_reply;
 use crate::data_dir::DataDir;
+use crate::terminal;
 
 /// More than the largest result.
 const MAX_REPLY: u64 = 8 << 20;
@@ -20,8 +24,8 @@ const MAX_REPLY: u64 = 8 << 20;
 /// More than the longest initialisation and the longest invocation together.
 const PATIENCE: Duration = Duration::from_secs(35 * 60);
 
-/// More than the status line and headers of any reply.
-const MAX_HEAD: u64 = 16 * 1024;
+/// The type of a reply that reports its progress.
+const LINES: &str = "application/x-ndjson";
 
 /// A server, and the right to call it.
 #[derive(Clone)]
@@ -74,10 +78,9 @@ impl Client {
 
     /// Begins a request to `route`, with `name` in place of its `{name}`.
     pub fn request(&self, method: Method, route: &str, name: &str) -> request::Builder {
-        let name = utf8_percent_encode(name, NON_ALPHANUMERIC).to_string();
         Request::builder()
             .method(method)
-            .uri(format!("{}{}", self.endpoint, route.replace("{name}", &name)))
+            .uri(format!("{}{}", self.endpoint, route.replace("{name}", &encode(name))))
             .header("authorization", format!("Bearer {}", self.token))
     }
 
@@ -115,34 +118,68 @@ impl Client {
         Ok(reply)
     }
 
-    /// Turns a new connection into one that speaks `protocol`, which ureq cannot.
-    pub fn upgrade(&self, uri: &Uri, protocol: &str) -> Result<BufReader<TcpStream>> {
-        let host = uri.authority().filter(|_| uri.scheme_str() == Some("http"));
-        let host = host.with_context(|| format!("{} is not an http: URL", self.endpoint))?;
-        let mut stream =
-            TcpStream::connect(format!("{}:{}", host.host(), host.port_u16().unwrap_or(80)))
-                .with_context(|| format!("no reply from {}", self.endpoint))?;
-        stream.set_nodelay(true)?;
-        let (path, token) = (uri.path(), &self.token);
-        let request = format!(
-            "GET {path} HTTP/1.1\r\nhost: {host}\r\nauthorization: Bearer {token}\r\n\
-             connection: upgrade\r\nupgrade: {protocol}\r\n\r\n"
-        );
-        stream.write_all(request.as_bytes())?;
-        let mut stream = BufReader::new(stream);
-        let lines = stream.by_ref().take(MAX_HEAD).lines().map_while(Result::ok);
-        let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
-        let status = head.first().and_then(|line| line.split(' ').nth(1)?.parse().ok());
-        let status = status.with_context(|| format!("no reply from {}", self.endpoint))?;
-        if status != 101 {
-            let len =
-                head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-            let mut body = Vec::new();
-            stream.take(len.unwrap_or(0).min(MAX_REPLY)).read_to_end(&mut body)?;
-            bail!(Refusal::new(status, &body));
+    /// Makes a call in JSON, and shows its progress if it takes long. A reply with no body is `null`.
+    pub fn call(
+        &self,
+        method: Method,
+        route: &str,
+        name: &str,
+        body: Option<Value>,
+    ) -> Result<Value> {
+        let request = self
+            .request(method, route, name)
+            .header("accept", format!("application/json, {LINES}"));
+        let reply = match body {
+            Some(body) => {
+                self.stream(request.header("content-type", "application/json"), body.to_string())?
+            }
+            None => self.stream(request, ())?,
+        };
+        let mut body = reply.into_body();
+        if body.mime_type() != Some(LINES) {
+            let bytes = body.with_config().limit(MAX_REPLY).read_to_vec()?;
+            return Ok(if bytes.is_empty() {
+                Value::Null
+            } else {
+                serde_json::from_slice(&bytes)?
+            });
         }
-        Ok(stream)
+        let (progress, mut lines) = (terminal::progress(0), BufReader::new(body.into_reader()));
+        loop {
+            let mut line = Vec::new();
+            let read = lines.by_ref().take(MAX_REPLY).read_until(b'\n', &mut line);
+            let line = read.ok().and_then(|_| serde_json::from_slice::<Value>(&line).ok());
+            let mut line = line.with_context(|| format!("no reply from {}", self.endpoint))?;
+            match (
+                line["done_bytes"].as_u64(),
+                line["total_bytes"].as_u64(),
+                line["error"]["message"].as_str(),
+            ) {
+                (Some(done), Some(total), _) => progress.update(|state| {
+                    state.set_len(total);
+                    state.set_pos(done);
+                }),
+                (_, _, Some(message)) => bail!("{message}"),
+                _ => return Ok(line.get_mut("result").map(Value::take).unwrap_or_default()),
+            }
+        }
     }
+
+    /// Tries them all, so that one that has expired does not keep the rest alive.
+    pub fn delete_all(&self, route: &str, names: Vec<String>) -> Result<Value> {
+        let errors =
+            names.iter().filter_map(|name| self.call(Method::DELETE, route, name, None).err());
+        let errors = Vec::from_iter(errors.map(|error| format!("{error:#}")));
+        if !errors.is_empty() {
+            bail!(errors.join("; "));
+        }
+        Ok(json!({"deleted": names}))
+    }
+}
+
+/// Text as one piece of a URL.
+pub fn encode(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
 
 impl Refusal {

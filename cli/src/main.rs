@@ -13,6 +13,8 @@ mod invoke;
 mod run;
 mod runtime;
 mod serve;
+mod snapshot;
+mod table;
 mod terminal;
 mod vm;
 
@@ -40,6 +42,8 @@ struct Options {
 enum Command {
     /// Run the server
     Serve(serve::Options),
+    /// Run a server that only keeps and shares templates, and needs no KVM
+    Snapshotd(serve::Storage),
     /// Print the server's address and credentials, for `eval "$(quickmatch env)"`
     Env,
     /// Create a function from a folder or a zip, or replace one
@@ -51,6 +55,9 @@ enum Command {
     /// Create, snapshot and clone microVMs
     #[command(subcommand)]
     Vm(vm::Command),
+    /// Inspect, verify, move, import and export templates
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
     /// Add, list and remove runtimes
     #[command(subcommand)]
     Runtime(runtime::Command),
@@ -62,12 +69,14 @@ fn main() -> ExitCode {
     let Options { command, data_dir, json } = Options::parse();
     let outcome = match command {
         Command::Serve(options) => serve::run(options, &data_dir, json),
+        Command::Snapshotd(options) => serve::snapshotd(options, &data_dir, json),
         Command::Env => env::run(&data_dir, json),
         Command::Deploy(options) => deploy::run(options, &data_dir, json),
         Command::Invoke(options) => invoke::run(options, &data_dir, json),
         Command::Run(options) => run::run(options, &data_dir),
         Command::Runtime(command) => runtime::run(command, &data_dir, json),
         Command::Vm(command) => vm::run(command, &data_dir, json),
+        Command::Snapshot(command) => snapshot::run(command, &data_dir, json),
         Command::Doctor => doctor::run(&data_dir, json),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,4 +1,4 @@
-//! `quickmatch serve`.
+//! `quickmatch serve`, and `quickmatch snapshotd`.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -12,6 +12,8 @@ use quickmatch_api_server::microvm::MicroVms;
 use quickmatch_api_server::{Config, Server};
 use quickmatch_gateway::{Egress, Rule};
 use quickmatch_jailer::Pool;
+use quickmatch_snapshotd::{Grant, Settings, TierAddress};
+use rustix::fs::FsWord;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -21,11 +23,13 @@ use tracing_subscriber::filter::LevelFilter;
 use crate::data_dir::DataDir;
 use crate::{doctor, terminal};
 
+/// `TMPFS_MAGIC`.
+const TMPFS: FsWord = 0x0102_1994;
+
 #[derive(clap::Args)]
 pub struct Options {
-    /// Where to listen; port 0 takes any that is free
-    #[arg(long, value_name = "IP:PORT", default_value_t = Config::LISTEN)]
-    listen: SocketAddr,
+    #[command(flatten)]
+    storage: Storage,
     /// How long an idle instance is kept
     #[arg(long, value_name = "SECONDS", default_value_t = Config::KEEP_ALIVE.as_secs())]
     keep_alive: u64,
@@ -38,6 +42,27 @@ pub struct Options {
     ca_certificate: Vec<PathBuf>,
     #[command(flatten)]
     network: Network,
+}
+
+// What both servers take.
+#[derive(clap::Args)]
+pub struct Storage {
+    /// Where to listen; port 0 takes any that is free
+    #[arg(long, value_name = "IP:PORT", default_value_t = Config::LISTEN)]
+    listen: SocketAddr,
+    /// Another place for templates: cxl:///PATH, rdma:// or tcp://HOST:PORT?key=FILE, or
+    /// s3://BUCKET[/PREFIX][?endpoint=URL&region=NAME]
+    #[arg(long, value_name = "NAME=URL")]
+    tier: Vec<TierAddress>,
+    /// Serve templates to peers here
+    #[arg(long, value_name = "IP:PORT", requires = "grant")]
+    share: Option<SocketAddr>,
+    /// A key that peers may hold: KEY_FILE[,domain=NAME]...[,read-only]
+    #[arg(long, value_name = "GRANT", requires = "share")]
+    grant: Vec<Grant>,
+    /// The memory beyond which idle templates are evicted [default: half the host's]
+    #[arg(long, value_name = "MIB")]
+    template_memory: Option<u32>,
 }
 
 /// Where guests may connect.
@@ -66,6 +91,41 @@ fn name_server(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
+    let vmm = vmm_path()?;
+    doctor::require_kvm()?;
+    serve(options.storage, data_dir, json, |config| {
+        let data_dir = config.data_dir.clone();
+        let config = Config {
+            keep_alive: Duration::from_secs(options.keep_alive),
+            max_instances: options.max_instances,
+            ca_certificates: options.ca_certificate,
+            ..config
+        };
+        Server::start(config, |store| {
+            if rustix::fs::statfs(&data_dir).is_ok_and(|it| it.f_type == TMPFS) {
+                tracing::warn!(
+                    "The data folder is in memory, so what a VM writes to its disk counts against its limit"
+                );
+            }
+            let jails = jails(&data_dir, MicroVms::SPARE_JAILS)?;
+            jails.gaps().iter().for_each(|gap| tracing::warn!("Could not apply {gap}"));
+            let backend = MicroVms::new(store, &vmm, jails, quickmatch_guest::KERNEL)?;
+            Ok(Arc::new(backend.with_egress(options.network.egress())))
+        })
+    })
+}
+
+pub fn snapshotd(storage: Storage, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
+    serve(storage, data_dir, json, Server::start_snapshotd)
+}
+
+/// Runs a server until a signal comes.
+fn serve(
+    Storage { listen, tier, share, grant, template_memory }: Storage,
+    data_dir: &DataDir,
+    json: bool,
+    start: impl FnOnce(Config) -> io::Result<Server>,
+) -> Result<ExitCode> {
     let level = match std::env::var("QUICKMATCH_LOG") {
         Ok(level) => level.parse().context("QUICKMATCH_LOG")?,
         Err(_) => LevelFilter::INFO,
@@ -75,31 +135,23 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         .with_max_level(level)
         .with_target(false)
         .init();
-
-    let vmm = vmm_path()?;
-    doctor::require_kvm()?;
     allow_many_files()?;
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
 
     let data_dir = std::path::absolute(data_dir.path()?)?;
-    let config = Config {
-        listen: options.listen,
-        data_dir: data_dir.clone(),
-        keep_alive: Duration::from_secs(options.keep_alive),
-        max_instances: options.max_instances,
-        ca_certificates: options.ca_certificate,
-    };
-    let server = Server::start(config, || {
-        let jails = jails(&data_dir, MicroVms::SPARE_JAILS)?;
-        jails.gaps().iter().for_each(|gap| tracing::warn!("Could not apply {gap}"));
-        let backend = MicroVms::new(&vmm, jails, quickmatch_guest::KERNEL)?;
-        Ok(Arc::new(backend.with_egress(options.network.egress())))
-    })?;
+    let memory_bytes = template_memory.map(|mib| u64::from(mib) << 20);
+    let templates = Settings { tiers: tier, share: share.map(|at| (at, grant)), memory_bytes };
+    let server = start(Config { listen, templates, ..Config::new(&data_dir) })?;
     let (endpoint, data_dir) = (&server.access().endpoint, data_dir.to_string_lossy());
     if json {
-        terminal::print_json(&json!({"endpoint": endpoint, "data_dir": data_dir}))?;
+        let shared_at = server.shared_at().map(|address| address.to_string());
+        terminal::print_json(
+            &json!({"endpoint": endpoint, "data_dir": data_dir, "shared_at": shared_at}),
+        )?;
     } else {
-        writeln!(io::stdout(), "Listening on {endpoint} with data in {data_dir}")?;
+        let peers =
+            server.shared_at().map(|at| format!(", and for peers on {at},")).unwrap_or_default();
+        writeln!(io::stdout(), "Listening on {endpoint}{peers} with data in {data_dir}")?;
     }
     signals.forever().next();
     drop(server);

@@ -3,7 +3,11 @@
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
+use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
+
+/// Lays a reply out for reading.
+pub type Layout = fn(&Value) -> String;
 
 /// `bytes` as text that can do nothing to a terminal but be read. Newlines and tabs stay.
 pub fn escape(bytes: &[u8]) -> String {
@@ -18,6 +22,20 @@ pub fn escape(bytes: &[u8]) -> String {
 /// Prints one line of JSON.
 pub fn print_json(value: &Value) -> io::Result<()> {
     writeln!(io::stdout(), "{}", escape_str(&value.to_string()))
+}
+
+/// Prints a server's reply: as it is, or as the `text` that is made of it.
+pub fn print_reply(reply: &Value, json: bool, text: Layout) -> io::Result<()> {
+    if json {
+        return print_json(reply);
+    }
+    escape(text(reply).as_bytes()).lines().try_for_each(|line| writeln!(io::stdout(), "{line}"))
+}
+
+/// A bar on standard error, if that is a terminal. It is wiped when it is dropped.
+pub fn progress(bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}");
+    ProgressBar::new(bytes).with_style(style.expect("the template is sound"))
 }
 
 /// Shows the end of a function's log, on standard error.

@@ -2,22 +2,20 @@
 
 mod console;
 mod create;
-mod table;
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use ureq::SendBody;
 use ureq::http::Method;
 
 use crate::client::Client;
 use crate::data_dir::DataDir;
-use crate::terminal;
+use crate::{table, terminal};
 
 const VM: &str = "/v1/vms/{name}";
 const TEMPLATE: &str = "/v1/templates/{name}";
@@ -78,9 +76,9 @@ pub enum Command {
 
 pub fn run(command: Command, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
     let client = &Client::find(data_dir)?;
-    let get = |route, name: &str| call(client, Method::GET, route, name, None);
-    let post = |route, name: &str, body| call(client, Method::POST, route, name, Some(body));
-    let (reply, text): (Value, fn(&Value) -> String) = match command {
+    let get = |route, name: &str| client.call(Method::GET, route, name, None);
+    let post = |route, name: &str, body| client.call(Method::POST, route, name, Some(body));
+    let (reply, text): (Value, terminal::Layout) = match command {
         Command::Create(options) => {
             (post("/v1/vms", "", options.request())?, |vm| table::cell(&vm["id"]))
         }
@@ -107,28 +105,20 @@ pub fn run(command: Command, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         }
         Command::Restore { template, count, ttl } => {
             let request = json!({"count": count, "ttl_seconds": ttl});
-            (post("/v1/templates/{name}/clones", &template, request)?, |all| {
-                let vms = all["vms"].as_array().into_iter().flatten();
-                Vec::from_iter(vms.map(|vm| table::cell(&vm["id"]))).join("\n")
-            })
+            (post("/v1/templates/{name}/clones", &template, request)?, ids)
         }
-        Command::Delete { ids } => (delete(client, VM, ids)?, silence),
+        Command::Delete { ids: all } => (client.delete_all(VM, all)?, silence),
         Command::Templates => (get("/v1/templates", "")?, |all| {
             table::rows(&all["templates"], &["name", "kind", "memory_mib", "created_at", "error"])
         }),
-        Command::DeleteTemplate { names } => (delete(client, TEMPLATE, names)?, silence),
+        Command::DeleteTemplate { names } => (client.delete_all(TEMPLATE, names)?, silence),
         Command::Upload { name, file } => (upload(client, &name, &file)?, silence),
         Command::Uploads => (get("/v1/uploads", "")?, |all| {
             table::rows(&all["uploads"], &["name", "bytes", "uploaded_at"])
         }),
-        Command::DeleteUpload { names } => (delete(client, UPLOAD, names)?, silence),
+        Command::DeleteUpload { names } => (client.delete_all(UPLOAD, names)?, silence),
     };
-    if json {
-        terminal::print_json(&reply)?;
-    } else {
-        let text = terminal::escape(text(&reply).as_bytes());
-        text.lines().try_for_each(|line| writeln!(io::stdout(), "{line}"))?;
-    }
+    terminal::print_reply(&reply, json, text)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -136,33 +126,10 @@ fn silence(_: &Value) -> String {
     String::new()
 }
 
-/// A reply with no body is `null`.
-fn call(
-    client: &Client,
-    method: Method,
-    route: &str,
-    name: &str,
-    body: Option<Value>,
-) -> Result<Value> {
-    let request = client.request(method, route, name);
-    let reply = match body {
-        Some(body) => {
-            client.send(request.header("content-type", "application/json"), body.to_string())??
-        }
-        None => client.send(request, ())??,
-    };
-    Ok(if reply.body.is_empty() { Value::Null } else { serde_json::from_slice(&reply.body)? })
-}
-
-/// Tries them all, so that one that has expired does not keep the rest alive.
-fn delete(client: &Client, route: &str, names: Vec<String>) -> Result<Value> {
-    let errors =
-        names.iter().filter_map(|name| call(client, Method::DELETE, route, name, None).err());
-    let errors = Vec::from_iter(errors.map(|error| format!("{error:#}")));
-    if !errors.is_empty() {
-        bail!(errors.join("; "));
-    }
-    Ok(json!({"deleted": names}))
+/// A line for each VM in a list.
+pub fn ids(list: &Value) -> String {
+    let vms = list["vms"].as_array().into_iter().flatten();
+    Vec::from_iter(vms.map(|vm| table::cell(&vm["id"]))).join("\n")
 }
 
 fn upload(client: &Client, name: &str, path: &Path) -> Result<Value> {
@@ -176,9 +143,7 @@ fn upload(client: &Client, name: &str, path: &Path) -> Result<Value> {
     if metadata.is_file() {
         request = request.header("content-length", metadata.len());
     }
-    let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}")?;
-    let progress = ProgressBar::new(metadata.len()).with_style(style);
-    let reply = client.stream(request, SendBody::from_reader(&mut progress.wrap_read(file)));
-    progress.finish_and_clear();
+    let mut file = terminal::progress(metadata.len()).wrap_read(file);
+    let reply = client.stream(request, SendBody::from_reader(&mut file));
     Ok(serde_json::from_slice(&reply?.body_mut().read_to_vec()?)?)
 }

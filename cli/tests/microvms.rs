@@ -17,6 +17,7 @@ use quickmatch_image::{FunctionSpec, Runtime, RuntimeImage, RuntimeStore, TASK_R
 use quickmatch_jailer::Pool;
 use quickmatch_mmtemplate::{Layout, PAGE_SIZE, Wire};
 use quickmatch_protocol::{Attach, Boot, Carrier, Memory, Report, Request, WorkingSet, blob};
+use quickmatch_snapshotd::{Settings, Store};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -37,7 +38,13 @@ static PYTHON: LazyLock<Arc<RuntimeImage>> = LazyLock::new(|| {
 
 fn backend(tuning: Tuning) -> MicroVms {
     let jails = Pool::open(None, 0).unwrap();
-    MicroVms::tuned(env!("CARGO_BIN_EXE_quickmatch-vmm").as_ref(), jails, KERNEL, tuning).unwrap()
+    // It must outlast the templates, which may outlast the backend.
+    let folder =
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join(std::thread::current().name().unwrap());
+    _ = std::fs::remove_dir_all(&folder);
+    let store = Store::open(&folder, &Settings::default()).unwrap().into();
+    MicroVms::tuned(store, env!("CARGO_BIN_EXE_quickmatch-vmm").as_ref(), jails, KERNEL, tuning)
+        .unwrap()
 }
 
 /// Functions that run [`PROBE`] are rewound, and the others are not.
@@ -45,8 +52,10 @@ fn spec(folder: &Path, domain: &str, name: &str, source: &str) -> Spec {
     let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
     zip.start_file("app.py", zip::write::SimpleFileOptions::default()).unwrap();
     zip.write_all(source.as_bytes()).unwrap();
-    let code_image = folder.join("code");
-    quickmatch_image::build_code_image(zip.finish().unwrap().get_ref(), &code_image).unwrap();
+    let (zip, code_image, code_zip) =
+        (zip.finish().unwrap(), folder.join("code"), folder.join("zip"));
+    quickmatch_image::build_code_image(zip.get_ref(), &code_image).unwrap();
+    std::fs::write(&code_zip, zip.get_ref()).unwrap();
 
     let function = FunctionSpec {
         name,
@@ -64,6 +73,8 @@ fn spec(folder: &Path, domain: &str, name: &str, source: &str) -> Spec {
         version: function.version.into(),
         runtime_image: PYTHON.path().into(),
         code_image,
+        code_zip,
+        record: Value::Null,
         argv: launch.argv,
         env: launch.env,
         cwd: TASK_ROOT.into(),
@@ -163,7 +174,8 @@ async fn a_second_function_shares_the_runtime_image_and_a_third_of_its_ram() {
     let backend = backend(Tuning::default());
     let first = deploy(&backend, "a", "sum", SUM).await;
     let second = deploy(&backend, "a", "arithmetic-mean", MEAN).await;
-    let ([ram, runtime, _], [first_ram, first_runtime, _]) = (second.regions(), first.regions());
+    let ([ram, runtime, _], [first_ram, first_runtime, _]) =
+        &second.regions().zip(first.regions()).unwrap();
     assert_eq!(runtime.bytes_in_common(first_runtime), runtime.nonzero_bytes());
     let (shared, nonzero) = (ram.bytes_in_common(first_ram), ram.nonzero_bytes());
     assert!(3 * shared >= nonzero, "{shared} of {nonzero} bytes: {:?}", second.figures());
@@ -178,14 +190,16 @@ async fn two_domains_share_only_the_public_pool() {
     let backend = backend(Tuning::default());
     let (a, b) = (deploy(&backend, "a", "sum", SUM).await, deploy(&backend, "b", "sum", SUM).await);
     let segments = |template: &VmTemplate| {
-        Vec::from_iter(template.regions().iter().flat_map(|it| it.segments()).map(Arc::as_ptr))
+        Vec::from_iter(
+            template.regions().unwrap().iter().flat_map(|it| it.segments()).map(Arc::as_ptr),
+        )
     };
-    let public = Vec::from_iter(a.regions()[1].segments().iter().map(Arc::as_ptr));
+    let public = Vec::from_iter(a.regions().unwrap()[1].segments().iter().map(Arc::as_ptr));
     let (in_both, only_a): (Vec<_>, Vec<_>) =
         segments(&a).into_iter().partition(|segment| segments(&b).contains(segment));
     assert!(!in_both.is_empty() && in_both.iter().all(|segment| public.contains(segment)));
     // Even the code, which is the same to the byte, is held twice.
-    assert_eq!(a.regions()[2].contents(), b.regions()[2].contents());
+    assert_eq!(a.regions().unwrap()[2].contents(), b.regions().unwrap()[2].contents());
     assert!(only_a.len() >= 2);
 }
 
@@ -235,6 +249,7 @@ async fn the_guest_serves_over_vsock_and_takes_a_new_connection_after_a_restore(
             kernel: kernel.as_fd(),
             ram_mib: size.ram_mib,
             images: Memory {
+                tether: None,
                 layout: layout.as_fd(),
                 segments: vec![runtime.as_fd(), code.as_fd()],
             },
@@ -252,7 +267,11 @@ async fn the_guest_serves_over_vsock_and_takes_a_new_connection_after_a_restore(
         let files = [&ram, &runtime, &code];
         let (layout, clone) = (flat(&files), Sandbox::spawn(vmm, &jails, size).await.unwrap());
         let attach = Attach {
-            memory: Memory { layout: layout.as_fd(), segments: files.map(AsFd::as_fd).into() },
+            memory: Memory {
+                layout: layout.as_fd(),
+                segments: files.map(AsFd::as_fd).into(),
+                tether: None,
+            },
             state: state.as_fd(),
             working_set: WorkingSet::Ignore,
             rewindable: false,

@@ -126,14 +126,22 @@ impl CreateRequest {
                 .get("SnapStart")
                 .is_some_and(|it| it["ApplyOn"] == "PublishedVersions"),
         };
-        no_longer(&settings.handler, "handler", 128)?;
-        matching(&settings.handler, "handler", &HANDLER)?;
-        no_longer(&settings.role, "role", 2048)?;
-        matching(&settings.role, "role", &ROLE)?;
-        no_longer(&settings.description, "description", 256)?;
-        check_variables(&settings.variables)?;
-        check_tags(&settings.tags)?;
-        Ok(settings)
+        settings.checked()
+    }
+}
+
+impl Settings {
+    /// Refuses any that Lambda would.
+    pub fn checked(self) -> Result<Self, ApiError> {
+        within(self.timeout_s.into(), "timeout", TIMEOUT_S)?;
+        within(self.memory_mib.into(), "memorySize", MEMORY_MIB)?;
+        no_longer(&self.handler, "handler", 128)?;
+        matching(&self.handler, "handler", &HANDLER)?;
+        no_longer(&self.role, "role", 2048)?;
+        matching(&self.role, "role", &ROLE)?;
+        no_longer(&self.description, "description", 256)?;
+        check_variables(&self.variables)?;
+        check_tags(&self.tags).and(Ok(self))
     }
 }
 

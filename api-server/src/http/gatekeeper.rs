@@ -62,7 +62,9 @@ pub async fn admit(State(node): Shared, request: Request, next: Next) -> Respons
 /// and as a stream. An upload whose sender is known from its headers is left unread for its route.
 async fn read(node: &Arc<Node>, parts: &Parts, body: Body) -> Result<(Bytes, Body), ApiError> {
     let proof = auth::begin(&node.account, parts, jiff::Timestamp::now())?;
-    let is_upload = parts.method == Method::PUT && parts.uri.path().starts_with("/v1/uploads/");
+    let is_under = |route| parts.uri.path().starts_with(route);
+    let is_upload =
+        parts.method == Method::PUT && (is_under("/v1/uploads/") || is_under("/v1/templates/"));
     if is_upload && proof.is_settled(parts) {
         return Ok((Bytes::new(), body));
     }

@@ -10,7 +10,8 @@ use utoipa::{OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{Json, templates, uploads, v1, vms};
+use super::templates::{self, files, pages, tiers};
+use super::{Json, uploads, v1, vms};
 use crate::node::Node;
 
 #[derive(OpenApi)]
@@ -39,9 +40,33 @@ pub struct Refusal {
 #[schema(value_type = String, format = Binary)]
 pub struct Octets(#[expect(dead_code, reason = "it is only described")] Vec<u8>);
 
-pub fn routes() -> Router<Arc<Node>> {
+pub fn routes(runs_guests: bool) -> Router<Arc<Node>> {
     let (router, mut description) = OpenApiRouter::with_openapi(Outline::openapi())
         .routes(routes!(describe))
+        .routes(routes!(templates::list_templates))
+        .routes(routes!(
+            templates::get_template,
+            files::import_template,
+            templates::delete_template
+        ))
+        .routes(routes!(templates::serve_pages))
+        .routes(routes!(files::export_memory))
+        .routes(routes!(files::export_state))
+        .routes(routes!(pages::inspect_template))
+        .routes(routes!(pages::diff_templates))
+        .routes(routes!(pages::verify_templates))
+        .routes(routes!(pages::collect_garbage))
+        .routes(routes!(tiers::list_tiers))
+        .routes(routes!(tiers::push_template))
+        .routes(routes!(tiers::pull_template))
+        .merge(if runs_guests { for_guests() } else { OpenApiRouter::new() })
+        .split_for_parts();
+    add_what_all_share(&mut description);
+    router.layer(Extension(Arc::new(description)))
+}
+
+fn for_guests() -> OpenApiRouter<Arc<Node>> {
+    OpenApiRouter::new()
         .routes(routes!(v1::deploy))
         .routes(routes!(v1::instances, v1::end_instances))
         .routes(routes!(v1::template))
@@ -55,12 +80,8 @@ pub fn routes() -> Router<Arc<Node>> {
         .routes(routes!(vms::snapshot_vm))
         .routes(routes!(vms::get_vm_stats))
         .routes(routes!(vms::connect_vsock))
-        .routes(routes!(templates::list_templates))
-        .routes(routes!(templates::get_template, templates::delete_template))
         .routes(routes!(templates::restore_template))
-        .split_for_parts();
-    add_what_all_share(&mut description);
-    router.layer(Extension(Arc::new(description)))
+        .routes(routes!(templates::restore_function))
 }
 
 fn add_what_all_share(description: &mut openapi::OpenApi) {

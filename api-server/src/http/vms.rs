@@ -22,7 +22,8 @@ use super::openapi::Octets;
 use super::{Json, Name, Shared, parameter, parse};
 use crate::error::{ApiError, Kind, excerpt};
 use crate::node::Node;
-use crate::vms::{MAX_INPUT, SnapshotRequest, TemplateInfo, Vm, VmInfo, VmRequest, VmStats};
+use crate::templates::TemplateInfo;
+use crate::vms::{MAX_INPUT, SnapshotRequest, Vm, VmInfo, VmRequest, VmStats};
 
 const OFFSET: HeaderName = HeaderName::from_static("x-quickmatch-offset");
 

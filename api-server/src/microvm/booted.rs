@@ -6,9 +6,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use quickmatch_gateway::Policy;
-use quickmatch_mmtemplate::Stored;
+use quickmatch_snapshotd::Regions;
 
-use super::memory::PooledMemory;
 use super::stock::Stock;
 use super::{Sandbox, Size};
 use crate::backend::{
@@ -21,7 +20,7 @@ pub struct Recipe {
     pub(super) stock: Arc<Stock>,
     pub kernel: Arc<OwnedFd>,
     /// The runtime's and the code's.
-    pub images: PooledMemory<[Arc<Stored>; 2]>,
+    pub images: Arc<Regions>,
     pub policy: Arc<Policy>,
 }
 
@@ -30,9 +29,10 @@ impl Recipe {
     pub async fn power_on(&self, spec: Spec) -> io::Result<BootedVm> {
         // A boot is long, so it leaves the ready sandboxes to the starts that need them.
         let sandbox = self.stock.spawn(Size::of_program(spec.memory_mib)).await?;
-        let channel = sandbox.power_on(self.kernel.as_fd(), self.images.lend(), &spec).await?;
+        let images = self.images.lend()?;
+        let channel = sandbox.power_on(self.kernel.as_fd(), images.memory(), &spec).await?;
         let channel = channel.with_network(self.policy.clone());
-        Ok(BootedVm { sandbox, channel, spec, _images: self.images.regions.clone() })
+        Ok(BootedVm { sandbox, channel, spec, _images: self.images.clone() })
     }
 }
 
@@ -59,8 +59,8 @@ impl Template for Uncloned {
     }
 
     fn figures(&self) -> Vec<(&'static str, u64)> {
-        let [runtime, code] = self.recipe.images.regions.each_ref().map(|it| it.layout().pages);
-        vec![("runtime_pages", runtime.into()), ("code_pages", code.into())]
+        let sizes = self.recipe.images.all().iter().map(|image| image.layout().pages.into());
+        ["runtime_pages", "code_pages"].into_iter().zip(sizes).collect()
     }
 
     fn warning(&self) -> Option<String> {
@@ -81,7 +81,7 @@ pub struct BootedVm {
     pub channel: Channel,
     pub spec: Spec,
     /// Keeps the images' pages in their pools.
-    pub _images: [Arc<Stored>; 2],
+    pub _images: Arc<Regions>,
 }
 
 #[async_trait]

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use quickmatch_protocol::{Carrier, Request};
+use quickmatch_snapshotd::Resident;
 
 use super::{Sandbox, VmTemplate};
 use crate::backend::{Ended, Instance, Invocation, Log, Outcome, Reply, async_trait};
@@ -16,6 +17,8 @@ pub struct MicroVm {
     sandbox: Sandbox,
     channel: Channel,
     template: Arc<VmTemplate>,
+    /// Keeps the template from being evicted.
+    _resident: Arc<Resident>,
     /// It has yet to give its first reply.
     starting: bool,
     /// Its VMM is recording the pages that it touches.
@@ -25,16 +28,25 @@ pub struct MicroVm {
 impl MicroVm {
     pub(super) fn new(
         template: Arc<VmTemplate>,
+        _resident: Arc<Resident>,
         sandbox: Sandbox,
         channel: Channel,
         learning: bool,
     ) -> Self {
-        Self { sandbox, channel, template, starting: true, learning }
+        Self { sandbox, channel, template, _resident, starting: true, learning }
     }
 
     /// Its VMM, which can be asked for its counts, or to compare memory with the template.
     pub fn sandbox(&self) -> &Sandbox {
         &self.sandbox
+    }
+
+    /// A template whose pages cannot be had is made again, so that only this invocation fails.
+    fn explain(&self, ended: Ended) -> Ended {
+        if self.sandbox.lost_memory().is_some() {
+            self.template.kept.set_lost(true);
+        }
+        self.sandbox.explain(ended)
     }
 
     async fn teach_template(&self) -> io::Result<()> {
@@ -48,8 +60,9 @@ impl Instance for MicroVm {
         let reply = self.channel.invoke(invocation, log).await;
         if take(&mut self.starting) {
             self.template.stock.started();
+            self.template.judge(matches!(reply, Ok(_) | Err(Ended::Exit { .. })));
         }
-        let reply = reply.map_err(|ended| self.sandbox.explain(ended))?;
+        let reply = reply.map_err(|ended| self.explain(ended))?;
         // This one reply waits for the lesson, since the VM may not outlive it. A handler that
         // failed took some other path than the usual one, and teaches nothing.
         if take(&mut self.learning)
@@ -62,7 +75,7 @@ impl Instance for MicroVm {
     }
 
     async fn ready(&mut self, log: &mut Log) -> Result<(), Ended> {
-        self.channel.ready(log).await.map_err(|ended| self.sandbox.explain(ended))
+        self.channel.ready(log).await.map_err(|ended| self.explain(ended))
     }
 
     fn rewind(&mut self) -> io::Result<()> {

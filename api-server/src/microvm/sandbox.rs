@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use quickmatch_jailer::{Inmate, Limits, Pool, Program};
 use quickmatch_protocol::{Boot, Carrier, Memory, Report, Request, Saving, Socket};
+use quickmatch_snapshotd::Tether;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
@@ -36,6 +37,7 @@ pub struct Sandbox {
     process: Process,
     control: Socket,
     size: Size,
+    tether: Option<Arc<Tether>>,
 }
 
 #[derive(Debug)]
@@ -90,7 +92,12 @@ impl Sandbox {
             let stderr = io::stderr();
             let console = if debugging { stderr.as_fd() } else { null.as_fd() };
             let console = console.try_clone_to_owned()?;
-            let sandbox = Self { process: start([theirs.into(), null, console])?, control, size };
+            let sandbox = Self {
+                process: start([theirs.into(), null, console])?,
+                control,
+                size,
+                tether: None,
+            };
             let kvm = File::open("/dev/kvm")
                 .map_err(|error| io::Error::other(format!("cannot open /dev/kvm: {error}")))?;
             let pagemap = quickmatch_jailer::pagemap(sandbox.pid())?;
@@ -98,6 +105,16 @@ impl Sandbox {
             Ok(sandbox)
         };
         tokio::task::spawn_blocking(launch).await?
+    }
+
+    /// Keeps the `tether` of the memory that it has been sent.
+    pub(crate) fn tied(self, tether: Option<Arc<Tether>>) -> Self {
+        Self { tether, ..self }
+    }
+
+    /// Why that has ended the VMM, if it has.
+    pub(super) fn lost_memory(&self) -> Option<io::Error> {
+        self.tether.as_ref()?.failure()
     }
 
     /// Changes its jail's limits, in place, for a guest of `size`.
@@ -177,8 +194,8 @@ impl Sandbox {
         saved.await
     }
 
-    /// Takes back the room that [`Self::save`] gave. Call it once the files are synced: until
-    /// then they are memory that the jail is charged for, and that the host cannot reclaim.
+    /// Takes back the room that [`Self::save`] gave. Call it once the files are closed: until
+    /// then they are memory that the jail is charged for.
     pub(crate) fn saved(&self) -> io::Result<()> {
         self.limit(self.size.limits())
     }
@@ -232,7 +249,7 @@ impl Sandbox {
     /// Empties the control socket, and returns the failure that it held.
     fn last_words(&self) -> Option<io::Error> {
         let mut unread = (0..MAX_UNREAD).map_while(|_| self.control.recv_report().ok());
-        unread.find_map(|report| unless_failed(report).err())
+        self.lost_memory().or_else(|| unread.find_map(|report| unless_failed(report).err()))
     }
 
     /// The pages that its guest has used, if it was told to learn them.
@@ -273,7 +290,11 @@ impl Sandbox {
         let answer = async {
             for _ in 0..MAX_UNREAD {
                 let report = socket.async_io(Interest::READABLE, || self.control.recv_report());
-                if let Some(answer) = pick(unless_failed(report.await?)?) {
+                let report = report.await.map_err(|error| match error.kind() {
+                    ErrorKind::UnexpectedEof => self.lost_memory().unwrap_or_else(killed),
+                    _ => error,
+                });
+                if let Some(answer) = pick(unless_failed(report?)?) {
                     return Ok(answer);
                 }
             }
@@ -287,6 +308,11 @@ impl Sandbox {
 #[derive(Debug, thiserror::Error)]
 #[error("the guest's kernel stopped")]
 struct Exited;
+
+/// A VMM that ends by itself says why.
+fn killed() -> io::Error {
+    io::Error::other("the VMM was killed, by someone or for taking more memory than its jail has")
+}
 
 fn unless_failed(report: Report<OwnedFd>) -> io::Result<Report<OwnedFd>> {
     match report {

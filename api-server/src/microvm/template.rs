@@ -3,14 +3,14 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use quickmatch_gateway::{Held, Policy};
 use quickmatch_mmtemplate::{PAGE_SIZE, Stored};
 use quickmatch_protocol::{self as protocol, Attach, Carrier, Request};
+use quickmatch_snapshotd::{self as snapshotd, Part, Resident, Store};
 
-use super::hot::Hot;
-use super::memory::PooledMemory;
 use super::stock::Stock;
 use super::{MicroVm, Size};
 use crate::backend::{Instance, Template, async_trait};
@@ -18,51 +18,62 @@ use crate::channel::Channel;
 
 /// A function as it was when it first asked for work.
 pub struct VmTemplate {
-    /// RAM, the runtime image and the code image.
-    memory: PooledMemory<[Arc<Stored>; 3]>,
-    state: OwnedFd,
-    fresh: bool,
-    policy: Arc<Policy>,
+    pub(super) store: Arc<Store>,
+    pub(super) kept: Arc<snapshotd::Template>,
+    pub(super) fresh: bool,
+    pub(super) policy: Arc<Policy>,
     /// The flows that were open when it was taken.
-    held: Vec<Held>,
+    pub(super) held: Vec<Held>,
     pub(super) stock: Arc<Stock>,
-    /// Until it is known, every instance starts by learning it.
-    hot: OnceLock<Hot>,
+    /// Whether it is known to run here: this server made it, or a clone has replied.
+    pub(super) is_proven: AtomicBool,
 }
 
 impl VmTemplate {
-    pub(super) fn new(
-        memory: PooledMemory<[Arc<Stored>; 3]>,
-        state: OwnedFd,
-        fresh: bool,
-        policy: Arc<Policy>,
-        held: Vec<Held>,
-        stock: Arc<Stock>,
-    ) -> Self {
-        Self { memory, state, fresh, policy, held, stock, hot: OnceLock::new() }
+    /// Its RAM, its runtime image and its code image, if they are all in the memory pools.
+    pub fn regions(&self) -> Option<[Arc<Stored>; 3]> {
+        let resident = self.kept.peek()?;
+        Vec::from_iter(resident.regions.all().iter().filter_map(|it| it.pooled().cloned()))
+            .try_into()
+            .ok()
     }
 
-    /// Its RAM, its runtime image and its code image.
-    pub fn regions(&self) -> &[Arc<Stored>; 3] {
-        &self.memory.regions
-    }
-
-    /// Starts a clone, which may be invoked at once.
+    /// Starts a clone, which may be invoked at once. Until the working set is known, each learns it.
     pub async fn clone_vm(self: Arc<Self>) -> io::Result<MicroVm> {
-        let (channel, theirs) = self.channel()?;
-        let hot = self.hot.get().map(|hot| hot.prefault.as_fd());
-        let learning = hot.is_none();
+        let resident = self.load().await?;
+        let ((channel, theirs), loan, hot) =
+            (self.channel()?, resident.regions.lend()?, resident.prefault());
         let attach = Attach {
-            memory: self.memory.lend(),
-            state: self.state.as_fd(),
-            working_set: hot.map_or(protocol::WorkingSet::Learn, protocol::WorkingSet::Prepopulate),
+            memory: loan.memory(),
+            state: resident.state.as_fd(),
+            working_set: hot.as_ref().map_or(protocol::WorkingSet::Learn, |it| {
+                protocol::WorkingSet::Prepopulate(it.as_fd())
+            }),
             rewindable: self.fresh,
             carrier: Carrier::Rings(theirs.as_fd()),
         };
-        let ram_mib = self.regions()[0].layout().pages.div_ceil((1 << 20) / PAGE_SIZE as u32);
-        let sandbox =
-            self.stock.assign(Request::Attach(attach), Size { ram_mib, vcpus: 1 }).await?;
-        Ok(MicroVm::new(self, sandbox, channel, learning))
+        let pages = resident.regions.all().first().map_or(0, |ram| ram.layout().pages);
+        let size = Size { ram_mib: pages.div_ceil((1 << 20) / PAGE_SIZE as u32), vcpus: 1 };
+        let sandbox = self.stock.assign(Request::Attach(attach), size).await?.tied(loan.tether());
+        Ok(MicroVm::new(self, resident, sandbox, channel, hot.is_none()))
+    }
+
+    /// Brings it into memory, unless it is there. If that fails, it is lost.
+    pub(super) async fn load(&self) -> io::Result<Arc<Resident>> {
+        if let Some(resident) = self.kept.resident() {
+            return Ok(resident);
+        }
+        let (store, kept) = (self.store.clone(), self.kept.clone());
+        let load = move || {
+            let resident = store.load(&kept).inspect_err(|_| kept.set_lost(true))?;
+            // A start copies from these faster. A host with no huge pages has been told of already.
+            let ram = resident.regions.all().first().and_then(|ram| ram.pooled());
+            ram.iter()
+                .flat_map(|ram| ram.segments())
+                .for_each(|segment| _ = segment.use_huge_pages());
+            Ok(resident)
+        };
+        tokio::task::spawn_blocking(load).await?
     }
 
     /// A channel for a guest that is about to be as the template was, and its VMM's end.
@@ -75,10 +86,14 @@ impl VmTemplate {
 
     /// Takes the page numbers that a VMM reported as the working set of later starts.
     pub(super) fn learn(&self, report: OwnedFd) -> io::Result<()> {
-        if let Some(hot) = Hot::learn(report, self.regions())? {
-            self.hot.get_or_init(|| hot);
+        self.store.learn(&self.kept, report)
+    }
+
+    /// Hears whether a new clone lived to the end of its first request.
+    pub(super) fn judge(&self, has_run: bool) {
+        if !self.is_proven.fetch_or(has_run, Ordering::Relaxed) && !has_run {
+            self.kept.set_lost(true);
         }
-        Ok(())
     }
 }
 
@@ -88,24 +103,38 @@ impl Template for VmTemplate {
         Ok(Box::new(self.clone_vm().await?))
     }
 
+    fn kept(&self) -> Option<&Arc<snapshotd::Template>> {
+        Some(&self.kept)
+    }
+
     fn figures(&self) -> Vec<(&'static str, u64)> {
-        let [ram, runtime, code] = self.regions();
-        let pages = |bytes: u64| bytes / PAGE_SIZE as u64;
-        let size = |region: &Stored| region.layout().pages.into();
-        let mappings = self.regions().iter().map(|region| region.layout().extents.len() as u64);
-        let hot = self.hot.get();
-        vec![
-            ("ram_pages", size(ram)),
-            ("nonzero_pages", pages(ram.nonzero_bytes())),
-            ("shared_pages", pages(ram.sharing().shared)),
-            ("unique_pages", pages(ram.sharing().unique)),
-            ("cache_pages", pages(ram.sharing().cache)),
-            ("zero_pages", pages(ram.sharing().zero)),
-            ("runtime_pages", size(runtime)),
-            ("code_pages", size(code)),
-            ("mappings", mappings.sum()),
-            ("hot_read_pages", hot.map_or(0, |hot| hot.read_pages as u64)),
-            ("hot_written_pages", hot.map_or(0, |hot| hot.written_pages as u64)),
-        ]
+        let (manifest, resident) = (self.kept.manifest(), self.kept.peek());
+        let size = |part| manifest.parts.get(&part).map_or(0, |entry| entry.blob.pages().into());
+        let hot = || manifest.parts.values().map(|entry| &entry.hot);
+        let mut figures = vec![
+            ("ram_pages", size(Part::Ram)),
+            ("runtime_pages", size(Part::Runtime)),
+            ("code_pages", size(Part::Code)),
+            ("hot_read_pages", hot().map(|set| set.read.len() as u64).sum()),
+            ("hot_written_pages", hot().map(|set| set.written.len() as u64).sum()),
+        ];
+        if let Some(regions @ [ram, ..]) = resident.as_ref().map(|it| it.regions.all()) {
+            figures.push((
+                "mappings",
+                regions.iter().map(|it| it.layout().extents.len() as u64).sum(),
+            ));
+            let placed = ram.pooled().into_iter().flat_map(|ram| {
+                let sharing = ram.sharing();
+                [
+                    ("nonzero_pages", ram.nonzero_bytes()),
+                    ("shared_pages", sharing.shared),
+                    ("unique_pages", sharing.unique),
+                    ("cache_pages", sharing.cache),
+                    ("zero_pages", sharing.zero),
+                ]
+            });
+            figures.extend(placed.map(|(name, bytes)| (name, bytes / PAGE_SIZE as u64)));
+        }
+        figures
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use quickmatch_protocol::{Report, Request, Saving};
+use quickmatch_snapshotd::{Material, Part};
 use tokio::io::{AsyncWrite, DuplexStream};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -16,14 +17,15 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::console::{Keyboard, Screen};
-use super::folder::{Folder, Part, Scratch};
 use super::guest::Guest;
-use super::templates::{Draft, Template};
+use super::launch::Loaded;
+use super::saved::{self, Draft};
+use super::scratch::Scratch;
 use super::vm::{Shape, State, Status, VmStats};
 use super::vsock::Vsock;
 use crate::backend::Ended;
 use crate::error::ApiError;
-use crate::microvm::{PooledMemory, Sandbox};
+use crate::microvm::Sandbox;
 
 /// When a clone that is learning reports the pages it has used, in milliseconds from its start.
 /// Nothing marks the end of a VM's work, so it reports often at first, in case it is short-lived,
@@ -55,12 +57,10 @@ pub struct Machine {
     pub guest: Guest,
     pub shape: Shape,
     pub vsock: Arc<Vsock>,
-    /// The disk and the images, which a snapshot links to.
-    pub parts: Arc<Folder>,
+    /// The disk and the images, which every snapshot of it has too.
+    pub unchanged: Vec<(Part, Material)>,
     pub scratch: Arc<Scratch>,
-    /// These keep its pages in their pools.
-    pub template: Option<Arc<Template>>,
-    pub _images: Option<PooledMemory>,
+    pub template: Option<Arc<Loaded>>,
     /// When its VMM is to be asked for the pages used, last first.
     pub lessons: Vec<Instant>,
     /// Each draft holds a receiver until it is stored or given up.
@@ -199,14 +199,18 @@ impl Machine {
     async fn save(&mut self) -> io::Result<io::Result<Draft>> {
         // Saving reads every page, which would then pass for the working set.
         self.lessons.clear();
-        let (draft, Saving { state, ram, disk }) = match block_in_place(|| self.draft()) {
-            Ok(empty) => empty,
+        let files = match block_in_place(|| saved::files(&self.scratch.path, &self.unchanged)) {
+            Ok(files) => files,
             Err(error) => return Ok(Err(error)),
         };
-        let disk = disk.as_ref().map(AsFd::as_fd);
+        let (unchanged, loose, _room) =
+            (self.unchanged.clone(), self.guest.loose(), self.drafts.subscribe());
         self.is_enlarged = true;
-        let saved = self.sandbox.save(Saving { state: state.as_fd(), ram: ram.as_fd(), disk });
-        Ok(saved.await?.map(|()| draft))
+        let Saving { state, ram, disk } = &files;
+        let lent =
+            Saving { state: state.as_fd(), ram: ram.as_fd(), disk: disk.as_ref().map(AsFd::as_fd) };
+        let saved = self.sandbox.save(lent).await?;
+        Ok(saved.map(|()| Draft { files, unchanged, shape: self.shape, loose, _room }))
     }
 
     fn shrink(&mut self) {
@@ -214,23 +218,6 @@ impl Machine {
         if let Err(error) = self.sandbox.saved() {
             tracing::warn!("A VM keeps the memory limit of its snapshot: {error}");
         }
-    }
-
-    /// A template's folder, with links to what it shares and empty files for the rest.
-    fn draft(&self) -> io::Result<(Draft, Saving<std::fs::File>)> {
-        let (folder, mut parts) = (self.scratch.folder()?, Vec::new());
-        for part in [Part::Disk, Part::Runtime, Part::Code] {
-            if self.parts.find(part)?.is_some() {
-                folder.link(part, &self.parts.path(part))?;
-                parts.push(part);
-            }
-        }
-        let has_disk = parts.contains(&Part::Disk);
-        let mut create = |part| folder.create(part).inspect(|_| parts.push(part));
-        let (state, ram) = (create(Part::State)?, create(Part::Ram)?);
-        let files = Saving { state, ram, disk: has_disk.then(|| create(Part::Layer)).transpose()? };
-        let (shape, loose, room) = (self.shape, self.guest.loose(), self.drafts.subscribe());
-        Ok((Draft { folder, parts, shape, loose, room }, files))
     }
 
     async fn teach(&mut self) -> io::Result<()> {

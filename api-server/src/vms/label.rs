@@ -1,35 +1,38 @@
-//! The names of uploads and templates.
+//! The names that callers give to uploads and templates.
 
 use std::fmt;
 use std::path::Path;
 
+use quickmatch_snapshotd::Name;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::excerpt;
 
-const MAX_LEN: usize = 128;
-
 /// Up to 128 letters, digits, dots, hyphens and underscores, starting with a letter or a digit.
-// So it is safe as a file's name, and as text in a log.
+// So it is safe as a file's name and as text in a log, and is never that of a function's template.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(try_from = "String")]
-pub struct Label(String);
+#[schema(value_type = String)]
+pub struct Label(Name);
 
 impl TryFrom<String> for Label {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        let starts_well = text.starts_with(|first: char| first.is_ascii_alphanumeric());
-        if starts_well && text.len() <= MAX_LEN && text.bytes().all(is_allowed) {
-            return Ok(Self(text));
-        }
-        Err(format!(
-            "a name has 1 to {MAX_LEN} letters, digits, dots, hyphens and underscores, and starts \
-             with a letter or a digit, unlike '{}'",
-            excerpt(&text)
-        ))
+        text.parse().ok().filter(|_| !text.contains(':')).map(Self).ok_or_else(|| {
+            format!(
+                "a name has 1 to 128 letters, digits, dots, hyphens and underscores, and starts \
+                 with a letter or a digit, unlike '{}'",
+                excerpt(&text)
+            )
+        })
+    }
+}
+
+impl From<Label> for Name {
+    fn from(label: Label) -> Self {
+        label.0
     }
 }
 
@@ -42,13 +45,13 @@ impl Label {
 
 impl AsRef<Path> for Label {
     fn as_ref(&self) -> &Path {
-        self.0.as_ref()
+        self.0.as_str().as_ref()
     }
 }
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        self.0.fmt(f)
     }
 }
 

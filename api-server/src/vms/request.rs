@@ -11,8 +11,8 @@ use utoipa::ToSchema;
 use super::Label;
 use crate::error::{ApiError, Kind};
 
-const MEMORY_MIB: RangeInclusive<u32> = 128..=10_240;
-const VCPUS: RangeInclusive<u8> = 1..=32;
+pub(super) const MEMORY_MIB: RangeInclusive<u32> = 128..=10_240;
+pub(super) const VCPUS: RangeInclusive<u8> = 1..=32;
 const CLONES: RangeInclusive<u32> = 1..=100;
 const TTL_SECONDS: RangeInclusive<u32> = 1..=365 * 24 * 3600;
 

@@ -5,24 +5,20 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
-use http_body_util::BodyExt;
 use jiff::Timestamp;
 use serde::Serialize;
-use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
-use tokio::time::timeout;
 use utoipa::ToSchema;
 
-use super::folder::{Scratch, sync_parent};
-use super::request::invalid;
+use super::scratch::Scratch;
 use super::{Label, rfc3339};
-use crate::data_dir::create_private_dir;
+use crate::data_dir::{create_private_dir, sync_parent};
 use crate::error::{ApiError, Kind};
+use crate::inflow::{BATCH, Inflow};
 
 const MAX_BYTES: u64 = 64 << 30;
 
@@ -31,14 +27,8 @@ const MAX_UPLOADS: usize = 1000;
 
 const AT_ONCE: usize = 16;
 
-/// How long a sender may be silent.
-const STALL_LIMIT: Duration = Duration::from_secs(60);
-
 /// An upload leaves this much of the disk to functions, templates and running VMs.
 const SPARE_BYTES: u64 = 256 << 20;
-
-/// How much is gathered for one write.
-const BATCH: usize = 1 << 20;
 
 /// This many zeros in a row become a hole.
 static HOLE: [u8; 64 * 1024] = [0; _];
@@ -72,7 +62,7 @@ impl Uploads {
         &self,
         domain: &str,
         name: &Label,
-        mut body: Body,
+        body: Body,
         declared: Option<&str>,
     ) -> Result<(UploadInfo, bool), ApiError> {
         let _turn = self.turns.try_acquire().map_err(|_| {
@@ -82,24 +72,16 @@ impl Uploads {
         self.check_room(domain, name)?;
         let failed = |error| ApiError::host("store an upload", error);
         let file = block_in_place(|| NamedTempFile::new_in(&self.scratch.path)).map_err(failed)?;
-        let mut draft = Draft { file, len: 0, hash: declared.map(|_| Sha256::new()) };
-        let mut batch = Vec::new();
-        let stalled = |_| Kind::RequestTimeout.because("The upload stalled");
-        while let Some(frame) = timeout(STALL_LIMIT, body.frame()).await.map_err(stalled)? {
-            let frame = frame.map_err(|error| Kind::InvalidRequestContent.because(error))?;
-            batch.extend_from_slice(frame.data_ref().map_or(&[], |bytes| bytes));
+        let (mut draft, mut inflow) = (Draft { file, len: 0 }, Inflow::new(body, declared));
+        loop {
+            let batch = inflow.batch().await?;
             check_size(draft.len + batch.len() as u64)?;
-            if batch.len() >= BATCH {
-                block_in_place(|| draft.append(&batch[..BATCH])).map_err(failed)?;
-                batch.drain(..BATCH);
+            block_in_place(|| draft.append(&batch)).map_err(failed)?;
+            if batch.len() < BATCH {
+                break;
             }
         }
         block_in_place(|| {
-            draft.append(&batch).map_err(failed)?;
-            let found = draft.hash.take().map(|hash| hex::encode(hash.finalize()));
-            if found.zip(declared).is_some_and(|(found, it)| !found.eq_ignore_ascii_case(it)) {
-                return Err(invalid("The body does not have the hash in X-Amz-Content-SHA256"));
-            }
             let replaces = self.check_room(domain, name)?;
             let stored = draft.keep(&self.dir(domain).join(name)).map_err(failed)?;
             Ok((describe(name.clone(), &stored), replaces))
@@ -169,7 +151,6 @@ impl Uploads {
 struct Draft {
     file: NamedTempFile,
     len: u64,
-    hash: Option<Sha256>,
 }
 
 impl Draft {
@@ -178,7 +159,6 @@ impl Draft {
         if disk.f_bavail.saturating_mul(disk.f_frsize) < SPARE_BYTES {
             return Err(io::Error::other("the data folder's disk is nearly full"));
         }
-        self.hash.iter_mut().for_each(|hash| hash.update(bytes));
         for piece in bytes.chunks(HOLE.len()) {
             if piece != HOLE {
                 self.file.as_file().write_all_at(piece, self.len)?;

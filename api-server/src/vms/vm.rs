@@ -18,10 +18,10 @@ use uuid::Uuid;
 
 use super::console::Console;
 use super::driver::{Answer, Driver, Order};
-use super::request::invalid;
-use super::templates::Draft;
+use super::request::{MEMORY_MIB, VCPUS, invalid};
+use super::rfc3339;
+use super::saved::Draft;
 use super::vsock::Vsock;
-use super::{Label, rfc3339};
 use crate::error::{ApiError, Kind};
 
 /// What runs in a VM.
@@ -42,6 +42,11 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// Whether a caller could have asked for it.
+    pub fn is_possible(self) -> bool {
+        MEMORY_MIB.contains(&self.memory_mib) && VCPUS.contains(&self.vcpus)
+    }
+
     pub fn ram_mib(self) -> u32 {
         match self.kind {
             Flavour::Linux => self.memory_mib,
@@ -108,7 +113,7 @@ pub struct VmInfo {
     memory_mib: u32,
     vcpus: u8,
     /// The template of which it is a clone.
-    template: Option<Label>,
+    template: Option<String>,
     #[schema(format = DateTime)]
     created_at: String,
     /// When it will be deleted.
@@ -139,7 +144,7 @@ pub struct Vm {
     pub(super) created: Timestamp,
     expires: Option<Timestamp>,
     shape: Shape,
-    template: Option<Label>,
+    template: Option<String>,
     pid: u32,
     /// A unikernel's carries its channel, and is not for callers.
     vsock: Weak<Vsock>,
@@ -166,7 +171,7 @@ impl Vm {
             created,
             expires: ttl.map(|ttl| created + ttl),
             shape: machine.shape,
-            template: machine.template.as_ref().map(|template| template.name.clone()),
+            template: machine.template.as_ref().map(|template| template.name.to_string()),
             pid: machine.sandbox.pid(),
             vsock: if is_linux { Arc::downgrade(&machine.vsock) } else { Weak::new() },
             status: status.clone(),
@@ -194,7 +199,7 @@ impl Vm {
 
     pub fn info(&self) -> VmInfo {
         let Status { state, exit_status, reason } = self.status.lock().clone();
-        let vsock = self.vsock.upgrade().and_then(|vsock| vsock.path());
+        let vsock = self.vsock.upgrade().map(|vsock| vsock.path());
         VmInfo {
             id: self.id.clone(),
             kind: self.shape.kind,

@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use super::folder::{Folder, Scratch};
+use super::scratch::{Folder, Scratch};
 
 const NAME: &str = "vsock";
 
@@ -36,20 +36,19 @@ impl Vsock {
         let folder = scratch.folder()?;
         let listener = UnixListener::bind(folder.join(NAME))?;
         listener.set_nonblocking(true)?;
-        let too_long = |dir: &PathBuf| dir.join(NAME).as_os_str().len() > MAX_PATH;
+        let is_too_long = folder.path().join(NAME).as_os_str().len() > MAX_PATH;
         // The link gives nobody a way in: the folders that it leads through are private. Without
         // it the socket can still be reached, through the API or from its own folder.
-        let alias = folder.scratch_path().filter(too_long).and_then(|dir| {
-            let link = |path: &Path| symlink(&dir, path);
-            tempfile::Builder::new().prefix("quickmatch-").make_in("/tmp", link).ok()
-        });
+        let link = |path: &Path| symlink(folder.path(), path);
+        let alias = is_too_long
+            .then(|| tempfile::Builder::new().prefix("quickmatch-").make_in("/tmp", link));
+        let alias = alias.and_then(Result::ok);
         Ok((Self { folder, alias }, listener))
     }
 
     /// Where other programs on this host can connect.
-    pub fn path(&self) -> Option<PathBuf> {
-        let alias = self.alias.as_ref().map(|alias| alias.path().to_owned());
-        Some(alias.or_else(|| self.folder.scratch_path())?.join(NAME))
+    pub fn path(&self) -> PathBuf {
+        self.alias.as_ref().map_or(self.folder.path(), NamedTempFile::path).join(NAME)
     }
 
     /// Connects to `port` in the guest. Gives `None` if nothing listens there.

@@ -38,7 +38,7 @@ impl Rig {
         adjust(&mut config);
         let puppet = Puppet::new();
         let strings = puppet.0.clone();
-        Self { server: Server::start(config, || Ok(Arc::new(puppet))).unwrap(), strings, dir }
+        Self { server: Server::start(config, |_| Ok(Arc::new(puppet))).unwrap(), strings, dir }
     }
 
     pub fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &str) -> Answer {

@@ -39,8 +39,8 @@ pub fn measure(vmm: &Path, figures: &mut Figures) -> Result<()> {
     eprintln!("Building the {runtime} image, and deploying.");
     let folder = tempfile::tempdir()?;
     let config = Config { listen: ([127, 0, 0, 1], 0).into(), ..Config::new(folder.path()) };
-    let server = Server::start(config, || {
-        Ok(Arc::new(MicroVms::new(vmm, Pool::open(None, 0)?, quickmatch_guest::KERNEL)?))
+    let server = Server::start(config, |store| {
+        Ok(Arc::new(MicroVms::new(store, vmm, Pool::open(None, 0)?, quickmatch_guest::KERNEL)?))
     })?;
     let client = Client::connect(server.address(), &server.access().token)?;
     client.create(System::Warm.name(), runtime, HELLO, false)?;

@@ -58,7 +58,7 @@ impl FlatFiles {
 
     fn lend(&self) -> Memory<BorrowedFd<'_>> {
         let segments = self.files.iter().map(File::as_fd).collect();
-        Memory { layout: self.layouts.as_fd(), segments }
+        Memory { layout: self.layouts.as_fd(), segments, tether: None }
     }
 }
 

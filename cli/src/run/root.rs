@@ -35,7 +35,7 @@ impl Root {
     }
 
     pub fn lend(&self) -> Memory<BorrowedFd<'_>> {
-        Memory { layout: self.layout.as_fd(), segments: vec![self.image.as_fd()] }
+        Memory { layout: self.layout.as_fd(), segments: vec![self.image.as_fd()], tether: None }
     }
 }
 

@@ -6,10 +6,10 @@ from importlib.metadata import distributions
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "firecracker.vmm")
+pytest.register_assert_rewrite("harness", "firecracker.vmm", "snapshots")
 
 import lab  # noqa: E402
-from harness import PYTHON, QUICKMATCH, REPOSITORY, Guest, LabServer, Server  # noqa: E402
+from harness import PYTHON, QUICKMATCH, REPOSITORY, Guest, LabServer, Server, Snapshotd  # noqa: E402
 from lab import pair, plugin  # noqa: E402
 
 # The lab has no network, so what needs a registry is made outside it.
@@ -98,6 +98,27 @@ def own_server(tmp_path, _shared_server):
     yield start
     for server in started:
         server.stop()
+
+
+@pytest.fixture
+def snapshotd(tmp_path):
+    """Starts a `quickmatch snapshotd`, with the given flags, that the test may stop or kill."""
+    started = []
+
+    def start(*flags, **options):
+        started.append(Snapshotd(tmp_path / f"store-{len(started)}", *flags, **options))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.kill()
+
+
+@pytest.fixture
+def key(tmp_path):
+    """A file that peers can share."""
+    (tmp_path / "key").write_text(os.urandom(32).hex())
+    return tmp_path / "key"
 
 
 @pytest.fixture(scope="session")

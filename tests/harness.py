@@ -13,6 +13,7 @@ import urllib.error
 import urllib.request
 import zipfile
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
@@ -90,22 +91,32 @@ def run(*command, env=None, timeout=PATIENCE, **options):
 class Server:
     """`quickmatch serve` on a free loopback port. Its log goes to the test's standard error."""
 
+    COMMAND = "serve"
+
     def __init__(self, data_dir, *flags, program=(QUICKMATCH,)):
         self.data_dir, self.flags, self.program = data_dir, flags, program
         self.start()
 
     def start(self):
-        command = [*self.program, "serve", "--listen", "127.0.0.1:0", "--data-dir", self.data_dir]
-        self.process = subprocess.Popen([*command, *self.flags], stdout=subprocess.PIPE)
+        flags = ["--listen", "127.0.0.1:0", "--data-dir", self.data_dir, "--json", *self.flags]
+        self.process = subprocess.Popen(
+            [*self.program, self.COMMAND, *flags], stdout=subprocess.PIPE
+        )
         try:
             assert select.select([self.process.stdout], [], [], PATIENCE)[0], "no ready line"
-            assert self.process.stdout.readline(), "the server exited"
+            ready = self.process.stdout.readline()
+            assert ready, "the server exited"
+            self.shared_at = json.loads(ready)["shared_at"]
             printed = run(QUICKMATCH, "env", "--data-dir", self.data_dir, "--json", check=True)
             self.env = json.loads(printed.stdout)
-            self.client = self.connect()
+            vars(self).pop("client", None)
         except BaseException:
             self.kill()
             raise
+
+    @cached_property
+    def client(self):
+        return self.connect()
 
     def stop(self):
         self.process.terminate()
@@ -172,6 +183,12 @@ class Server:
 
     def aws(self, *args):
         return run(Path(sys.executable).with_name("aws"), "lambda", *args, env=self.env)
+
+
+class Snapshotd(Server):
+    """`quickmatch snapshotd`, likewise."""
+
+    COMMAND = "snapshotd"
 
 
 class LabServer:

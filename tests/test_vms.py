@@ -27,6 +27,7 @@ from harness import (
     run,
     source_zip,
 )
+from snapshots import export, put, snapshot
 from vms import Vm, call, create, delete_all, echo_server, hot_pages, listed, refused, restore
 
 NUMBERS = count()
@@ -211,32 +212,55 @@ def test_templates_and_uploads_outlive_a_killed_server_and_vms_do_not(own_server
     server = own_server()
     vm = prompt(server)
     ask(vm, "open('/tmp/note', 'w').write('kept')")
-    for name in ("sound", "short", "newer", "scrambled"):
+    for name in ("sound", "torn"):
         vm.snapshot(name)
+    memory, state = export(server, "sound")
+    for name, old, new in [("scrambled", b"QMSN", b"junk"), ("alien", b'"vcpus":1', b'"vcpus":0')]:
+        assert old in state
+        status, _, _ = put(server, name, memory, state.replace(old, new, 1))
+        assert status == (201 if name == "scrambled" else 400)
     pid = vm.info["pid"]
     server.kill()
     eventually(lambda: has_ended(pid))
 
-    [templates] = server.data_dir.glob("vms/*/templates")
-    os.truncate(templates / "short/ram", 4096)
-    manifest = templates / "newer/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    state = templates / "scrambled/state"
-    state.write_bytes(bytes(state.stat().st_size))
+    [torn] = server.data_dir.glob("templates/templates/*/torn")
+    os.truncate(torn, 100)
     server.start()
 
     assert (listed(server, "vms"), listed(server, "uploads")) == ([], ["prompt"])
     assert not list((server.data_dir / "vms/scratch").iterdir())
     [clone] = restore(server, "sound")
     assert ask(clone, "open('/tmp/note').read()") == "kept"
-    for name, why in [
-        ("short", "its file ram has 4096 bytes"),
-        ("newer", "is in format 2"),
-        ("scrambled", "cannot be restored"),
-    ]:
+    for name, why in [("torn", "its manifest is damaged"), ("scrambled", "cannot be restored")]:
         assert why in refused(server, "POST", f"/v1/templates/{name}/clones", {"count": 3}, 409)
         call(server, "DELETE", f"/v1/templates/{name}", expect=204)
     assert (listed(server, "vms"), listed(server, "templates")) == ([clone.id], ["sound"])
+
+
+def test_a_vm_moves_as_two_files_and_as_a_lazy_pull_and_outlives_a_collection(
+    server, own_server, key, tmp_path
+):
+    vm = prompt(server)
+    ask(vm, "open('/tmp/note', 'wb').write(bytes(range(256)) * 9999)")
+    assert snapshot(server, "create", "--name", "here", "--vm", vm.id)["kind"] == "unikernel"
+    files = "--mem", tmp_path / "mem", "--state", tmp_path / "state"
+    snapshot(server, "export", "here", *files)
+    lender = own_server("--share", "127.0.0.1:0", "--grant", key)
+    assert snapshot(lender, "import", "--name", "there", *files)["kind"] == "unikernel"
+    assert export(lender, "there") == export(server, "here")
+
+    far = own_server("--tier", f"peer=tcp://{lender.shared_at}?key={key}")
+    snapshot(far, "pull", "there", "--from", "peer", "--lazy")
+    for host in (far, lender):
+        first, second = (
+            Vm(host, it["id"]) for it in snapshot(host, "restore", "there", "-n2")["vms"]
+        )
+        snapshot(host, "rm", "there")
+        snapshot(host, "gc")
+        assert ask(first, "sum(open('/tmp/note', 'rb').read())") == 9999 * sum(range(256))
+        second.snapshot("again")
+        [third] = restore(host, "again")
+        assert ask(third, "len(open('/tmp/note', 'rb').read())") == 9999 * 256
 
 
 def test_a_connection_outlives_a_snapshot_and_is_reset_in_clones_which_connect_anew(own_server):

@@ -3,6 +3,7 @@
 
 mod acpi;
 mod cpu;
+mod lent;
 mod mptable;
 mod parameters;
 
@@ -14,13 +15,11 @@ use linux_loader::loader::{BzImage, Elf, KernelLoader, PvhBootCapability};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, ReadVolatile};
 
 pub use self::cpu::set_up_as_firmware_would;
+pub use self::lent::Lent;
 use crate::host::{Attempt, HostError};
 use crate::kvm::Vcpu;
 use crate::map::{MIB, PAGE};
 use crate::memory::Ram;
-
-/// The largest kernel or initrd that a server may send, in bytes.
-pub const MAX_KERNEL: usize = 256 << 20;
 
 /// The longest command line, in bytes.
 const MAX_CMDLINE: usize = 2047;

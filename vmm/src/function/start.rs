@@ -1,6 +1,5 @@
 //! The two ways in which a sandbox becomes a function's machine.
 
-use std::io::Cursor;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
@@ -12,7 +11,7 @@ use super::instance::Instance;
 use super::machine::Machine;
 use super::state::State;
 use crate::Failure;
-use crate::boot::{self, Kernel, MAX_KERNEL};
+use crate::boot::{self, Kernel, Lent};
 use crate::host::Attempt;
 use crate::map::MIB;
 use crate::memory::{Learner, prepopulate, read_working_set};
@@ -23,7 +22,7 @@ use crate::state::{Format, StateError};
 /// Gives a machine at its kernel's entry, and the means to find what it has written.
 pub fn boot(sandbox: Sandbox, boot: Boot<OwnedFd>) -> Result<(Machine, Pagemap), Failure> {
     let Sandbox { kicks, vcpu, mut vm, reservation, pagemap, console, .. } = sandbox;
-    let image = Cursor::new(blob::read(&boot.kernel, MAX_KERNEL).to("read the kernel")?);
+    let image = Lent::new(boot.kernel).to("read the kernel")?;
     let memory = reservation.boot(&mut vm, u64::from(boot.ram_mib) * MIB, boot.images)?;
     let bus = Bus::new(&vm, &memory, boot.carrier, console)?;
     boot::load(memory.ram(), &vcpu, Kernel { image, initrd: None, cmdline: bus.cmdline() })?;

@@ -1,20 +1,19 @@
 //! A general VM in a pooled sandbox, which a server drives with descriptors.
 
 use std::fs::File;
-use std::io::Cursor;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
 use quickmatch_mmtemplate::Pagemap;
 use quickmatch_protocol::{
-    self as protocol, GUEST_MAC, Origin, Report, Request, Saving, Stats, WorkingSet, blob,
+    self as protocol, GUEST_MAC, Origin, Report, Request, Saving, Stats, WorkingSet,
 };
 use rustix::event::{PollFd, PollFlags};
 
 use super::{Console, MicroVm, Parts, Snapshot, Turn};
 use crate::Failure;
-use crate::boot::{Kernel, MAX_KERNEL};
+use crate::boot::{Kernel, Lent};
 use crate::control::{self, Control};
 use crate::devices::virtio::{
     Block, BlockOptions, Device, Disk, Link, Named, Net, NetOptions, Pmem, Vsock,
@@ -89,8 +88,7 @@ impl Pooled {
         };
         match origin {
             Origin::Kernel { kernel, initrd, cmdline, vcpus, ram_mib, images } => {
-                let read =
-                    |file| blob::read(file, MAX_KERNEL).map(Cursor::new).to("read the kernel");
+                let read = |file| Lent::new(file).to("read the kernel");
                 let kernel =
                     Kernel { image: read(kernel)?, initrd: initrd.map(read).transpose()?, cmdline };
                 let memory = reservation.boot(&mut vm, u64::from(ram_mib) * MIB, images)?;

@@ -1,6 +1,8 @@
 //! The one door to a node's templates.
 
 mod census;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod upkeep;
 mod verify;

@@ -7,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed};
 use quickmatch_mmtemplate::{Hash, PAGE_SIZE, Page, ZERO, ZERO_PAGE, hash_pages};
 
 use crate::blob::Builder;
-use crate::{Blob, Domain, Manifest, Name, Pages, Part, Tier};
+use crate::{Blob, Domain, Manifest, Name, Pages, Part, Progress, Tier};
 
 /// Property tests are seeded, so that a failure repeats.
 pub fn seeded() -> Config {

@@ -107,7 +107,11 @@ impl Marks {
 
     /// Gives the bytes freed.
     fn sweep(self, disk: &Disk, progress: &Progress) -> io::Result<u64> {
-        let small = self.packs.values().filter(|(pack, _)| pack.len() < SMALL).count();
+        let small = self
+            .packs
+            .values()
+            .filter(|(pack, marks)| pack.len() < SMALL && marks.contains(&true))
+            .count();
         let mut victims =
             Vec::from_iter(self.packs.iter().filter_map(|(&number, (pack, marks))| {
                 let needed = marks.iter().filter(|&&is_needed| is_needed).count();
@@ -123,7 +127,11 @@ impl Marks {
                 rest.iter().scan(0, |sum, victim| Some(std::mem::replace(sum, *sum + victim.0)));
             let (group, later) =
                 rest.split_at(sums.take_while(|&sum| sum < 16 * SMALL as usize).count());
-            freed += self.replace(group, disk, progress)?;
+            match self.replace(group, disk, progress) {
+                // Compaction can wait, and the caller should hear of the room that there is now.
+                Err(error) if error.kind() == io::ErrorKind::StorageFull && freed > 0 => break,
+                more => freed += more?,
+            }
             rest = later;
         }
         Ok(freed)

@@ -46,7 +46,8 @@ impl Leased {
         {
             return Err(wrong(&"its layout is not the region's"));
         }
-        Ok(Self(offer))
+        let leased = Self(offer);
+        leased.check().and(Ok(leased))
     }
 
     /// Fails once the tier wants the memory back.

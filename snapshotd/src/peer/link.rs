@@ -69,7 +69,9 @@ impl Link {
         wire.write(&[&GREETING[..], &half(&mut noise)?].concat(), patience)?;
         check_greeting(wire.array(patience)?)?;
         let theirs: [u8; HANDSHAKE] = wire.array(patience).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => denied("it does not accept this key"),
+            ErrorKind::UnexpectedEof => {
+                denied("it hung up in the handshake, as one that does not accept this key would")
+            }
             _ => error,
         })?;
         noise.read_message(&theirs, &mut []).map_err(|_| denied("it does not know this key"))?;

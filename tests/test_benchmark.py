@@ -37,3 +37,12 @@ def test_the_jail_benchmark_reports_both_ways_and_a_small_vmm():
         figures[system, "p50_us"] > 0 for system in ("made", "reused", "made-15", "reused-15")
     )
     assert 0 < figures["vmm", "private_kib"] < 3 * 1024
+
+
+def test_the_import_benchmark_reports_a_heap_that_does_not_grow_with_the_image():
+    command = [TARGET / "release/quickmatch-bench", "import", "--quick", "--json"]
+    rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    figures = {(row["system"], row["metric"]): row["value"] for row in rows}
+    for metric in ("server_heap_kib", "client_peak_kib"):
+        assert 0 < figures["import-2560", metric] < figures["import-256", metric] + 8 * 1024
+    assert figures["b3sum-2560", "mb_per_s"] > 0

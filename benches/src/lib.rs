@@ -10,6 +10,7 @@ mod client;
 mod cpu;
 mod guest;
 mod http;
+mod import;
 mod jail;
 mod report;
 mod start;
@@ -47,6 +48,8 @@ enum Benchmark {
     Guest,
     /// Repurposing a jail against making one, and the memory that a VMM holds
     Jail,
+    /// Importing a snapshot against hashing it with b3sum, and the memory that takes
+    Import,
     /// The program that `guest` runs
     #[value(hide = true)]
     Probe,
@@ -71,6 +74,7 @@ fn run(options: &Options) -> anyhow::Result<()> {
         Benchmark::Start => (start::run(options)?, start::table),
         Benchmark::Guest => (guest::run(options)?, guest::table),
         Benchmark::Jail => (jail::run(options)?, jail::table),
+        Benchmark::Import => (import::run(options)?, import::table),
         Benchmark::Probe => return guest::probe(),
     };
     let text = if options.json { figures.json()? } else { table(&figures) };

@@ -1,7 +1,5 @@
 """Functions' templates in the store: kept, shared, evicted, and made again from their code."""
 
-import hashlib
-
 from harness import Function, eventually, make_zip
 from snapshots import MIB, PAGE, census, error, export, flip, snapshot, store, tiers
 from vms import call, listed
@@ -13,14 +11,17 @@ def template(function):
     return f"function:{function.name}"
 
 
-def split(memory):
-    return [memory[at : at + PAGE] for at in range(0, len(memory), PAGE)]
+def ram(server, name):
+    """Its pages that are not zero."""
+    _, _, memory = server.http("GET", f"/v1/templates/{name}/mem")
+    every = (memory[at : at + PAGE] for at in range(0, len(memory), PAGE))
+    return [page for page in every if page != bytes(PAGE)]
 
 
 def damage(function):
     """Flips a bit in the middle of its ballast, which is the only noise that it has."""
-    memory, _ = export(function.server, template(function))
-    noise = [page for page in split(memory) if len(set(page)) == 256 and page.count(0) < 40]
+    noise = [page for page in ram(function.server, template(function)) if page.count(0) < 40]
+    noise = [page for page in noise if len(set(page)) == 256]
     flip(function.server, noise[len(noise) // 2])
 
 
@@ -127,14 +128,7 @@ def test_ten_python_and_node_templates_take_at_most_half_of_their_nonzero_bytes(
     nonzero = sum(total["bytes"] - total["zero_bytes"] for total in totals)
     on_disk = sum(it.stat().st_blocks * 512 for it in (server.data_dir / "templates").rglob("*"))
     in_memory = tiers(server)["memory"]["held_bytes"]
-    ram = [
-        hashlib.sha1(it).digest()
-        for name in names
-        for it in split(export(server, name)[0])
-        if it != bytes(PAGE)
-    ]
-    print(
-        f"{nonzero=} {on_disk=} {in_memory=} ram={len(ram) * PAGE} distinct={len(set(ram)) * PAGE}"
-    )
+    pages = [page for name in names for page in ram(server, name)]
+    print(f"{nonzero=} {on_disk=} {in_memory=} RAM: {len(set(pages))} of {len(pages)} pages")
     assert len(names) == 10
     assert max(on_disk, in_memory) <= nonzero / 2

@@ -10,6 +10,7 @@ import pytest
 import lab
 from firecracker.vmm import PROGRAM, PageServer, overlay
 from harness import run
+from snapshots import snapshot
 
 MIB = 1 << 20
 
@@ -124,7 +125,9 @@ def free_huge_pages():
 
 
 @pytest.mark.lab
-def test_ram_on_reserved_huge_pages_is_saved_and_served(free_huge_pages, vmm, spawn, boot):
+def test_ram_on_reserved_huge_pages_is_saved_and_served(
+    free_huge_pages, snapshotd, vmm, spawn, boot
+):
     counts_on(boot(vmm, huge_pages="2M", track_dirty_pages=True), "a")
     assert free_huge_pages() < 32
     vmm.pause()
@@ -144,6 +147,11 @@ def test_ram_on_reserved_huge_pages_is_saved_and_served(free_huge_pages, vmm, sp
         assert free_huge_pages() < before
     small.load(state, memory, huge_pages="None", resume_vm=True)
     counts_on(small, "c")
+
+    snapshot(store := snapshotd(), "import", "--name", "huge", "--mem", memory, "--state", state)
+    (served := spawn()).load(state, snapshot(store, "restore", "huge")["backend_path"], "Uffd")
+    served.resume()
+    counts_on(served, "c")
 
 
 def test_a_snapshot_is_not_loaded_over_a_configuration(spawn, saved, echo):

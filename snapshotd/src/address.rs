@@ -19,7 +19,7 @@ pub struct TierAddress {
 
 #[derive(Clone, Debug)]
 enum Place {
-    Cxl(PathBuf),
+    Cxl { path: PathBuf, old_writer: Option<String> },
     Peer { medium: Medium, address: String, key: PathBuf },
     S3(S3Settings),
 }
@@ -28,7 +28,11 @@ impl TierAddress {
     /// `node` is this host's id.
     pub(crate) fn open(&self, node: &str) -> io::Result<Arc<dyn Tier>> {
         Ok(match &self.place {
-            Place::Cxl(path) => Arc::new(Cxl::open(path, node)?),
+            Place::Cxl { path, old_writer } => {
+                let cxl = Cxl::open(path, node)?;
+                old_writer.iter().try_for_each(|id| cxl.take_over(id))?;
+                Arc::new(cxl)
+            }
             Place::Peer { medium: Medium::Rdma, address, key } => {
                 Arc::new(Peer::rdma(address, key)?)
             }
@@ -57,7 +61,9 @@ impl FromStr for TierAddress {
             }
         }
         let place = match scheme {
-            "cxl" if path.starts_with('/') => Place::Cxl(path.into()),
+            "cxl" if path.starts_with('/') => {
+                Place::Cxl { path: path.into(), old_writer: settings.remove("take-over") }
+            }
             "cxl" => return Err("a cxl:// URL has an absolute path, as in cxl:///mnt/pool".into()),
             "rdma" | "tcp" => Place::Peer {
                 medium: if scheme == "rdma" { Medium::Rdma } else { Medium::Tcp },

@@ -223,8 +223,7 @@ impl Tier for Cxl {
             let mut segments = Vec::new();
             for &id in &region.segments {
                 let segment = self.segment(domain, id)?;
-                // Nobody else will see these pages on their way to a guest.
-                segment.check_once()?;
+                segment.refresh();
                 segments.push(self.space.file(&segment.listed)?);
             }
             let (watch, ids) = (self.watch.clone(), region.segments.clone());

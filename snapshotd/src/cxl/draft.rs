@@ -15,6 +15,7 @@ use super::catalog::{Catalog, Id, Listed, Region, Template};
 use super::head::Writer;
 use super::pool::{Place, Pool};
 use super::segment::Segment;
+use super::space::HUGE_PAGE;
 use crate::blob::read_checked;
 use crate::{BATCH, Blob, Domain, Entry, Level, Name, Pages, Part, Progress};
 
@@ -22,8 +23,7 @@ use crate::{BATCH, Blob, Domain, Entry, Level, Name, Pages, Part, Progress};
 /// gaps on a device.
 const LOOSE_PAGES: usize = 1024;
 
-/// The pages in a huge page.
-const HUGE_PAGES: u32 = 512;
+const HUGE_PAGES: u32 = HUGE_PAGE as u32 / PAGE_SIZE as u32;
 
 /// Segments that nobody else can see yet. Dropping it changes nothing.
 pub struct Draft<'a> {
@@ -114,7 +114,10 @@ impl<'a> Draft<'a> {
         let template = Template { manifest: (id, manifest.len()), regions, needs };
         self.catalog.templates.insert((self.domain.clone(), name.clone()), template);
         for listed in &mut self.catalog.segments {
-            listed.is_damaged |= self.checked.get_mut().get(&listed.id) == Some(&false);
+            if self.checked.get_mut().get(&listed.id) == Some(&false) {
+                tracing::warn!("The segment {} of {} is damaged", listed.id, self.writer.space);
+                listed.is_damaged = true;
+            }
         }
         let owners = BTreeSet::from_iter(self.unpublished.iter().map(|it| &it.owner));
         self.writer.space.settle(owners)?;
@@ -176,9 +179,8 @@ impl<'a> Draft<'a> {
 
     /// Nothing is acknowledged on the strength of pages that have since gone bad.
     fn is_sound(&self, segment: &Segment) -> bool {
-        let check = || segment.check().inspect_err(|why| tracing::warn!("{why}")).is_ok();
-        !segment.listed.is_damaged
-            && *self.checked.borrow_mut().entry(segment.listed.id).or_insert_with(check)
+        let Listed { id, is_damaged, .. } = segment.listed;
+        !is_damaged && *self.checked.borrow_mut().entry(id).or_insert_with(|| segment.is_sound())
     }
 
     /// Makes a segment of the pages that `hashes` name, which may include zeros.

@@ -1,9 +1,7 @@
 //! A segment, as this host has mapped it.
 
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once};
 
 use quickmatch_mmtemplate::{Hash, PAGE_SIZE, Page, ZERO_PAGE, hash_pages};
 
@@ -19,7 +17,8 @@ pub struct Segment {
     pub hashes: Vec<Hash>,
     window: Arc<Window>,
     start: usize,
-    was_sound: AtomicBool,
+    /// Until then, this host's caches may hold what was in the memory before the segment.
+    refreshed: Once,
 }
 
 impl Segment {
@@ -30,36 +29,32 @@ impl Segment {
             return Err(damaged(format!("the table of the segment {} is damaged", listed.id)));
         }
         let hashes = table.as_chunks().0.iter().copied().map(Hash::from_bytes).collect();
-        Ok(Self { listed: listed.clone(), hashes, window, start, was_sound: false.into() })
+        Ok(Self { listed: listed.clone(), hashes, window, start, refreshed: Once::new() })
     }
 
     /// Copies out pages, from the one numbered `first` on.
     pub fn read(&self, first: u32, pages: &mut [Page]) {
         let at = self.start + first as usize * PAGE_SIZE;
-        // This host may have cached what was there before the segment was.
-        if !self.was_sound.load(Relaxed) {
+        if !self.refreshed.is_completed() {
             self.window.evict(at..at + size_of_val(pages));
         }
         self.window.read(at, pages.as_flattened_mut());
     }
 
-    /// Compares every page with its hash.
-    pub fn check(&self) -> io::Result<()> {
-        let mut pages = vec![ZERO_PAGE; BATCH.min(self.hashes.len())];
-        let is_sound =
-            (0..).step_by(BATCH).zip(self.hashes.chunks(BATCH)).all(|(first, hashes)| {
-                let pages = &mut pages[..hashes.len()];
-                self.read(first, pages);
-                hash_pages(pages) == hashes
-            });
-        self.was_sound.store(is_sound, Relaxed);
-        let why = || damaged(format!("the segment {} has a damaged page", self.listed.id));
-        is_sound.then_some(()).ok_or_else(why)
+    /// Readies every page for those who read it by other means than [`Self::read`].
+    pub fn refresh(&self) {
+        let end = self.start + self.hashes.len() * PAGE_SIZE;
+        self.refreshed.call_once(|| self.window.evict(self.start..end));
     }
 
-    /// The same, unless it has passed before.
-    pub fn check_once(&self) -> io::Result<()> {
-        if self.was_sound.load(Relaxed) { Ok(()) } else { self.check() }
+    /// Whether every page has its hash.
+    pub fn is_sound(&self) -> bool {
+        let mut pages = vec![ZERO_PAGE; BATCH.min(self.hashes.len())];
+        (0..).step_by(BATCH).zip(self.hashes.chunks(BATCH)).all(|(first, hashes)| {
+            let pages = &mut pages[..hashes.len()];
+            self.read(first, pages);
+            hash_pages(pages) == hashes
+        })
     }
 }
 

@@ -20,6 +20,8 @@ use super::{about, damaged};
 use crate::Domain;
 use crate::disk::files;
 
+pub const HUGE_PAGE: u64 = 2 << 20;
+
 /// The smallest device.
 const MIN_BYTES: usize = 2 * HEAD;
 
@@ -150,8 +152,10 @@ impl Space {
             let mut options = File::options();
             let file =
                 options.write(true).create_new(true).mode(0o400).open(self.path_of(listed))?;
-            // In one piece, so that the file system can put it on huge pages.
-            reserve(&file, bytes).inspect_err(|_| self.discard(listed)).and(Ok(Room::File(file)))
+            // ext4 starts a file on a huge page only if it is asked for a whole number of them.
+            let padded = if bytes < HUGE_PAGE { bytes } else { bytes.next_multiple_of(HUGE_PAGE) };
+            let reserved = reserve(&file, padded).and_then(|()| file.set_len(bytes));
+            reserved.inspect_err(|_| self.discard(listed)).and(Ok(Room::File(file)))
         };
         create().map_err(|it| if it.kind() == ErrorKind::StorageFull { full() } else { it })
     }

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use quickmatch_mmtemplate::Pagemap;
-use quickmatch_protocol::{Attach, Boot, Tether, WorkingSet, blob};
+use quickmatch_protocol::{Attach, Boot, WorkingSet, blob};
 
 use super::bus::Bus;
 use super::instance::Instance;
@@ -39,10 +39,9 @@ pub fn attach(
     let Sandbox { kicks, vcpu, mut vm, reservation, pagemap, huge_pages, console } = sandbox;
     let mut hot = read_working_set(&attach.working_set)?;
     let tether = attach.memory.tether.take();
-    // Every rewind would have to compare all of each huge page, and a paged one has holes.
-    let is_paged = |tether: &Tether<_>| tether.paged.as_ref().is_some_and(|it| it.0.contains(&0));
-    let huge_pages =
-        huge_pages.filter(|_| !attach.rewindable && !tether.as_ref().is_some_and(is_paged));
+    // Every rewind would have to compare all of each huge page. Tethered memory either has holes,
+    // or lies in a tier so that no host need copy it.
+    let huge_pages = huge_pages.filter(|_| !attach.rewindable && tether.is_none());
     let (memory, copied) =
         reservation.attach(&mut vm, attach.memory, hot.first().zip(huge_pages))?;
     memory.tie(tether, matches!(attach.working_set, WorkingSet::Learn), confinement)?;

@@ -7,6 +7,9 @@ KERNEL := --manifest-path guest/kernel/Cargo.toml
 RUST_EXAMPLE := --manifest-path examples/hello-rust/Cargo.toml
 CLIENT := --manifest-path tests/firecracker/client/Cargo.toml
 
+# The S3-compatible server that the tests start.
+S3_SERVER := github.com/versity/versitygw/cmd/versitygw@v1.8.0
+
 HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
 # The crates whose own tests run VMs.
 VM_CRATES := quickmatch quickmatch-vmm
@@ -62,4 +65,6 @@ tools:
 		python3 -m venv --clear "$(VENV)" && \
 		"$(VENV)/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt && \
 		cp tests/requirements.txt "$(VENV)"; }
+	@grep -qsxF $(S3_SERVER) "$(TARGET)/s3/version" || { \
+		GOBIN="$(TARGET)/s3" go install $(S3_SERVER) && echo $(S3_SERVER) >"$(TARGET)/s3/version"; }
 	@CARGO_TARGET_DIR="$(TARGET)" tests/lab/run

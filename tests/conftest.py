@@ -6,7 +6,7 @@ from importlib.metadata import distributions
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "firecracker.vmm", "snapshots")
+pytest.register_assert_rewrite("harness", "firecracker.vmm", "lab_functions", "snapshots")
 
 import lab  # noqa: E402
 from harness import PYTHON, QUICKMATCH, REPOSITORY, Guest, LabServer, Server, Snapshotd  # noqa: E402

@@ -103,7 +103,8 @@ def _qemu(exchange: Path, cpus: int, memory_mib: int) -> list[str]:
         *("-L", f"{PACKAGES}/usr/share/qemu", "-L", f"{PACKAGES}/usr/share/seabios"),
         *("-accel", "tcg", "-machine", "q35,sata=off,smbus=off"),
         # QEMU's `vinsertf128` reads 32 bytes for 16, so BLAKE3 would fault at a mapping's end.
-        *("-cpu", "max,avx2=off"),
+        # It also runs `rep movsb` a byte at a time, so nothing may say that this is the fast way.
+        *("-cpu", "max,avx2=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off"),
         *("-smp", str(cpus), "-m", f"{memory_mib}M"),
         *("-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"),
         *("-kernel", f"{BUILT}/lab-kernel", "-initrd", f"{BUILT}/lab-initrd"),

@@ -107,6 +107,12 @@ impl Deployment {
         self.kept.lock().template.iter().for_each(|template| template.set_lost(true));
     }
 
+    /// The same, and lets go of the old one, so that its pages can be collected. It blocks.
+    pub fn forget_template(&self) {
+        self.kept.lock().template.take().inspect(|template| template.set_lost(true));
+        *self.attempt.lock() = Arc::default();
+    }
+
     /// Notes that the catalog lists the revision. It blocks.
     pub fn list(&self, templates: &snapshotd::Store) {
         let mut kept = self.kept.lock();

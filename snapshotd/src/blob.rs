@@ -26,7 +26,7 @@ const FANOUT: usize = PAGE_SIZE / size_of::<Hash>();
 
 /// Gives pages by their hashes.
 pub trait Pages: Sync {
-    /// Fills `pages` with exactly the pages that at most [`BATCH`] `hashes` name, or fails. None of
+    /// Fills `pages` with exactly the pages that at most 256 `hashes` name, or fails. None of
     /// them is [`ZERO`].
     fn read(&self, hashes: &[Hash], pages: &mut [Page]) -> io::Result<()>;
 }
@@ -62,7 +62,7 @@ impl Blob {
     /// Visits every page that is not zero, at most [`BATCH`] at a time: the index from the top
     /// down, and then the data in order. An index page is visited before it is read from `source`.
     /// `progress` advances by [`Self::bytes`].
-    pub fn walk(
+    pub(crate) fn walk(
         &self,
         source: &dyn Pages,
         progress: &Progress,

@@ -32,7 +32,9 @@ use self::head::{NodeId, Watch, Writer};
 use self::pool::Pool;
 use self::segment::Segment;
 use self::space::Space;
-use crate::{Blob, Collected, Domain, InPlace, Manifest, Medium, Name, Pages, Progress, Tier};
+use crate::{
+    Blob, Clash, Collected, Domain, InPlace, Manifest, Medium, Name, Pages, Progress, Tier,
+};
 
 /// How often a reader starts again because the writer has overtaken it.
 const ATTEMPTS: usize = 8;
@@ -162,12 +164,14 @@ impl Tier for Cxl {
         &self,
         domain: &Domain,
         name: &Name,
+        clash: Clash,
         manifest: &Manifest,
         source: &dyn Pages,
         progress: &Progress,
     ) -> io::Result<()> {
         let encoded = manifest.encode()?;
         self.change(|writer, catalog| {
+            catalog.template(domain, name).map_or(Ok(()), |_| clash.judge(name))?;
             let mut draft = Draft::new(writer, catalog, domain, self.pools(domain)?);
             for (&part, entry) in &manifest.parts {
                 draft.add(part, entry, source, progress)?;

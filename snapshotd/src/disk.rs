@@ -126,6 +126,18 @@ impl Disk {
         Ok([open(Domain::PUBLIC)?, open(domain.as_str())?])
     }
 
+    /// The same, but it makes none, so that a peer who only reads leaves nothing behind.
+    fn open_pools(&self, domain: &Domain) -> Vec<Arc<Pool>> {
+        let pools = self.pools.lock();
+        [Domain::PUBLIC, domain.as_str()].iter().filter_map(|it| pools.get(*it).cloned()).collect()
+    }
+
+    /// Whether the public pool has a page.
+    pub(crate) fn is_public(&self, hash: Hash) -> io::Result<bool> {
+        let (public, mut found) = (self.pools.lock().get(Domain::PUBLIC).cloned(), [false]);
+        public.iter().try_for_each(|pool| pool.holds(&[hash], &mut found)).and(Ok(found[0]))
+    }
+
     /// Keeps a template's pages for as long as anyone holds it.
     fn admit(&self, template: &Template) {
         let mut claims = self.claims.lock();
@@ -169,14 +181,14 @@ impl Tier for Disk {
 
     fn holds(&self, domain: &Domain, hashes: &[Hash]) -> io::Result<Vec<bool>> {
         let mut found = vec![false; hashes.len()];
-        self.pools(domain)?.iter().try_for_each(|pool| pool.holds(hashes, &mut found))?;
+        self.open_pools(domain).iter().try_for_each(|pool| pool.holds(hashes, &mut found))?;
         Ok(found)
     }
 
     /// Unlike other tiers, it gives only pages that it has checked.
     fn read(&self, domain: &Domain, hashes: &[Hash], pages: &mut [Page]) -> io::Result<Vec<bool>> {
         let mut found = vec![false; hashes.len()];
-        self.pools(domain)?.iter().try_for_each(|pool| pool.read(hashes, pages, &mut found))?;
+        self.open_pools(domain).iter().try_for_each(|pool| pool.read(hashes, pages, &mut found))?;
         Ok(found)
     }
 
@@ -194,14 +206,15 @@ impl Tier for Disk {
         &self,
         domain: &Domain,
         name: &Name,
+        clash: Clash,
         manifest: &Manifest,
         source: &dyn Pages,
         progress: &Progress,
     ) -> io::Result<()> {
-        self.check_room(domain, name, Clash::Replace)?;
+        self.check_room(domain, name, clash)?;
         let mut draft = self.draft(domain, progress)?;
         manifest.parts.values().try_for_each(|entry| draft.copy(entry, source))?;
-        draft.publish(name, manifest.clone(), Clash::Replace).map(drop)
+        draft.publish(name, manifest.clone(), clash).map(drop)
     }
 
     fn remove(&self, domain: &Domain, name: &Name) -> io::Result<bool> {
@@ -217,16 +230,17 @@ impl Tier for Disk {
     }
 }
 
+pub(crate) fn missing() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "some of its pages are missing or damaged")
+}
+
 /// The pages that a domain has on this disk.
 pub(crate) struct Local<'a>(pub &'a Disk, pub &'a Domain);
 
 impl Pages for Local<'_> {
     fn read(&self, hashes: &[Hash], pages: &mut [Page]) -> io::Result<()> {
         if self.0.read(self.1, hashes, pages)?.contains(&false) {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidData,
-                "some of its pages are missing or damaged",
-            ));
+            return Err(missing());
         }
         Ok(())
     }

@@ -34,7 +34,7 @@ use crate::disk::files;
 use crate::sources::{Reader, Sources};
 use crate::{Blob, Domain, Entry, Pages, Part, Progress, Template, Tier};
 
-/// However small the budget, a region of this size is pooled.
+/// However small the budget, this much of a template is pooled.
 const SMALL_BYTES: u64 = 256 << 20;
 
 /// More than the state of any VM.
@@ -67,9 +67,9 @@ impl Memory {
             return Ok(resident);
         }
         let (manifest, reader) = (template.manifest(), self.sources.reader(template.domain()));
-        let mut regions = Vec::new();
+        let (mut regions, mut room) = (Vec::new(), self.budget.max(SMALL_BYTES));
         for (&part, entry) in manifest.regions() {
-            regions.push(self.region(template, part, entry, &reader)?);
+            regions.push(self.region(template, part, entry, &reader, &mut room)?);
         }
         if regions.iter().any(|region| matches!(region, Region::Paged(_))) {
             self.prefetch(template, &regions)?;
@@ -118,12 +118,14 @@ impl Memory {
         }
     }
 
+    /// `room` is what the template may still put in the pools.
     fn region(
         &self,
         template: &Template,
         part: Part,
         entry: &Entry,
         reader: &Reader,
+        room: &mut u64,
     ) -> io::Result<Region> {
         let (domain, blob) = (template.domain(), entry.blob);
         if let Some(leased) = self.in_place(template, blob, reader) {
@@ -132,7 +134,9 @@ impl Memory {
         let is_far =
             template.is_lent(part) && self.sources.disk.holds(domain, &[blob.root])? != [true];
         let occupied = Cursor::new(blob).occupied(reader)?;
-        let is_large = (occupied.len() * PAGE_SIZE) as u64 > self.budget.max(SMALL_BYTES);
+        // This host's runtimes are in memory anyway.
+        let bytes = if entry.public { 0 } else { (occupied.len() * PAGE_SIZE) as u64 };
+        let is_large = bytes > *room;
         if (is_far || is_large) && self.device.is_some() && !occupied.is_empty() {
             let make = || Paged::new(blob, &occupied, reader.clone());
             return self.paged.get_or_make(domain, blob, make).map(Region::Paged);
@@ -142,6 +146,7 @@ impl Memory {
                 "its {part} is larger than --template-memory, and cannot be paged without /dev/userfaultfd"
             )));
         }
+        *room -= bytes;
         self.pool(part, entry, reader).map(Region::Pooled)
     }
 

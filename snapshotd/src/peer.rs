@@ -17,6 +17,7 @@ mod stage;
 mod tests;
 mod verbs;
 
+use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 
@@ -28,7 +29,7 @@ use self::key::Key;
 use self::message::{Call, Reply, Work, nonsense, unpack};
 use self::reader::Readers;
 pub use self::share::Share;
-use crate::{BATCH, Collected, Domain, Manifest, Medium, Name, Pages, Progress, Tier};
+use crate::{BATCH, Clash, Collected, Domain, Manifest, Medium, Name, Pages, Progress, Tier};
 
 /// The most templates that a peer may list for a domain.
 const MAX_NAMES: usize = 1 << 18;
@@ -154,6 +155,7 @@ impl Tier for Peer {
         &self,
         domain: &Domain,
         name: &Name,
+        clash: Clash,
         manifest: &Manifest,
         source: &dyn Pages,
         progress: &Progress,
@@ -166,14 +168,17 @@ impl Tier for Peer {
             let moved = work.moved.min(most);
             seen.follow(Work { done: work.done.min(total), total, moved }, progress);
         };
-        let mut own_error = None;
+        let (mut own_error, offered) = (None, offered(manifest, source)?);
         let serve = |hashes: &[Hash]| {
             allowance = allowance.checked_sub(hashes.len().max(1) as u64).ok_or_else(nonsense)?;
+            if !hashes.iter().all(|hash| offered.contains(&start_of(hash))) {
+                return Err(nonsense());
+            }
             let mut pages = vec![ZERO_PAGE; hashes.len()];
             let read = source.read(hashes, &mut pages);
             read.map_err(|error| own_error.insert(error).kind().into()).and(Ok(pages))
         };
-        let call = (Call::Receive(name.clone()), &manifest.encode()?[..]);
+        let call = (Call::Receive(name.clone(), clash), &manifest.encode()?[..]);
         // A failure of `source` is not the peer's.
         match self.work(domain, call, report, serve).map_err(|it| own_error.unwrap_or(it))? {
             Reply::Exists(true) => Ok(()),
@@ -206,4 +211,21 @@ impl Tier for Peer {
     fn received_bytes(&self) -> u64 {
         self.dialer.received_bytes()
     }
+}
+
+/// The pages that the receiver of a push may ask for.
+fn offered(manifest: &Manifest, source: &dyn Pages) -> io::Result<HashSet<[u8; 12]>> {
+    let mut pages = HashSet::new();
+    for entry in manifest.parts.values() {
+        entry.blob.walk(source, &Progress::default(), |_, nodes| {
+            pages.extend(nodes.iter().map(|node| start_of(&node.1)));
+            Ok(())
+        })?;
+    }
+    Ok(pages)
+}
+
+/// Enough of a hash that nobody can find another that shares it.
+fn start_of(hash: &Hash) -> [u8; 12] {
+    hash.as_bytes().as_chunks().0[0]
 }

@@ -36,7 +36,9 @@ use self::lock::{Lock, Purpose};
 use self::packer::Packer;
 use self::pool::Pool;
 use crate::blob::{Cursor, read_checked};
-use crate::{BATCH, Collected, Domain, Entry, Manifest, Medium, Name, Pages, Progress, Tier};
+use crate::{
+    BATCH, Clash, Collected, Domain, Entry, Manifest, Medium, Name, Pages, Progress, Tier,
+};
 
 /// How often a read follows pages that a collection has moved.
 const ATTEMPTS: usize = 3;
@@ -130,6 +132,7 @@ impl Tier for S3 {
         &self,
         domain: &Domain,
         name: &Name,
+        clash: Clash,
         manifest: &Manifest,
         source: &dyn Pages,
         progress: &Progress,
@@ -158,7 +161,11 @@ impl Tier for S3 {
             }
             packers.iter_mut().try_for_each(Packer::flush)?;
             lock.check()?;
-            self.bucket.put(&key_of(domain, name), &encoded)
+            match clash {
+                Clash::Refuse if self.bucket.create(&key_of(domain, name), &encoded)? => Ok(()),
+                Clash::Refuse => clash.judge(name),
+                Clash::Replace => self.bucket.put(&key_of(domain, name), &encoded),
+            }
         })
     }
 

@@ -153,6 +153,6 @@ impl Pages for Reader {
 fn unavailable(failure: Option<io::Error>) -> io::Error {
     match failure {
         Some(error) => io::Error::other(format!("a page cannot be had from {error}")),
-        None => io::Error::new(ErrorKind::InvalidData, "some of its pages are missing or damaged"),
+        None => crate::disk::missing(),
     }
 }

@@ -7,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed};
 use quickmatch_mmtemplate::{Hash, PAGE_SIZE, Page, ZERO, ZERO_PAGE, hash_pages};
 
 use crate::blob::Builder;
-use crate::{Blob, Domain, Manifest, Name, Pages, Part, Progress, Tier};
+use crate::{Blob, Clash, Domain, Manifest, Name, Pages, Part, Progress, Tier};
 
 /// Property tests are seeded, so that a failure repeats.
 pub fn seeded() -> Config {
@@ -107,7 +107,7 @@ pub fn push(
     let mut manifest = heap.template([(part, bytes.to_vec())]);
     manifest.parts.values_mut().for_each(|entry| entry.public = part == Part::Runtime);
     progress.expect(u64::MAX);
-    tier.receive(&domain(owner), &name(template), &manifest, &heap, &progress)?;
+    tier.receive(&domain(owner), &name(template), Clash::Replace, &manifest, &heap, &progress)?;
     assert_eq!(progress.bytes().0, manifest.bytes());
     Ok(progress.moved_bytes() / PAGE_SIZE as u64)
 }

@@ -7,7 +7,7 @@ use quickmatch_mmtemplate::{Hash, Layout, Page};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Blob, Domain, Manifest, Name, Pages, Progress};
+use crate::{Blob, Clash, Domain, Manifest, Name, Pages, Progress};
 
 /// What a tier is made of. Pages are looked for in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
@@ -37,7 +37,7 @@ pub trait Tier: Send + Sync {
     /// What it is made of.
     fn medium(&self) -> Medium;
 
-    /// Says which of at most [`BATCH`](crate::BATCH) `hashes` it has.
+    /// Says which of at most 256 `hashes` it has.
     fn holds(&self, domain: &Domain, hashes: &[Hash]) -> io::Result<Vec<bool>>;
 
     /// The same, and puts those in their places among `pages`.
@@ -50,12 +50,13 @@ pub trait Tier: Send + Sync {
     fn manifest(&self, domain: &Domain, name: &Name) -> io::Result<Option<Manifest>>;
 
     /// Takes from `source` the pages of `manifest` that it lacks, makes them durable, and then gives
-    /// it `name` in one step, in place of any other. `progress` advances by [`Manifest::bytes`], and
-    /// counts the pages taken as moved.
+    /// it `name` in one step, in which any `clash` is judged. `progress` advances by
+    /// [`Manifest::bytes`], and counts the pages taken as moved.
     fn receive(
         &self,
         domain: &Domain,
         name: &Name,
+        clash: Clash,
         manifest: &Manifest,
         source: &dyn Pages,
         progress: &Progress,

@@ -119,14 +119,22 @@ pub async fn delete_template(
     uri: Uri,
 ) -> Result<StatusCode, ApiError> {
     let tier = tier(&uri)?;
-    let removed = block_in_place(|| match tier {
-        Some(tier) => store.with_tier(&tier, |tier| tier.remove(&domain, &name)),
+    let removed = block_in_place(|| match &tier {
+        Some(tier) => store.with_tier(tier, |tier| tier.remove(&domain, &name)),
         None => store.disk().remove(&domain, &name).inspect(|_| {
-            node.owner_of(&domain, &name).iter().for_each(|deployment| deployment.lose_template());
+            node.owner_of(&domain, &name)
+                .iter()
+                .for_each(|deployment| deployment.forget_template());
         }),
     });
     let existed = removed.map_err(refusal(format!("delete the template {name}")))?;
-    if existed { Ok(StatusCode::NO_CONTENT) } else { Err(templates::not_found(&name)) }
+    match tier {
+        _ if existed => Ok(StatusCode::NO_CONTENT),
+        Some(tier) => {
+            Err(Kind::ResourceNotFound.because(format!("The tier {tier} has no template {name}")))
+        }
+        None => Err(templates::not_found(&name)),
+    }
 }
 
 /// Starts clones of a VM's template: all that are asked for, or none.

@@ -108,8 +108,9 @@ impl Sandbox {
     }
 
     /// Keeps the `tether` of the memory that it has been sent.
-    pub(crate) fn tied(self, tether: Option<Arc<Tether>>) -> Self {
-        Self { tether, ..self }
+    pub(crate) fn tied(self, tether: Option<Arc<Tether>>) -> io::Result<Self> {
+        tether.iter().try_for_each(|tether| tether.bind(self.pid()))?;
+        Ok(Self { tether, ..self })
     }
 
     /// Why that has ended the VMM, if it has.

@@ -54,7 +54,8 @@ impl VmTemplate {
         };
         let pages = resident.regions.all().first().map_or(0, |ram| ram.layout().pages);
         let size = Size { ram_mib: pages.div_ceil((1 << 20) / PAGE_SIZE as u32), vcpus: 1 };
-        let sandbox = self.stock.assign(Request::Attach(attach), size).await?.tied(loan.tether());
+        let sandbox =
+            self.stock.assign(Request::Attach(attach), size).await?.tied(loan.tether())?;
         Ok(MicroVm::new(self, resident, sandbox, channel, hot.is_none()))
     }
 

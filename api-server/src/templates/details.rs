@@ -14,6 +14,9 @@ use crate::function::Function;
 use crate::versioned::{Versioned, check_format};
 use crate::vms::{Flavour, Shape, rfc3339};
 
+const IMAGES: [Part; 3] = [Part::Runtime, Part::Code, Part::Zip];
+const MAX_IMAGE_BYTES: u64 = 4 << 30;
+
 #[derive(Serialize, Deserialize)]
 pub struct Details {
     pub created_at: String,
@@ -65,15 +68,20 @@ impl Details {
         let read = || {
             let details = Self::from_value(&manifest.details, "its description")?;
             let (ram, _) = (manifest.part(Part::Ram)?, manifest.part(Part::State)?);
-            match &details.origin {
+            let others: &[Part] = match &details.origin {
                 Origin::Vm(vm) => vm.check(ram.blob.bytes)?,
-                Origin::Function(_) => {
-                    [Part::Runtime, Part::Code, Part::Zip]
-                        .into_iter()
-                        .try_for_each(|it| manifest.part(it).map(drop))?;
+                Origin::Function(saved) => saved.check(manifest)?,
+                Origin::Import => &[],
+            };
+            for (part, entry) in &manifest.parts {
+                if ![Part::Ram, Part::State].contains(part) && !others.contains(part) {
+                    return Err(io::Error::other(format!("no template of its kind has a {part}")));
                 }
-                Origin::Import if manifest.parts.len() == 2 => {}
-                Origin::Import => return Err(io::Error::other("it has parts that no import has")),
+                if IMAGES.contains(part) && entry.blob.bytes > MAX_IMAGE_BYTES {
+                    return Err(io::Error::other(format!(
+                        "its {part} is over {MAX_IMAGE_BYTES} bytes"
+                    )));
+                }
             }
             Ok(details)
         };
@@ -84,18 +92,34 @@ impl Details {
 }
 
 impl SavedVm {
-    fn check(&self, ram_bytes: u64) -> io::Result<()> {
+    /// Gives the parts that it may have, beside its RAM and its state.
+    fn check(&self, ram_bytes: u64) -> io::Result<&'static [Part]> {
         if self.shape.kind == Flavour::Unikernel {
             check_format("its guest's channel", self.frames.into(), frame::VERSION.into())?;
         }
         if !self.shape.is_possible() || ram_bytes != u64::from(self.shape.ram_mib()) << 20 {
             return Err(io::Error::other("its RAM or its CPUs are not those of a VM"));
         }
-        Ok(())
+        Ok(match self.shape.kind {
+            Flavour::Linux => &[Part::Disk, Part::Layer],
+            Flavour::Unikernel => &[Part::Runtime, Part::Code],
+        })
     }
 }
 
 impl SavedFunction {
+    /// Likewise, and it must have them all.
+    fn check(&self, manifest: &Manifest) -> io::Result<&'static [Part]> {
+        IMAGES.into_iter().try_for_each(|part| manifest.part(part).map(drop))?;
+        // Its size is checked as a function's is, before it is deployed.
+        let wanted = self.function()?.settings.memory_mib.min(1 << 20);
+        if manifest.part(Part::Ram)?.blob.bytes != u64::from(quickmatch_abi::ram_mib(wanted)) << 20
+        {
+            return Err(io::Error::other("its RAM is not that of its function"));
+        }
+        Ok(&IMAGES)
+    }
+
     /// `None` if `manifest` is of anything else, or cannot be read.
     pub fn of(manifest: &Manifest) -> Option<Self> {
         match Details::of(manifest).ok()?.origin {

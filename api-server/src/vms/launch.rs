@@ -286,7 +286,7 @@ impl Launcher<'_> {
             console: console.as_fd(),
         };
         let size = Size { ram_mib: shape.ram_mib(), vcpus: shape.vcpus };
-        let sandbox = self.host.start(vm, size).await?.tied(loan.tether());
+        let sandbox = self.host.start(vm, size).await?.tied(loan.tether())?;
         // With the VMM's ends open here too, its death would go unseen.
         drop((listener, console, frames));
         sandbox.wait_for(driver::running).await.map_err(Unstarted::Refused)?;

@@ -35,9 +35,9 @@ pub fn import(client: &Client, name: &str, Files { mem, state }: &Files) -> Resu
 
 /// Neither file takes its name until both are whole.
 pub fn export(client: &Client, name: &str, Files { mem, state }: &Files) -> Result<Value> {
-    ensure!(mem != state, "--mem and --state name one file");
     let template = client.call(Method::GET, TEMPLATE, name, None)?;
     let (mut mem, mut state) = (Target::open(mem)?, Target::open(state)?);
+    ensure!(mem.draft.is_none() || mem.path != state.path, "--mem and --state name one file");
     let (state_bytes, first) = state.download(client, "/v1/templates/{name}/state", name)?;
     let (mem_bytes, second) = mem.download(client, "/v1/templates/{name}/mem", name)?;
     ensure!(first == second, "{name} was replaced during its export");
@@ -63,7 +63,11 @@ impl Target {
                 });
             }
             // A link stays a link.
-            let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+            let path = path.canonicalize().or_else(|_| {
+                let path = std::path::absolute(path)?;
+                let folder = path.parent().unwrap_or(&path).canonicalize()?;
+                io::Result::Ok(folder.join(path.file_name().unwrap_or_default()))
+            })?;
             let (file, draft) = NamedTempFile::new_in(path.parent().unwrap_or(&path))?.into_parts();
             io::Result::Ok(Self { path, file, draft: Some(draft) })
         };

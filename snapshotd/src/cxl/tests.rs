@@ -249,8 +249,14 @@ fn a_push_whose_source_lies_leaves_no_file() {
     let (rack, mut heap) = (Rack::new(true), Heap::default());
     let manifest = heap.template([(Part::Ram, file(1..9)), (Part::State, file([20]))]);
     heap.insert(manifest.parts[&Part::State].blob.root, &[7; PAGE_SIZE]);
-    let pushed =
-        rack.writer.receive(&domain("a"), &name("t"), &manifest, &heap, &Progress::default());
+    let pushed = rack.writer.receive(
+        &domain("a"),
+        &name("t"),
+        Clash::Replace,
+        &manifest,
+        &heap,
+        &Progress::default(),
+    );
     assert_fails(pushed, InvalidData, "does not match its hash");
     assert_eq!(fs::read_dir(rack.path.join("a.pool")).unwrap().count(), 0);
     assert_eq!(rack.reader.names(&domain("a")).unwrap(), []);

@@ -15,7 +15,7 @@ use super::appender::Appender;
 use super::pack::Pack;
 use super::pool::Pool;
 use super::{Disk, Local};
-use crate::{BATCH, Blob, Collected, Domain, Progress};
+use crate::{BATCH, Blob, Collected, Domain, Listed, Progress, Tier};
 
 /// A pack is written again once this share of it is garbage: a tenth.
 const WASTE: usize = 10;
@@ -46,14 +46,21 @@ pub(super) fn collect(disk: &Disk, domain: &Domain, progress: &Progress) -> io::
     let claims = disk.claims();
     let blobs = claims.iter().flat_map(|it| it.blobs.iter().map(|blob| (&it.domain, blob)));
     let blobs = HashSet::<(&Domain, &Blob)>::from_iter(blobs);
-    blobs.iter().for_each(|(_, blob)| progress.expect(blob.bytes));
+    blobs.iter().filter(|it| it.0 == domain).for_each(|(_, blob)| progress.expect(blob.bytes));
     for (owner, blob) in blobs {
+        // The caller is not to learn the sizes of other domains' files.
+        let progress = if owner == domain { progress } else { &Progress::default() };
         let marked = blob.walk(&Local(disk, owner), progress, |_, nodes| {
             let rest = public.mark(nodes.iter().map(|node| node.1).collect())?;
-            if owner == domain { own.mark(rest).map(drop) } else { Ok(()) }
+            // A page that is not listed may yet be there, so no slot can be called garbage.
+            let is_whole = match owner == domain {
+                true => own.mark(rest)?.is_empty(),
+                false => !disk.holds(owner, &rest)?.contains(&false),
+            };
+            is_whole.then_some(()).ok_or_else(super::missing)
         });
         match marked {
-            Err(why) if owner == domain => return Err(in_the_way("a template is damaged", why)),
+            Err(why) if owner == domain => return Err(in_the_way(&user(disk, domain, blob), why)),
             marked => is_public_known &= marked.is_ok(),
         }
     }
@@ -63,6 +70,14 @@ pub(super) fn collect(disk: &Disk, domain: &Domain, progress: &Progress) -> io::
         freed_bytes += public.sweep(disk, progress)?;
     }
     Ok(Collected { freed_bytes, kept_bytes: bytes() })
+}
+
+fn user(disk: &Disk, domain: &Domain, damaged: &Blob) -> String {
+    let has = |listed: &Listed| listed.as_ref().is_ok_and(|it| it.claim.blobs.contains(damaged));
+    match disk.list(domain).iter().find(|(_, listed)| has(listed)) {
+        Some((name, _)) => format!("the template {name} is damaged"),
+        None => "the template of a running VM is damaged".into(),
+    }
 }
 
 fn in_the_way(what: &str, why: impl std::fmt::Display) -> io::Error {

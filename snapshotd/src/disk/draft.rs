@@ -30,13 +30,16 @@ pub struct Draft<'a> {
     appenders: [Appender<'a>; 2],
     /// The packs that already had some of its pages, by address.
     pins: HashMap<usize, Pin>,
+    /// Room to read those into.
+    spare: Vec<Page>,
 }
 
 impl<'a> Draft<'a> {
     pub(super) fn new(disk: &'a Disk, domain: &Domain, progress: &'a Progress) -> io::Result<Self> {
         let number = DRAFTS.fetch_add(1, Relaxed);
         let appenders = disk.pools(domain)?.map(|pool| Appender::new(pool, &disk.scratch, number));
-        Ok(Self { disk, domain: domain.clone(), progress, number, appenders, pins: HashMap::new() })
+        let (pins, spare) = Default::default();
+        Ok(Self { disk, domain: domain.clone(), progress, number, appenders, pins, spare })
     }
 
     /// Adds all that `reader` gives.
@@ -202,16 +205,28 @@ impl<'a> Draft<'a> {
     fn lacking(&mut self, hashes: &[Hash], public: bool) -> io::Result<Vec<usize>> {
         let mut lacking = Vec::from_iter((0..hashes.len()).filter(|&at| hashes[at] != ZERO));
         for appender in &self.appenders[..=usize::from(!public)] {
-            let (mut finder, mut rest) = (appender.pool.finder(), Vec::new());
+            let (mut finder, mut rest, mut old) = (appender.pool.finder(), Vec::new(), Vec::new());
             for at in lacking {
                 let copies = finder.copies(&hashes[at], self.number)?;
                 let mut packs = copies.iter().map(|&place| finder.pack(place));
                 match packs.find(|pack| !pack.is_condemned.load(SeqCst)) {
                     Some(pack) => {
                         self.pins.entry(Arc::as_ptr(pack).addr()).or_insert_with(|| Pin::new(pack));
+                        old.extend((pack.owner.load(SeqCst) == 0).then_some(at));
                     }
                     None => rest.push(at),
                 }
+            }
+            drop(finder);
+            // Nothing is acknowledged on the strength of a page that has rotted. A runtime is
+            // spared the reading, since it is large and can be made again.
+            if !public && !old.is_empty() {
+                let wanted = Vec::from_iter(old.iter().map(|&at| hashes[at]));
+                let mut is_sound = vec![false; old.len()];
+                self.spare.resize(self.spare.len().max(old.len()), ZERO_PAGE);
+                appender.pool.read(&wanted, &mut self.spare[..old.len()], &mut is_sound)?;
+                rest.extend(old.into_iter().zip(is_sound).filter(|it| !it.1).map(|it| it.0));
+                rest.sort_unstable();
             }
             lacking = rest;
         }

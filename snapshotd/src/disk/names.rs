@@ -19,12 +19,20 @@ const MAX_TEMPLATES: usize = 10_000;
 pub type Listed = Result<Arc<Template>, Arc<str>>;
 
 /// What to do about a template that has the name already.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Clash {
     /// Fail with [`ErrorKind::AlreadyExists`].
     Refuse,
     /// Take its place. Its clones go on.
     Replace,
+}
+
+impl Clash {
+    /// What comes of finding `name` taken.
+    pub(crate) fn judge(self, name: &Name) -> io::Result<()> {
+        let taken = format!("there is a template {name} already");
+        (self == Self::Replace).then_some(()).ok_or(io::Error::new(ErrorKind::AlreadyExists, taken))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,10 +58,7 @@ impl Disk {
     pub fn check_room(&self, domain: &Domain, name: &Name, clash: Clash) -> io::Result<()> {
         let named = self.named.lock();
         match named.get(domain).map(|own| (own.contains_key(name), own.len())) {
-            Some((true, _)) if clash == Clash::Refuse => Err(io::Error::new(
-                ErrorKind::AlreadyExists,
-                format!("there is a template {name} already"),
-            )),
+            Some((true, _)) => clash.judge(name),
             Some((false, MAX_TEMPLATES..)) => Err(io::Error::new(
                 ErrorKind::TooManyLinks,
                 format!("there are {MAX_TEMPLATES} templates; delete one"),

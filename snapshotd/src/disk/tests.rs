@@ -170,7 +170,9 @@ fn a_domain_reads_its_own_pages_and_the_public_ones() {
     let (rig, mut heap) = (Rig::new(), Heap::default());
     let mut manifest = heap.template([(Part::Ram, file(1..5)), (Part::Runtime, file(5..9))]);
     manifest.parts.get_mut(&Part::Runtime).unwrap().public = true;
-    rig.disk.receive(&domain("b"), &name("t"), &manifest, &heap, &rig.progress).unwrap();
+    rig.disk
+        .receive(&domain("b"), &name("t"), Clash::Replace, &manifest, &heap, &rig.progress)
+        .unwrap();
     let roots = Vec::from_iter(manifest.parts.values().map(|entry| entry.blob.root));
     assert_eq!(rig.collect().unwrap().freed_bytes, 0);
     assert_eq!(rig.disk.holds(&domain("a"), &roots).unwrap(), [false, true]);
@@ -183,9 +185,30 @@ fn a_damaged_page_is_never_given_and_is_stored_again_by_the_next_to_have_it() {
     rig.put("first", &file(1..9));
     rig.flip("pages", 3 * PAGE);
     assert!(rig.get("first").is_err());
+    // No read has come upon this one.
+    rig.flip("pages", 5 * PAGE);
     rig.put("second", &file(1..9));
     rig.collect().unwrap();
     assert!(rig.get("first").unwrap() == file(1..9));
+}
+
+#[test]
+fn a_page_that_once_failed_to_read_is_not_taken_for_garbage() {
+    let rig = Rig::new();
+    rig.put("t", &file(1..9));
+    rig.flip("pages", 3 * PAGE);
+    assert!(rig.get("t").is_err());
+    rig.flip("pages", 3 * PAGE);
+    assert!(rig.collect().unwrap_err().to_string().starts_with("the template t is damaged"));
+    rig.disk.check(&domain("a"), &rig.progress).unwrap();
+    assert!(rig.get("t").unwrap() == file(1..9));
+}
+
+#[test]
+fn to_ask_about_a_domain_makes_no_pool_for_it() {
+    let rig = Rig::new();
+    assert_eq!(rig.disk.holds(&domain("b"), &[blake3::hash(b"")]).unwrap(), [false]);
+    assert!(!rig.folder.path().join("pools/b").exists());
 }
 
 #[test]
@@ -205,7 +228,7 @@ fn nothing_is_freed_while_a_template_cannot_say_what_it_needs() {
     let mut rig = Rig::new();
     rig.put("t", &file(1..9));
     rig.flip("pages", 8 * PAGE);
-    assert!(rig.collect().unwrap_err().to_string().starts_with("a template is damaged"));
+    assert!(rig.collect().unwrap_err().to_string().starts_with("the template t is damaged"));
     fs::write(rig.folder.path().join("templates/a/t"), "").unwrap();
     rig.reopen();
     assert!(rig.collect().unwrap_err().to_string().starts_with("the template t is unusable"));

@@ -10,7 +10,7 @@ use quickmatch_mmtemplate::{Hash, PAGE_SIZE, Page};
 use serde::{Deserialize, Serialize};
 
 use super::verbs::{Endpoint, Remote};
-use crate::{Blob, Name, Progress};
+use crate::{Blob, Clash, Name, Progress};
 
 /// The names in a reply, unless it is the last.
 pub const NAMES: usize = 4096;
@@ -19,7 +19,7 @@ pub const NAMES: usize = 4096;
 const MAX_COMPLAINT: usize = 500;
 
 /// The kinds of error that keep their meaning at the far end, by position.
-const KINDS: [ErrorKind; 7] = [
+const KINDS: [ErrorKind; 8] = [
     ErrorKind::Other,
     ErrorKind::PermissionDenied,
     ErrorKind::NotFound,
@@ -27,6 +27,7 @@ const KINDS: [ErrorKind; 7] = [
     ErrorKind::Unsupported,
     ErrorKind::StorageFull,
     ErrorKind::ResourceBusy,
+    ErrorKind::AlreadyExists,
 ];
 
 /// What a client asks.
@@ -41,7 +42,7 @@ pub enum Call {
     /// Gives [`Reply::Exists`], with the manifest as its body.
     Manifest(Name),
     /// Has a manifest as its body, and gives [`Reply::Exists`].
-    Receive(Name),
+    Receive(Name, Clash),
     /// Gives [`Reply::Exists`], of the time before.
     Remove(Name),
     /// Gives [`Reply::Collected`].

@@ -88,7 +88,7 @@ impl<'a> Session<'a> {
             return denied(format!("this key is not entitled to the domain {domain}"));
         }
         match call {
-            Call::Receive(_) | Call::Remove(_) | Call::Collect if !self.grant.may_write => {
+            Call::Receive(..) | Call::Remove(_) | Call::Collect if !self.grant.may_write => {
                 denied("this key may only read".into())
             }
             Call::Holds(hashes) | Call::Read(hashes) if hashes.len() > BATCH => excess(BATCH),
@@ -125,7 +125,7 @@ impl<'a> Session<'a> {
                 Some(manifest) => return Ok((Reply::Exists(true), manifest.encode()?)),
                 None => Reply::Exists(false),
             },
-            Call::Receive(name) => {
+            Call::Receive(name, clash) => {
                 let mut manifest = Manifest::decode(body)?;
                 // Every domain trusts the public pool to be the operator's.
                 for entry in manifest.parts.values_mut() {
@@ -133,7 +133,7 @@ impl<'a> Session<'a> {
                 }
                 progress.expect(manifest.bytes());
                 let source = Client { session: self, turn: Mutex::new(()) };
-                self.tier.receive(domain, &name, &manifest, &source, progress)?;
+                self.tier.receive(domain, &name, clash, &manifest, &source, progress)?;
                 self.pulse()?;
                 Reply::Exists(true)
             }

@@ -81,7 +81,14 @@ fn push(
 ) -> io::Result<Manifest> {
     let mut heap = Heap::default();
     let manifest = heap.template([(Part::Ram, file(seeds))]);
-    tier.receive(&domain(owner), &name(title), &manifest, &heap, &Progress::default())?;
+    tier.receive(
+        &domain(owner),
+        &name(title),
+        Clash::Replace,
+        &manifest,
+        &heap,
+        &Progress::default(),
+    )?;
     Ok(manifest)
 }
 
@@ -132,7 +139,7 @@ fn a_push_moves_only_what_the_peer_lacks_and_shows_its_progress() {
     let relay = Relay::plain(rig.address);
     progress.expect(manifest.bytes());
     let peer = rig.peer_at(relay.address, "a");
-    peer.receive(&domain("a"), &name("new"), &manifest, &heap, &progress).unwrap();
+    peer.receive(&domain("a"), &name("new"), Clash::Replace, &manifest, &heap, &progress).unwrap();
     // Ten pages, and the index.
     assert_eq!(progress.moved_bytes(), 11 * PAGE_SIZE as u64);
     assert_eq!(progress.bytes(), (manifest.bytes(), manifest.bytes()));
@@ -188,8 +195,14 @@ fn a_key_learns_and_changes_nothing_of_another_domain() {
     }
     // Nor does it help to know the hashes.
     assert_eq!(read(&peer, "b", 1..4).unwrap(), [false; 3]);
-    let copied =
-        peer.receive(&domain("b"), &title, &manifest, &Heap::default(), &Progress::default());
+    let copied = peer.receive(
+        &domain("b"),
+        &title,
+        Clash::Replace,
+        &manifest,
+        &Heap::default(),
+        &Progress::default(),
+    );
     assert_eq!(copied.unwrap_err().to_string(), io::Error::from(NotFound).to_string());
     assert_eq!(peer.names(&domain("b")).unwrap(), []);
     assert_eq!(rig.peer("all").manifest(&a, &title).unwrap(), Some(manifest));
@@ -214,7 +227,15 @@ fn only_a_key_for_every_domain_fills_the_public_pool() {
         let mut manifest = heap.template([(Part::Runtime, file([seed]))]);
         manifest.parts.values_mut().for_each(|entry| entry.public = true);
         let peer = rig.peer(key);
-        peer.receive(&domain("a"), &name(key), &manifest, &heap, &Progress::default()).unwrap();
+        peer.receive(
+            &domain("a"),
+            &name(key),
+            Clash::Replace,
+            &manifest,
+            &heap,
+            &Progress::default(),
+        )
+        .unwrap();
         assert_eq!(read(&peer, "a", [seed]).unwrap(), [true]);
         assert_eq!(read(&rig.peer("b"), "b", [seed]).unwrap(), [is_public]);
     }
@@ -321,7 +342,15 @@ fn faults_go_on_while_a_push_is_held_up() {
     let peer = rig.peer_at(relay.address, "a");
     let manifest = heap.template([(Part::Ram, file(100..110))]);
     let source = Busy(heap, &peer, Once::new());
-    peer.receive(&domain("a"), &name("new"), &manifest, &source, &Progress::default()).unwrap();
+    peer.receive(
+        &domain("a"),
+        &name("new"),
+        Clash::Replace,
+        &manifest,
+        &source,
+        &Progress::default(),
+    )
+    .unwrap();
     assert!(source.2.is_completed() && relay.connections() <= 1 + dialer::POOLED);
 }
 
@@ -333,7 +362,7 @@ fn version_1_of_the_protocol_keeps_its_bytes() {
         Call::Read(vec![hash]),
         Call::Names { after: Some(title()) },
         Call::Manifest(title()),
-        Call::Receive(title()),
+        Call::Receive(title(), Clash::Replace),
         Call::Remove(title()),
         Call::Collect,
         Call::Pair(Default::default()),
@@ -342,7 +371,7 @@ fn version_1_of_the_protocol_keeps_its_bytes() {
     let expected: [&[u8]; _] = [
         b"\x01a\0\0\x01\x01",
         &[7; 32],
-        b"\x02\x01\x01t\x03\x01t\x04\x01t\x05\x01t\x06\x07\0\0\0\0\x08\x09\x40",
+        b"\x02\x01\x01t\x03\x01t\x04\x01t\x01\x05\x01t\x06\x07\0\0\0\0\x08\x09\x40",
         &b"07".repeat(32),
         b"\x01\xac\x02",
     ];

@@ -16,6 +16,9 @@ pub trait Bucket: Send + Sync {
 
     fn put(&self, key: &str, bytes: &[u8]) -> io::Result<()>;
 
+    /// The same, unless there is such an object. Says whether it was stored.
+    fn create(&self, key: &str, bytes: &[u8]) -> io::Result<bool>;
+
     fn delete(&self, key: &str) -> io::Result<()>;
 
     /// What is directly in `folder`, which is empty or ends with a slash.

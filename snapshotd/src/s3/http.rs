@@ -201,6 +201,20 @@ impl Bucket for Http {
         self.expect_success(self.call(&request, MAX_XML)?).map(drop)
     }
 
+    fn create(&self, key: &str, bytes: &[u8]) -> io::Result<bool> {
+        let full_key = self.full_key(key);
+        let mut action = self.bucket.put_object(Some(&self.credentials), &full_key);
+        action.headers_mut().insert(header::IF_NONE_MATCH.as_str(), "*");
+        let request =
+            Request::put(action.sign(VALIDITY).as_str()).header(header::IF_NONE_MATCH, "*");
+        let reply = self.call(&request.body(bytes).map_err(io::Error::other)?, MAX_XML)?;
+        match reply.status {
+            StatusCode::PRECONDITION_FAILED | StatusCode::CONFLICT => Ok(false),
+            StatusCode::NOT_IMPLEMENTED => self.put(key, bytes).and(Ok(true)),
+            _ => self.expect_success(reply).and(Ok(true)),
+        }
+    }
+
     fn delete(&self, key: &str) -> io::Result<()> {
         let key = self.full_key(key);
         let url = self.bucket.delete_object(Some(&self.credentials), &key).sign(VALIDITY);

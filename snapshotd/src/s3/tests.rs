@@ -141,7 +141,7 @@ fn scattered_hot_pages_come_in_one_short_request() {
     let (node, hot) = (cloud.node("any"), (0..2500).step_by(50));
     let mut manifest = heap.template([(Part::Ram, file(1..2501))]);
     manifest.parts.get_mut(&Part::Ram).unwrap().hot.read = hot.clone().collect();
-    node.receive(&a, &name("t"), &manifest, &heap, &Progress::default()).unwrap();
+    node.receive(&a, &name("t"), Clash::Replace, &manifest, &heap, &Progress::default()).unwrap();
     assert_eq!(cloud.keys("a/packs/").len(), 2);
 
     let hashes = hash_pages(file(hot.map(|page| page + 1)).as_chunks().0);

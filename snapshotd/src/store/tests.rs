@@ -4,6 +4,7 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -12,7 +13,7 @@ use quickmatch_protocol::greeting::{self, Area};
 use tempfile::TempDir;
 
 use super::*;
-use crate::testing::{Heap, domain, file, name};
+use crate::testing::{Heap, assert_fails, domain, file, name};
 use crate::{Blob, Cxl, InPlace, Lender, Pages, Region};
 
 /// A tier that can be made to give wrong pages, or to take its memory back.
@@ -49,11 +50,12 @@ impl Tier for Fickle {
         &self,
         domain: &Domain,
         name: &Name,
+        clash: Clash,
         manifest: &Manifest,
         source: &dyn Pages,
         progress: &Progress,
     ) -> io::Result<()> {
-        self.honest.receive(domain, name, manifest, source, progress)
+        self.honest.receive(domain, name, clash, manifest, source, progress)
     }
 
     fn remove(&self, domain: &Domain, name: &Name) -> io::Result<bool> {
@@ -91,8 +93,10 @@ impl Rig {
         let manifest = heap.template([(Part::Ram, ram.into()), (Part::State, b"state".into())]);
         let tiers = ["first", "second"].map(|called| {
             std::fs::create_dir(folder.path().join(called)).unwrap();
-            let honest = Cxl::open(&folder.path().join(called), "node").unwrap();
-            honest.receive(&domain("a"), &name("t"), &manifest, &heap, &progress).unwrap();
+            let honest = Cxl::open(&folder.path().join(called), "0123456789abcdef").unwrap();
+            honest
+                .receive(&domain("a"), &name("t"), Clash::Replace, &manifest, &heap, &progress)
+                .unwrap();
             Arc::new(Fickle { honest, lies: false.into(), is_leased: is_leased.clone() })
         });
         let named = ["first", "second"]
@@ -138,7 +142,10 @@ fn memory_is_mapped_in_place_only_if_it_is_right_and_only_while_it_is_leased() {
     let resident = rig.store.load(&rig.template).unwrap();
     assert!(is_in_place(&resident));
     let loan = resident.regions.lend().unwrap();
+    let mut vmm = std::process::Command::new("sleep").arg("600").spawn().unwrap();
+    loan.tether().unwrap().bind(vmm.id()).unwrap();
     is_leased.store(false, SeqCst);
+    assert_eq!(vmm.wait().unwrap().signal(), Some(9));
     assert_eq!(rustix::io::read(loan.memory().tether.unwrap().socket, &mut [0]), Ok(0));
     assert!(loan.tether().unwrap().failure().unwrap().to_string().ends_with("has taken it back"));
     assert!(!is_in_place(&rig.store.load(&rig.template).unwrap()));
@@ -185,4 +192,41 @@ fn a_working_set_is_kept_only_if_it_fits_and_is_the_largest_so_far() {
     let one = |pages| learn(std::slice::from_ref(&pages));
     assert_eq!([one(0..9), learn(&[0..1, 0..1]), learn(&[])], [None; 3]);
     assert_eq!([one(0..3), one(0..2), one(4..8)], [Some(3), Some(3), Some(4)]);
+}
+
+#[test]
+fn a_lazy_pull_leaves_a_whole_template_whole_unless_it_is_forced() {
+    let (rig, progress) = (Rig::new(&file(1..9), None), Progress::default());
+    let pull = |lender, clash| {
+        let manifest = Manifest::clone(&rig.template.manifest());
+        let pulled =
+            rig.store.pull(&domain("a"), manifest, lender, Some((&name("t"), clash)), &progress);
+        pulled.unwrap().lender.is_some()
+    };
+    assert!(!pull(None, Clash::Refuse));
+    assert!(!pull(rig.template.lender.clone(), Clash::Refuse));
+    assert!(pull(rig.template.lender.clone(), Clash::Replace));
+}
+
+#[test]
+fn a_tier_cannot_have_a_domains_pages_made_public() {
+    let (rig, progress) = (Rig::new(&file(1..9), None), Progress::default());
+    let mut manifest = Manifest::clone(&rig.template.manifest());
+    manifest.parts.values_mut().for_each(|entry| entry.public = true);
+    let pulled = rig.store.pull(&domain("a"), manifest, None, None, &progress).unwrap();
+    let root = [pulled.manifest().parts[&Part::Ram].blob.root];
+    let holds = |owner| rig.store.disk().holds(&domain(owner), &root).unwrap() == [true];
+    assert!(holds("a") && !holds("b"));
+}
+
+#[test]
+fn a_name_that_was_taken_during_a_push_is_not_taken_over() {
+    let (rig, mut heap) = (Rig::new(&file(1..9), None), Heap::default());
+    let (other, a, t) = (heap.template([(Part::Ram, file([99]))]), domain("a"), name("t"));
+    rig.store.disk().name(&t, &rig.template).unwrap();
+    for tier in [rig.store.disk() as &dyn Tier, &*rig.tiers[0]] {
+        let outcome = tier.receive(&a, &t, Clash::Refuse, &other, &heap, &Progress::default());
+        assert_fails(outcome, ErrorKind::AlreadyExists, "there is a template t already");
+        assert!(tier.manifest(&a, &t).unwrap().unwrap().has_parts_of(&rig.template.manifest()));
+    }
 }

@@ -17,13 +17,18 @@ impl Store {
     ) -> io::Result<()> {
         let (domain, manifest) = (template.domain(), template.manifest());
         self.with_tier(&to.tier, |tier| {
-            if clash == Clash::Refuse
-                && tier.manifest(domain, &to.name)?.is_some_and(|it| !it.has_parts_of(&manifest))
-            {
-                return Err(taken(&to.name));
-            }
+            let is_there = || match tier.manifest(domain, &to.name)? {
+                Some(other) if !other.has_parts_of(&manifest) => Err(taken(&to.name)),
+                same => Ok(same.is_some()),
+            };
+            let clash = if clash == Clash::Replace || is_there()? { Clash::Replace } else { clash };
             progress.expect(manifest.bytes());
-            tier.receive(domain, &to.name, &manifest, &self.sources.reader(domain), progress)
+            let reader = self.sources.reader(domain);
+            match tier.receive(domain, &to.name, clash, &manifest, &reader, progress) {
+                // Another push came first.
+                Err(error) if error.kind() == ErrorKind::AlreadyExists && is_there()? => Ok(()),
+                outcome => outcome,
+            }
         })
     }
 
@@ -40,17 +45,27 @@ impl Store {
     pub fn pull(
         &self,
         domain: &Domain,
-        manifest: Manifest,
+        mut manifest: Manifest,
         lender: Option<Lender>,
         mut name: Option<(&Name, Clash)>,
         progress: &Progress,
     ) -> io::Result<Arc<Template>> {
         if let Some((name, clash)) = &mut name {
             match self.disk().find(domain, name) {
-                Some(Ok(own)) if own.manifest().has_parts_of(&manifest) => *clash = Clash::Replace,
+                Some(Ok(own)) if own.manifest().has_parts_of(&manifest) => {
+                    // What is whole here may be the only copy, and the lender only its borrower.
+                    if own.lender.is_none() && lender.is_some() && *clash == Clash::Refuse {
+                        return Ok(own);
+                    }
+                    *clash = Clash::Replace;
+                }
                 Some(_) if *clash == Clash::Refuse => return Err(taken(name)),
                 _ => self.disk().check_room(domain, name, *clash)?,
             }
+        }
+        // Only this host's operator fills its public pool.
+        for entry in manifest.parts.values_mut() {
+            entry.public = entry.public && self.disk().is_public(entry.blob.root)?;
         }
         let template = Template::new(domain.clone(), manifest, lender);
         let (manifest, reader) = (template.manifest(), self.sources.reader(domain));

@@ -63,8 +63,12 @@ fn calls() -> impl Strategy<Value = Call> {
         some_hashes().prop_map(Call::Holds),
         some_hashes().prop_map(Call::Read),
         Just(Call::Names { after: None }),
-        prop::sample::select(vec![Call::Manifest, Call::Receive, Call::Remove])
-            .prop_map(|call: fn(Name) -> Call| call(name("t"))),
+        prop::sample::select(vec![
+            Call::Manifest,
+            |name| Call::Receive(name, Clash::Refuse),
+            Call::Remove
+        ])
+        .prop_map(|call: fn(Name) -> Call| call(name("t"))),
         Just(Call::Collect),
         (any::<u64>(), 0..5u32, vec(any::<u32>(), 0..3)).prop_map(stage),
     ]
@@ -165,7 +169,14 @@ fn a_pushed_page_that_is_not_what_it_is_called_is_refused() {
     let manifest = heap.template([(Part::Ram, file(1..4))]);
     heap.insert(hashes([2])[0], &[9; PAGE_SIZE]);
     let peer = rig.peer("a");
-    let pushed = peer.receive(&domain("a"), &name("t"), &manifest, &heap, &Progress::default());
+    let pushed = peer.receive(
+        &domain("a"),
+        &name("t"),
+        Clash::Replace,
+        &manifest,
+        &heap,
+        &Progress::default(),
+    );
     assert_fails(pushed, InvalidData, "does not match its hash");
     assert_eq!(peer.names(&domain("a")).unwrap(), []);
     assert_eq!(read(&peer, "a", [2]).unwrap(), [false]);
@@ -217,7 +228,7 @@ fn no_reply_from_a_server_harms_the_client() {
                 1 => peer.read(&a, &two, &mut [ZERO_PAGE; 2]).map(|it| assert_eq!(it.len(), 2)),
                 2 => peer.names(&a).map(|names| assert!(names.is_sorted_by(|a, b| a < b))),
                 3 => peer.manifest(&a, &title).map(|manifest| assert_eq!(manifest, None)),
-                4 => peer.receive(&a, &title, &manifest, &heap, &progress),
+                4 => peer.receive(&a, &title, Clash::Replace, &manifest, &heap, &progress),
                 5 => peer.remove(&a, &title).map(drop),
                 _ => peer.collect(&a, &progress).map(drop),
             };

@@ -42,6 +42,11 @@ impl Bucket for Memory {
         Ok(())
     }
 
+    fn create(&self, key: &str, bytes: &[u8]) -> io::Result<bool> {
+        let exists = self.0.lock().objects.contains_key(key);
+        if exists { Ok(false) } else { self.put(key, bytes).and(Ok(true)) }
+    }
+
     fn delete(&self, key: &str) -> io::Result<()> {
         self.1()?;
         self.0.lock().objects.remove(key);

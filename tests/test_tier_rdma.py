@@ -42,8 +42,8 @@ def test_a_function_runs_on_the_pages_of_a_peer_that_does_nothing(labs, lab_serv
     hot = census(peer)["disk"]["hot_bytes"]
 
     server = lab_server(second, "--tier", f"peer=rdma://{address}?key=/run/key")
-    server.json("snapshot", "pull", TEMPLATE, "--from", "peer", "--lazy")
     before = packets(second)
+    server.json("snapshot", "pull", TEMPLATE, "--from", "peer", "--lazy")
     assert invoke(server) == birthmark
     # A packet carries at most one page.
     assert packets(second) - before > 0.9 * hot / PAGE > 100

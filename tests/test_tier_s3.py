@@ -94,7 +94,8 @@ def test_a_push_that_is_killed_holds_up_collection_and_loses_nothing(cloud, cold
             eventually(lambda: sum(relay.sizes) > relay.allowance)
             pusher.kill()
     assert client.returncode == 1
-    assert names(other := snapshotd(cold)) == ["kept"]
+    other = snapshotd(cold)
+    assert names(other) == ["kept"]
     assert "has locked it to push" in error(other, "gc", "--tier", "cold")
 
     pusher.flags = [cold]

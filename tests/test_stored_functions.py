@@ -92,8 +92,8 @@ def test_a_function_moves_as_two_files_and_is_made_again_for_another_build(serve
     store(other, "broken", memory, state.replace(b"QMVM", b"junk", 1))
     snapshot(other, "restore", "broken")
     assert copy.cold(WEIGH).value != birthmark
-    store(other, "hasty", memory, state.replace(b'"timeout_s":60', b'"timeout_s": 0', 1))
-    assert "timeout" in error(other, "restore", "hasty")
+    store(other, "odd", memory, state.replace(b'"role":"arn:', b'"role":"nra:', 1))
+    assert "'role'" in error(other, "restore", "odd")
 
 
 def test_idle_templates_are_evicted_to_meet_the_budget_and_come_back_the_same(own_server):

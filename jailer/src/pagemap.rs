@@ -20,15 +20,20 @@ pub fn pagemap(child: u32) -> io::Result<File> {
     // The kernel shows them if the opener had this capability, which is each thread's own.
     let held = capabilities(None)?;
     let effective = held.effective - CapabilitySet::SYS_ADMIN;
-    let (path, privileged) = (format!("/proc/{child}/pagemap"), effective != held.effective);
-    if privileged {
-        set_capabilities(None, CapabilitySets { effective, ..held })?;
+    let path = format!("/proc/{child}/pagemap");
+    let open = || File::open(&path).on("open", &path);
+    if effective == held.effective {
+        return open();
     }
-    let opened = File::open(&path).on("open", &path);
-    if privileged {
-        set_capabilities(None, held)?;
-    }
-    opened
+    // On a thread that then ends. One that has ever changed its credentials, even back again, is
+    // refused by the descriptors that other threads have opened for RDMA.
+    thread::scope(|scope| {
+        let humbly = || {
+            set_capabilities(None, CapabilitySets { effective, ..held })?;
+            open()
+        };
+        thread::Builder::new().spawn_scoped(scope, humbly)?.join().or(Err(ErrorKind::Other))?
+    })
 }
 
 /// A parent resumes a moment before its child lets go of the memory that it borrowed, and a page

@@ -7,6 +7,7 @@ that it fills. What runs after the first invocation arrives is paid for by every
 import gc
 import json
 import os
+import site
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -71,14 +72,28 @@ def draw_from_kernel(ssl: ModuleType) -> bool:
 
 def unpack_environment() -> None:
     """Replaces the environment that Python started in with the function's own."""
-    variables: dict[str, str] = json.loads(os.environb[b"_QUICKMATCH_ENVIRONMENT"])
+    packed = os.environb.get(b"_QUICKMATCH_ENVIRONMENT")
+    if packed is None:
+        # An exec wrapper started Python, in the function's own environment.
+        return
+    variables: dict[str, str] = json.loads(packed)
     os.environ.clear()
     os.environb.update({name.encode(): value.encode() for name, value in variables.items()})
+
+
+def add_layers() -> None:
+    """Puts the layers' packages just after the function's own, and obeys their `.pth` files."""
+    if os.path.isdir("/opt/python"):
+        folders = [f"/opt/python/lib/python3.{sys.version_info.minor}/site-packages", "/opt/python"]
+        sys.path[1:1] = folders
+        for folder in folders:
+            site.addsitedir(folder)
 
 
 def main() -> None:
     unpack_environment()
     sys.path.insert(0, os.environ["LAMBDA_TASK_ROOT"])
+    add_layers()
     # On Python 3.12 and later the stock client would wait for each event on a new thread, to stay
     # open to signals. An idle guest is frozen and gets none.
     client = TemplateClient(os.environ["AWS_LAMBDA_RUNTIME_API"], use_thread_for_polling_next=False)

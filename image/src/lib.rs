@@ -1,16 +1,25 @@
 //! The read-only file systems that a guest mounts, and how a function is started on them.
 //!
-//! This crate owns two kinds of EROFS image. A *code image* is made from a function's zip, which
-//! is hostile and is never unpacked onto the host. A *runtime image* is made from the host's own
-//! installation, which is trusted, and is kept in a [`RuntimeStore`].
+//! This crate owns three kinds of EROFS image. A *code image* is made from a function's zip and
+//! layers, and a *container image* from what a registry or an archive holds. Both are hostile, and
+//! are never unpacked onto the host. A *runtime image* is made from the host's own installation or
+//! from a container image that the operator chose, and is kept in a [`RuntimeStore`].
 //!
-//! It knows nothing of VMs, templates or HTTP. Every call blocks.
+//! It knows nothing of VMs, templates or accounts. Every call blocks.
 
 mod code;
+mod container;
 mod erofs;
 mod runtime;
 
-pub use code::{CodeError, MAX_UNZIPPED_BYTES, MAX_ZIP_BYTES, build_code_image, write_code_image};
+pub use code::{
+    CodeError, Entrypoint, FunctionImage, MAX_UNZIPPED_BYTES, MAX_ZIP_BYTES, build_code_image,
+    check_layer, write_code_image, write_function_image,
+};
+pub use container::{
+    Container, ContainerError, MAX_CONTAINER_BYTES, Reference, Registries, Registry, Source,
+    write_container_image,
+};
 pub use erofs::PathError;
 pub use runtime::{
     Addition, FunctionSpec, Launch, Runtime, RuntimeError, RuntimeImage, RuntimeStore, SEARCH_PATH,
@@ -19,6 +28,9 @@ pub use runtime::{
 
 /// Where a function's code is mounted. It is also the working directory.
 pub const TASK_ROOT: &str = "/var/task";
+
+/// Where a function's layers are mounted.
+pub const LAYERS_ROOT: &str = "/opt";
 
 /// Where the runtime image and the code image are mounted, in that order.
 pub const MOUNTS: [&str; 2] = ["/", TASK_ROOT];

@@ -8,6 +8,7 @@
 //! different images are equal pages. The bytes depend on the [`Tree`] alone, not on the order in
 //! which it was filled.
 
+mod edit;
 mod format;
 mod places;
 #[cfg(test)]
@@ -15,4 +16,4 @@ mod tests;
 mod tree;
 mod writer;
 
-pub use tree::{Attributes, PathError, Tree};
+pub use tree::{Attributes, MAX_PATH, PathError, Tree, steps};

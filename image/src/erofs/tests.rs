@@ -163,7 +163,7 @@ fn a_file_that_is_not_its_stated_size_fails_the_write() {
 #[test]
 fn implied_directories_count_towards_the_limit() {
     let mut tree = Tree::new();
-    let mut add = |n| tree.add_file(&format!("{n}/a/b/c/d"), Attributes::READABLE, 0, ());
+    let mut add = |n| tree.add_file(format!("{n}/a/b/c/d"), Attributes::READABLE, 0, ());
     assert_eq!((0..20_000).try_for_each(&mut add), Ok(()));
-    assert_eq!(add(20_000), Err(PathError::TooMany));
+    assert_eq!(add(20_000), Err(PathError::TooMany(100_000)));
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::format::FileType;
 
-/// The most files, directories and symlinks in one image. Each costs at least a page.
+/// The most files, directories and symlinks in an image, by default. Each costs at least a page.
 const MAX_NODES: usize = 100_000;
 const MAX_DEPTH: usize = 64;
 /// Linux's `NAME_MAX`.
 const MAX_NAME: usize = 255;
 /// Linux's `PATH_MAX`, less room for a mount point.
-const MAX_PATH: usize = 4000;
+pub const MAX_PATH: usize = 4000;
 
 /// Why a path cannot be part of an image. Each message continues "the entry ...".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,8 +26,8 @@ pub enum PathError {
     TooLong,
     #[error("is nested more than {MAX_DEPTH} deep")]
     TooDeep,
-    #[error("is over the limit of {MAX_NODES} files and folders")]
-    TooMany,
+    #[error("is over the limit of {0} files and folders")]
+    TooMany(usize),
     #[error("is a duplicate of another")]
     Duplicate,
     #[error("lies behind a symbolic link")]
@@ -36,6 +36,12 @@ pub enum PathError {
     ThroughFile,
     #[error("is a symbolic link whose target is empty, has a NUL or is over {MAX_PATH} bytes")]
     BadTarget,
+    #[error("lies behind a loop of symbolic links, or too long a chain")]
+    Loop,
+    #[error("is a hard link to a folder or to nothing")]
+    BadHardLink,
+    #[error("must be a folder")]
+    NotFolder,
 }
 
 /// What a file has beside its type and size. The owner is always root.
@@ -58,19 +64,20 @@ pub(super) type NodeId = usize;
 pub(super) const ROOT: NodeId = 0;
 
 pub(super) struct Node<F> {
+    /// Read only of directories, since a file may be in several.
     pub parent: NodeId,
     pub attributes: Attributes,
     pub content: Content<F>,
 }
 
 pub(super) enum Content<F> {
-    Directory(BTreeMap<String, NodeId>),
+    Directory(BTreeMap<Vec<u8>, NodeId>),
     Symlink(Vec<u8>),
     File { size: u64, source: F },
 }
 
 impl<F> Content<F> {
-    fn empty_directory() -> Self {
+    pub fn empty_directory() -> Self {
         Self::Directory(BTreeMap::new())
     }
 
@@ -87,47 +94,65 @@ impl<F> Content<F> {
 ///
 /// Paths are relative, with `/` between names. Missing parents are made.
 pub struct Tree<F> {
+    /// Those that were removed stay, out of the root's reach.
     pub(super) nodes: Vec<Node<F>>,
+    pub(super) max_nodes: usize,
 }
 
 impl<F> Tree<F> {
     pub fn new() -> Self {
+        Self::with_limit(MAX_NODES)
+    }
+
+    /// A tree to which this many names can be added, whether or not they stay.
+    pub fn with_limit(max_nodes: usize) -> Self {
         let content = Content::empty_directory();
-        Self { nodes: vec![Node { parent: ROOT, attributes: Attributes::EXECUTABLE, content }] }
+        let root = Node { parent: ROOT, attributes: Attributes::EXECUTABLE, content };
+        Self { nodes: vec![root], max_nodes }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.max_nodes
     }
 
     /// Adds a directory, or sets the attributes of the one that is there.
-    pub fn add_directory(&mut self, path: &str, attributes: Attributes) -> Result<(), PathError> {
-        self.add(path, attributes, Content::empty_directory())
+    pub fn add_directory(
+        &mut self,
+        path: impl AsRef<[u8]>,
+        attributes: Attributes,
+    ) -> Result<(), PathError> {
+        self.add(path.as_ref(), attributes, Content::empty_directory()).map(drop)
     }
 
-    pub fn add_symlink(&mut self, path: &str, target: &[u8], mtime: u64) -> Result<(), PathError> {
+    pub fn add_symlink(
+        &mut self,
+        path: impl AsRef<[u8]>,
+        target: &[u8],
+        mtime: u64,
+    ) -> Result<(), PathError> {
         if target.is_empty() || target.len() > MAX_PATH || target.contains(&0) {
             return Err(PathError::BadTarget);
         }
-        self.add(
-            path,
-            Attributes { permissions: 0o777, mtime, anchor: None },
-            Content::Symlink(target.into()),
-        )
+        let attributes = Attributes { permissions: 0o777, mtime, anchor: None };
+        self.add(path.as_ref(), attributes, Content::Symlink(target.into())).map(drop)
     }
 
     pub fn add_file(
         &mut self,
-        path: &str,
+        path: impl AsRef<[u8]>,
         attributes: Attributes,
         size: u64,
         source: F,
     ) -> Result<(), PathError> {
-        self.add(path, attributes, Content::File { size, source })
+        self.add(path.as_ref(), attributes, Content::File { size, source }).map(drop)
     }
 
-    fn add(
+    pub(super) fn add(
         &mut self,
-        path: &str,
+        path: &[u8],
         attributes: Attributes,
         content: Content<F>,
-    ) -> Result<(), PathError> {
+    ) -> Result<NodeId, PathError> {
         let known = self.nodes.len();
         let id =
             split(path)?.into_iter().try_fold(ROOT, |parent, name| self.enter(parent, name))?;
@@ -138,11 +163,11 @@ impl<F> Tree<F> {
             _ => return Err(PathError::Duplicate),
         }
         node.attributes = attributes;
-        Ok(())
+        Ok(id)
     }
 
     /// The child of `parent` with this name, made as a directory if there is none.
-    fn enter(&mut self, parent: NodeId, name: &str) -> Result<NodeId, PathError> {
+    fn enter(&mut self, parent: NodeId, name: &[u8]) -> Result<NodeId, PathError> {
         let next = self.nodes.len();
         let children = match &mut self.nodes[parent].content {
             Content::Directory(children) => children,
@@ -152,8 +177,8 @@ impl<F> Tree<F> {
         if let Some(&child) = children.get(name) {
             return Ok(child);
         }
-        if next > MAX_NODES {
-            return Err(PathError::TooMany);
+        if next > self.max_nodes {
+            return Err(PathError::TooMany(self.max_nodes));
         }
         children.insert(name.to_owned(), next);
         let content = Content::empty_directory();
@@ -162,13 +187,18 @@ impl<F> Tree<F> {
     }
 }
 
-fn split(path: &str) -> Result<Vec<&str>, PathError> {
-    let names: Vec<_> = path.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
-    if path.starts_with('/') {
+/// The names in a path, but for those that lead nowhere.
+pub fn steps(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
+}
+
+fn split(path: &[u8]) -> Result<Vec<&[u8]>, PathError> {
+    let names: Vec<_> = steps(path).collect();
+    if path.starts_with(b"/") {
         Err(PathError::Absolute)
-    } else if names.contains(&"..") {
+    } else if names.contains(&&b".."[..]) {
         Err(PathError::Escapes)
-    } else if path.contains('\0') {
+    } else if path.contains(&0) {
         Err(PathError::Nul)
     } else if path.len() > MAX_PATH || names.iter().any(|name| name.len() > MAX_NAME) {
         Err(PathError::TooLong)

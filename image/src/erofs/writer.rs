@@ -54,26 +54,33 @@ struct Layout<'a, F> {
     order: Vec<NodeId>,
     /// Indexed by [`NodeId`].
     nids: Vec<u64>,
+    /// How many names each node has, likewise.
+    names: Vec<u32>,
 }
 
 impl<'a, F> Layout<'a, F> {
     fn of(tree: &'a Tree<F>) -> Self {
         let mut order = vec![ROOT];
-        let mut visited = 0;
+        let (mut visited, mut names) = (0, vec![0; tree.nodes.len()]);
         while let Some(&id) = order.get(visited) {
             if let Content::Directory(children) = &tree.nodes[id].content {
-                order.extend(children.values());
+                for &child in children.values() {
+                    names[child] += 1;
+                    if names[child] == 1 {
+                        order.push(child);
+                    }
+                }
             }
             visited += 1;
         }
         // Directories go first, so that path look-ups touch few and neighbouring pages.
         order.sort_by_key(|&id| tree.nodes[id].content.file_type() != FileType::Directory);
 
-        let mut nids = vec![0; order.len()];
+        let mut nids = vec![0; tree.nodes.len()];
         for (index, &id) in order.iter().enumerate() {
             nids[id] = ((INODES_OFFSET + index * size_of::<Inode>()) / NID_UNIT) as u64;
         }
-        Self { tree, order, nids }
+        Self { tree, order, nids, names }
     }
 
     fn metadata(&self) -> io::Result<(Superblock, Vec<Inode>)> {
@@ -87,8 +94,8 @@ impl<'a, F> Layout<'a, F> {
                     let links = entries.iter().filter(|e| self.type_of(e.1) == FileType::Directory);
                     (self.directory(id).len() as u64, links.count() as u32)
                 }
-                Content::Symlink(target) => (target.len() as u64, 1),
-                Content::File { size, .. } => (*size, 1),
+                Content::Symlink(target) => (target.len() as u64, self.names[id]),
+                Content::File { size, .. } => (*size, self.names[id]),
             };
             files.push((size, node.attributes.anchor.or((size >= HUGE_PAGE).then_some(0))));
             inodes.push(Inode {
@@ -126,11 +133,11 @@ impl<'a, F> Layout<'a, F> {
     }
 
     /// A directory's entries. Readers search them by bisection, so `.` and `..` are sorted too.
-    fn entries(&self, id: NodeId) -> Vec<(&'a str, NodeId)> {
+    fn entries(&self, id: NodeId) -> Vec<(&'a [u8], NodeId)> {
         let node = &self.tree.nodes[id];
-        let mut entries = vec![(".", id), ("..", node.parent)];
+        let mut entries = vec![(&b"."[..], id), (b"..", node.parent)];
         if let Content::Directory(children) = &node.content {
-            entries.extend(children.iter().map(|(name, &child)| (name.as_str(), child)));
+            entries.extend(children.iter().map(|(name, &child)| (name.as_slice(), child)));
         }
         entries.sort();
         entries
@@ -162,7 +169,7 @@ impl<'a, F> Layout<'a, F> {
                 data.extend(dirent.as_bytes());
                 name_offset += name.len();
             }
-            data.extend(block.iter().flat_map(|(name, _)| name.bytes()));
+            data.extend(block.iter().flat_map(|&(name, _)| name));
         }
         data
     }

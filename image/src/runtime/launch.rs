@@ -6,14 +6,17 @@ use std::process::Command;
 
 use quickmatch_abi::frame::RUNTIME_API;
 
+use super::imported::Imported;
 use super::manifest::CLIENT;
 use super::python::WRAPPER_PYC;
 use super::{Runtime, RuntimeImage, java, node, trust};
-use crate::TASK_ROOT;
+use crate::{Container, FunctionImage, LAYERS_ROOT, TASK_ROOT};
 
 const RUNTIME_DIR: &str = "/var/runtime";
 /// The `PATH` of a guest.
 pub const SEARCH_PATH: &str = "/var/lang/bin:/usr/local/bin:/usr/bin/:/bin:/opt/bin";
+/// Docker's, for an image that sets none.
+const CONTAINER_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const LIBRARY_PATH: &str = "/var/lang/lib:/lib64:/usr/lib64:/var/runtime:/var/runtime/lib:/var/task:/var/task/lib:/opt/lib";
 
 /// No user site directory, and no attempts to write `.pyc` files to a read-only image.
@@ -89,10 +92,10 @@ pub struct FunctionSpec<'a> {
     pub variables: &'a BTreeMap<String, String>,
 }
 
-/// The program for a guest to run, in [`TASK_ROOT`].
+/// The program for a guest to run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
-    /// The program's absolute path, then its arguments.
+    /// The program's path, or its name on `PATH`, and then its arguments.
     pub argv: Vec<String>,
     /// `NAME=value` pairs.
     pub env: Vec<String>,
@@ -121,9 +124,26 @@ impl RuntimeImage {
         pairs(&self.basics(&GUEST))
     }
 
-    /// How a guest starts `function`, with this image and its code mounted at [`crate::MOUNTS`].
+    /// How a guest starts `function` in [`TASK_ROOT`], with this image at `/`.
     pub fn launch(&self, function: &FunctionSpec) -> Launch {
-        let argv = match self.runtime {
+        self.launch_with(function, &FunctionImage::default())
+    }
+
+    /// The same, for the `code` that [`crate::write_function_image`] wrote.
+    pub fn launch_with(&self, function: &FunctionSpec, code: &FunctionImage) -> Launch {
+        let entrypoint = self.imported.as_ref().and_then(Imported::entrypoint);
+        let argv = match (entrypoint, self.exec_wrapper(function)) {
+            // The image's own scripts obey an exec wrapper.
+            (Some(entrypoint), _) => [entrypoint, &[function.handler.to_owned()]].concat(),
+            (None, wrapper) => {
+                wrapper.cloned().into_iter().chain(self.command(function, code)).collect()
+            }
+        };
+        Launch { argv, env: pairs(&self.variables(function, &GUEST)) }
+    }
+
+    fn command(&self, function: &FunctionSpec, code: &FunctionImage) -> Vec<String> {
+        match self.runtime {
             Runtime::Python(_) => vec![
                 format!("/var/lang/bin/{}", self.runtime),
                 PYTHON_FLAGS.to_owned(),
@@ -136,10 +156,16 @@ impl RuntimeImage {
             ],
             Runtime::Java(_) => java::argv(function.memory_mib),
             Runtime::ProvidedAl2 | Runtime::ProvidedAl2023 => {
-                vec![format!("{TASK_ROOT}/bootstrap")]
+                let folder = if code.bootstrap_in_layer { LAYERS_ROOT } else { TASK_ROOT };
+                vec![format!("{folder}/bootstrap")]
             }
-        };
-        Launch { argv, env: pairs(&self.variables(function, &GUEST)) }
+        }
+    }
+
+    /// The function's program that is given the runtime's command line to run.
+    fn exec_wrapper<'a>(&self, function: &FunctionSpec<'a>) -> Option<&'a String> {
+        let wrapper = function.variables.get("AWS_LAMBDA_EXEC_WRAPPER");
+        wrapper.filter(|path| !path.is_empty() && !self.runtime.is_provided())
     }
 
     /// A Python or provided runtime as a host process, with no isolation: a baseline for
@@ -166,27 +192,14 @@ impl RuntimeImage {
     }
 
     fn variables(&self, function: &FunctionSpec, place: &Place) -> Environment {
-        let mut env = owned([
-            ("AWS_DEFAULT_REGION", function.region),
-            ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", &function.memory_mib.to_string()),
-            ("AWS_LAMBDA_FUNCTION_NAME", function.name),
-            ("AWS_LAMBDA_FUNCTION_VERSION", function.version),
-            ("AWS_LAMBDA_INITIALIZATION_TYPE", "snap-start"),
-            ("AWS_LAMBDA_LOG_GROUP_NAME", &format!("/aws/lambda/{}", function.name)),
-            ("AWS_LAMBDA_LOG_STREAM_NAME", &format!("[{}]template", function.version)),
-            ("AWS_LAMBDA_RUNTIME_API", place.runtime_api),
-            ("AWS_REGION", function.region),
-            ("LAMBDA_RUNTIME_DIR", place.runtime_dir),
-            ("LAMBDA_TASK_ROOT", place.task_root),
-            ("_HANDLER", function.handler),
-        ]);
-        env.extend(self.basics(place));
-        if self.interpreter.is_some() {
+        let mut env = self.basics(place);
+        add_function(&mut env, function, place);
+        if !self.runtime.is_provided() {
             env.insert("AWS_EXECUTION_ENV".into(), format!("AWS_Lambda_{}", self.runtime));
         }
-        let variables = function.variables.clone();
-        env.extend(variables.into_iter().filter(|(name, _)| !is_reserved_variable(name)));
-        if let Runtime::Python(_) = self.runtime { packed(env) } else { env }
+        // Only our wrapper unpacks it, and an exec wrapper would come first.
+        let is_direct = self.imported.is_none() && self.exec_wrapper(function).is_none();
+        if is_direct && matches!(self.runtime, Runtime::Python(_)) { packed(env) } else { env }
     }
 
     fn basics(&self, place: &Place) -> Environment {
@@ -196,13 +209,59 @@ impl RuntimeImage {
             ("PATH", SEARCH_PATH),
             ("TZ", ":UTC"),
         ]);
-        match self.runtime {
-            Runtime::Python(_) => env.extend(owned([("PYTHONPATH", place.runtime_dir)])),
-            // Node.js trusts only the authorities that it was built with, unless it is told.
-            Runtime::Node(_) => env.extend(owned([("NODE_EXTRA_CA_CERTS", trust::BUNDLE)])),
+        match (self.runtime, &self.imported) {
+            // Amazon's scripts add the layers' folders only if PYTHONPATH or NODE_PATH is unset.
+            (_, Some(imported)) => env.extend(imported.container.variables()),
+            (Runtime::Python(_), _) => env.extend(owned([("PYTHONPATH", place.runtime_dir)])),
+            (Runtime::Node(major), _) => env.extend(owned([
+                // Node.js trusts only the authorities that it was built with, unless it is told.
+                ("NODE_EXTRA_CA_CERTS", trust::BUNDLE),
+                ("NODE_PATH", &node::search_path(major)),
+            ])),
             _ => {}
         }
         env
+    }
+}
+
+impl Container {
+    /// How a guest starts `function` in [`Self::working_directory`], with this image at `/`.
+    ///
+    /// The command line is empty if the entry point and the command both are.
+    pub fn launch(&self, function: &FunctionSpec) -> Launch {
+        let mut env = owned([("PATH", CONTAINER_PATH), ("TZ", ":UTC")]);
+        env.extend(self.variables());
+        add_function(&mut env, function, &GUEST);
+        env.insert("AWS_EXECUTION_ENV".into(), "AWS_Lambda_Image".into());
+        Launch { argv: [&self.entrypoint[..], &self.command].concat(), env: pairs(&env) }
+    }
+
+    fn variables(&self) -> impl Iterator<Item = (String, String)> {
+        let pairs = self.env.iter().filter_map(|pair| pair.split_once('='));
+        pairs.map(|(name, value)| (name.to_owned(), value.to_owned()))
+    }
+}
+
+/// Adds the function's variables and Lambda's, in the place of any with their names.
+fn add_function(env: &mut Environment, function: &FunctionSpec, place: &Place) {
+    let variables = function.variables.clone();
+    env.extend(variables.into_iter().filter(|(name, _)| !is_reserved_variable(name)));
+    env.extend(owned([
+        ("AWS_DEFAULT_REGION", function.region),
+        ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", &function.memory_mib.to_string()),
+        ("AWS_LAMBDA_FUNCTION_NAME", function.name),
+        ("AWS_LAMBDA_FUNCTION_VERSION", function.version),
+        ("AWS_LAMBDA_INITIALIZATION_TYPE", "snap-start"),
+        ("AWS_LAMBDA_LOG_GROUP_NAME", &format!("/aws/lambda/{}", function.name)),
+        ("AWS_LAMBDA_LOG_STREAM_NAME", &format!("[{}]template", function.version)),
+        ("AWS_LAMBDA_RUNTIME_API", place.runtime_api),
+        ("AWS_REGION", function.region),
+        ("LAMBDA_RUNTIME_DIR", place.runtime_dir),
+        ("LAMBDA_TASK_ROOT", place.task_root),
+    ]));
+    // A container's function has no handler, and its image may set this itself.
+    if !function.handler.is_empty() {
+        env.insert("_HANDLER".into(), function.handler.into());
     }
 }
 

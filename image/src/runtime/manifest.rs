@@ -72,7 +72,7 @@ impl Manifest {
         let manifest = Self {
             format: FORMAT,
             recipe: recipe(),
-            image: write_image(&root, folder)?,
+            image: write_image(folder, |file| root.write(folder, file))?.0,
             interpreter,
             certificates,
             inputs: inputs.iter().map(|path| Input::of(path)).collect::<Result<_, _>>()?,
@@ -84,16 +84,19 @@ impl Manifest {
     }
 }
 
-/// Writes the image into `folder` under the hash of its content, and returns that name.
-fn write_image(root: &Root, folder: &Path) -> Result<String, RuntimeError> {
+/// Has `write` make an image in `folder`, under the hash of its content. Returns that name.
+pub fn write_image<T>(
+    folder: &Path,
+    write: impl FnOnce(&File) -> Result<T, RuntimeError>,
+) -> Result<(String, T), RuntimeError> {
     let unnamed = folder.join("image");
     let file = File::create(&unnamed).map_err(at(&unnamed))?;
-    root.write(folder, &file)?;
+    let written = write(&file)?;
     file.sync_all()?;
     let hash = blake3::Hasher::new().update_reader(File::open(&unnamed)?)?.finalize();
     let name = format!("{}.erofs", &hash.to_hex()[..32]);
     fs::rename(&unnamed, folder.join(&name))?;
-    Ok(name)
+    Ok((name, written))
 }
 
 /// A host file, and enough about it to notice an upgrade.

@@ -1,5 +1,6 @@
-//! Lambda's runtimes, as images built from what the host has installed.
+//! Lambda's runtimes, as images built from what the host has installed or from a container's.
 
+mod imported;
 mod java;
 mod launch;
 mod library;
@@ -18,12 +19,19 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::ContainerError;
 pub use launch::{FunctionSpec, Launch, SEARCH_PATH, is_reserved_variable};
 pub use root::Addition;
+pub(crate) use root::MOUNT_POINTS;
 pub use store::{RuntimeImage, RuntimeStore};
+pub(crate) use system::name_service;
 
 /// The library that is built from `openssl/kernel_rand.rs`.
 const KERNEL_RAND: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernel_rand.so"));
+
+/// The versions that have a name. The host can build only some, and the rest come from images.
+const NODE_MAJORS: [u8; 4] = [18, 20, 22, 24];
+const JAVA_VERSIONS: [u8; 4] = [11, 17, 21, 25];
 
 /// A runtime, by Lambda's name for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -53,14 +61,29 @@ impl Runtime {
     fn all() -> impl Iterator<Item = Self> {
         python::MINORS
             .map(Self::Python)
-            .chain(node::MAJORS.map(Self::Node))
-            .chain(java::VERSIONS.map(Self::Java))
+            .chain(NODE_MAJORS.map(Self::Node))
+            .chain(JAVA_VERSIONS.map(Self::Java))
             .chain([Self::ProvidedAl2, Self::ProvidedAl2023])
+    }
+
+    /// Whether a function brings its own `bootstrap`.
+    pub(crate) fn is_provided(self) -> bool {
+        matches!(self, Self::ProvidedAl2 | Self::ProvidedAl2023)
+    }
+
+    /// Whether our wrapper does not support it, so that it can only come from a container image.
+    fn needs_image(self) -> bool {
+        match self {
+            Self::Node(major) => !node::MAJORS.contains(&major),
+            Self::Java(version) => !java::VERSIONS.contains(&version),
+            _ => false,
+        }
     }
 
     /// The host's best interpreter for this runtime.
     fn find(self) -> Option<PathBuf> {
         match self {
+            _ if self.needs_image() => None,
             Self::Python(minor) => python::find(minor),
             Self::Node(major) => node::find(major),
             Self::Java(version) => java::find(version),
@@ -119,7 +142,7 @@ impl From<Runtime> for String {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "The runtime {name:?} is not supported: use python3.{oldest} to python3.{newest}, \
-     nodejs20.x, java17, provided.al2023 or provided.al2",
+     nodejs18.x to nodejs24.x, java11 to java25, provided.al2023 or provided.al2",
     name = .0,
     oldest = python::MINORS.start(),
     newest = python::MINORS.end()
@@ -131,13 +154,27 @@ pub struct UnknownRuntime(String);
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum RuntimeError {
     #[error(
-        "The runtime {runtime} is not installed on this host. Install it, add it with \
-         `quickmatch runtime add {runtime} --from DIR`, or use one of: {}",
+        "The runtime {runtime} is not installed on this host. {}`quickmatch runtime add {runtime} \
+         --image IMAGE`, or use one of: {}",
+        match runtime.needs_image() {
+            true => "Add it with ".into(),
+            false => format!("Install it, add it with `quickmatch runtime add {runtime} --from DIR` or "),
+        },
         available.iter().map(Runtime::to_string).collect::<Vec<_>>().join(", ")
     )]
     Missing { runtime: Runtime, available: Vec<Runtime> },
     #[error("There is no interpreter for {runtime} in {} or its bin folder", folder.display())]
     NotIn { runtime: Runtime, folder: PathBuf },
+    #[error("{0} can only be added from a container image, with --image")]
+    NeedsImage(Runtime),
+    #[error(transparent)]
+    Container(#[from] ContainerError),
+    #[error("The image has no ENTRYPOINT, so it cannot start a handler")]
+    NoEntrypoint,
+    #[error("{} is damaged, or from a newer Quickmatch. Add the runtime again", path.display())]
+    Unreadable { path: PathBuf },
+    #[error("Files cannot be added to {0}, which came from a container image")]
+    Sealed(Runtime),
     #[error("Could not use the certificates in {}: {cause}", path.display())]
     Certificates { path: PathBuf, cause: io::Error },
     #[error("Could not add {path:?} to an image: {cause}")]

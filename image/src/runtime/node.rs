@@ -6,8 +6,10 @@ use std::{env, fs};
 
 use super::root::Root;
 use super::{KERNEL_RAND, RuntimeError, at, run};
+use crate::LAYERS_ROOT;
+use crate::code::node_modules::{GATHERED, layer_folders};
 
-/// The major versions that are supported.
+/// The major versions that the wrapper supports.
 pub const MAJORS: [u8; 1] = [20];
 
 /// The wrapper's name in `/var/runtime`.
@@ -43,7 +45,12 @@ const SDK: [&str; 9] = [
 
 /// Changes whenever what we add to the host's Node.js does.
 pub fn recipe() -> String {
-    format!("{FILES:?}{CLIENT}{SDK_VERSION}{SDK:?}")
+    format!("{FILES:?}{CLIENT}{SDK_VERSION}{SDK:?}{GATHERED}")
+}
+
+/// Lambda's `NODE_PATH`, as far as it concerns layers.
+pub fn search_path(major: u8) -> String {
+    layer_folders(major).map(|folder| format!("{LAYERS_ROOT}/{folder}")).join(":")
 }
 
 /// The first `node` of this version on `PATH`.
@@ -67,6 +74,7 @@ pub fn install(root: &mut Root, node: &Path, runtime: &Path) -> Result<(), Runti
     }
     root.add("var/runtime", runtime)?;
     // `import` ignores NODE_PATH, but it looks in every folder above the code.
+    root.add_symlink("var/node_modules", format!("{LAYERS_ROOT}/{GATHERED}"));
     root.add_symlink("node_modules", "var/runtime/node_modules");
     root.add_file("var/lang/bin/node", node);
     root.add_dependencies(node)

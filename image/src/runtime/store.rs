@@ -5,6 +5,7 @@
 //!   manifest.json       what the image was made from
 //!   <hash>.erofs
 //!   lang/, runtime/     what was prepared for the image's /var/lang and /var/runtime
+//!   container.json      in place of those and the manifest, if it came from a container image
 //! python3.11.from       a link to the interpreter, if the operator chose one
 //! python3.11.lock       held while checking, building or removing
 //! python3.11.partial/   a build under way, or one that was killed
@@ -17,8 +18,10 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::imported::Imported;
 use super::manifest::Manifest;
 use super::{Addition, Runtime, RuntimeError, at, trust};
+use crate::Source;
 
 /// A folder of runtime images, each built on first use.
 #[derive(Debug)]
@@ -47,7 +50,9 @@ impl RuntimeStore {
     /// The host's runtimes in the order of [`Runtime::available`], and then those that were added.
     pub fn available(&self) -> Vec<Runtime> {
         let mut runtimes = Runtime::available();
-        let is_added = |it: &Runtime| !runtimes.contains(it) && self.chosen(*it).is_some();
+        let is_added = |it: &Runtime| {
+            !runtimes.contains(it) && (self.chosen(*it).is_some() || self.is_imported(*it))
+        };
         runtimes.extend(Runtime::all().filter(is_added).collect::<Vec<_>>());
         runtimes
     }
@@ -59,17 +64,21 @@ impl RuntimeStore {
     /// has been removed.
     pub fn image(&self, runtime: Runtime) -> Result<Arc<RuntimeImage>, RuntimeError> {
         let known = || self.checked().get(&runtime).filter(|it| it.path.exists()).cloned();
-        if let Some(image) = known() {
+        if let Some(image) = self.imported(runtime)?.map(Arc::new).or_else(known) {
             return Ok(image);
         }
         // Before anything is written, so that asking for a missing runtime leaves no trace.
         let interpreter = self.interpreter(runtime)?;
         let _lock = self.lock(runtime)?;
-        known().map_or_else(|| self.publish(runtime, interpreter), Ok)
+        let image = self.imported(runtime)?.map(Arc::new).or_else(known);
+        image.map_or_else(|| self.publish(runtime, interpreter), Ok)
     }
 
     /// Builds `runtime` from the installation in `folder`, now and from now on.
     pub fn add(&self, runtime: Runtime, folder: &Path) -> Result<Arc<RuntimeImage>, RuntimeError> {
+        if runtime.needs_image() {
+            return Err(RuntimeError::NeedsImage(runtime));
+        }
         let folder = folder.canonicalize().map_err(at(folder))?;
         let interpreter =
             runtime.find_in(&folder).ok_or(RuntimeError::NotIn { runtime, folder })?;
@@ -79,6 +88,22 @@ impl RuntimeStore {
         remove(&link)?;
         symlink(interpreter, &link).map_err(at(&link))?;
         Ok(image)
+    }
+
+    /// Makes a container image the root of `runtime` from now on. `origin` is its name for people.
+    pub fn import(
+        &self,
+        runtime: Runtime,
+        source: Source,
+        origin: &str,
+    ) -> Result<Arc<RuntimeImage>, RuntimeError> {
+        let _lock = self.lock(runtime)?;
+        let imported =
+            self.replace(runtime, |folder| Imported::build(runtime, source, origin, folder))?;
+        remove(&self.place(runtime, ".from"))?;
+        // Unlike the others, this image could not be built again after a crash.
+        File::open(&self.folder)?.sync_all()?;
+        Ok(Arc::new(self.describe_imported(runtime, imported)))
     }
 
     /// Deletes the image of `runtime` and forgets where it came from. False if there was neither.
@@ -93,12 +118,13 @@ impl RuntimeStore {
 
     /// The image that was last built, which may be out of date.
     pub fn stored(&self, runtime: Runtime) -> Option<RuntimeImage> {
-        Manifest::read(&self.place(runtime, "")).map(|manifest| self.describe(runtime, manifest))
+        let built = Manifest::read(&self.place(runtime, "")).map(|it| self.describe(runtime, it));
+        built.or_else(|| self.imported(runtime).ok()?)
     }
 
     /// The host's program that `runtime` is built from, if it needs one.
     pub fn interpreter(&self, runtime: Runtime) -> Result<Option<PathBuf>, RuntimeError> {
-        if matches!(runtime, Runtime::ProvidedAl2 | Runtime::ProvidedAl2023) {
+        if runtime.is_provided() || self.is_imported(runtime) {
             return Ok(None);
         }
         let missing = || RuntimeError::Missing { runtime, available: self.available() };
@@ -109,13 +135,36 @@ impl RuntimeStore {
         self.place(runtime, ".from").read_link().ok().filter(|program| program.is_file())
     }
 
+    fn is_imported(&self, runtime: Runtime) -> bool {
+        Imported::is_in(&self.place(runtime, ""))
+    }
+
+    fn imported(&self, runtime: Runtime) -> Result<Option<RuntimeImage>, RuntimeError> {
+        let imported = Imported::read(&self.place(runtime, ""))?;
+        Ok(imported.map(|imported| self.describe_imported(runtime, imported)))
+    }
+
+    /// Publishes the new folder that `build` fills. The caller holds the lock.
+    fn replace<T>(
+        &self,
+        runtime: Runtime,
+        build: impl FnOnce(&Path) -> Result<T, RuntimeError>,
+    ) -> Result<T, RuntimeError> {
+        let (published, partial) = (self.place(runtime, ""), self.place(runtime, ".partial"));
+        remove(&partial)?;
+        let built = build(&partial).or_else(|error| remove(&partial).and(Err(error)))?;
+        remove(&published)?;
+        fs::rename(&partial, &published).map_err(at(&published))?;
+        Ok(built)
+    }
+
     /// Brings the stored image up to date. The caller holds the lock.
     fn publish(
         &self,
         runtime: Runtime,
         interpreter: Option<PathBuf>,
     ) -> Result<Arc<RuntimeImage>, RuntimeError> {
-        let (published, partial) = (self.place(runtime, ""), self.place(runtime, ".partial"));
+        let published = self.place(runtime, "");
         let stored = Manifest::read(&published);
         let kept = || stored.as_ref().map(|it| it.certificates.clone());
         let certificates = self.certificates.clone().or_else(kept).unwrap_or_default();
@@ -125,14 +174,9 @@ impl RuntimeStore {
         };
         let manifest = match stored.filter(holds) {
             Some(manifest) => manifest,
-            None => {
-                remove(&partial)?;
-                let built = Manifest::build(runtime, interpreter, certificates, &partial);
-                let manifest = built.or_else(|error| remove(&partial).and(Err(error)))?;
-                remove(&published)?;
-                fs::rename(&partial, &published).map_err(at(&published))?;
-                manifest
-            }
+            None => self.replace(runtime, |folder| {
+                Manifest::build(runtime, interpreter, certificates, folder)
+            })?,
         };
         let image = Arc::new(self.describe(runtime, manifest));
         self.checked().insert(runtime, Arc::clone(&image));
@@ -142,7 +186,13 @@ impl RuntimeStore {
     fn describe(&self, runtime: Runtime, manifest: Manifest) -> RuntimeImage {
         let folder = self.place(runtime, "");
         let (path, interpreter) = (folder.join(manifest.image), manifest.interpreter);
-        RuntimeImage { runtime, path, folder, interpreter }
+        RuntimeImage { runtime, path, folder, interpreter, imported: None }
+    }
+
+    fn describe_imported(&self, runtime: Runtime, imported: Imported) -> RuntimeImage {
+        let folder = self.place(runtime, "");
+        let path = folder.join(&imported.image);
+        RuntimeImage { runtime, path, folder, interpreter: None, imported: Some(imported) }
     }
 
     fn place(&self, runtime: Runtime, suffix: &str) -> PathBuf {
@@ -169,6 +219,7 @@ pub struct RuntimeImage {
     pub(super) folder: PathBuf,
     /// The host's copy of the interpreter, if the runtime has one.
     pub(super) interpreter: Option<PathBuf>,
+    pub(super) imported: Option<Imported>,
 }
 
 impl RuntimeImage {
@@ -177,9 +228,18 @@ impl RuntimeImage {
         &self.path
     }
 
+    /// The container image that it came from, if it did. Such a runtime lacks our wrappers, so
+    /// nothing reseeds its generators in a clone.
+    pub fn origin(&self) -> Option<&str> {
+        self.imported.as_ref().map(|imported| imported.origin.as_str())
+    }
+
     /// Writes a variant of this image that also holds `additions`, and the shared libraries that
     /// they need. Folders are merged, and a later file takes the place of an earlier.
     pub fn write_with(&self, additions: &[Addition], out: impl Write) -> Result<(), RuntimeError> {
+        if self.imported.is_some() {
+            return Err(RuntimeError::Sealed(self.runtime));
+        }
         let gone = || at(&self.folder)(io::ErrorKind::NotFound.into());
         let mut root = Manifest::read(&self.folder).ok_or_else(gone)?.root;
         additions.iter().try_for_each(|addition| root.merge(addition))?;

@@ -57,7 +57,6 @@ const SYMLINKS: &[(&str, &str)] = &[
 
 const TEXTS: &[(&str, &str)] = &[
     ("etc/group", "root:x:0:\nsbx_user1051:x:990:\n"),
-    ("etc/hosts", "127.0.0.1 localhost\n"),
     (
         "etc/nsswitch.conf",
         "passwd: files\ngroup: files\nhosts: files dns\nprotocols: files\nservices: files\n",
@@ -79,9 +78,18 @@ const TEXTS: &[(&str, &str)] = &[
     ),
 ];
 
+/// The files that tell a guest's programs how to look names up, by path.
+pub fn name_service() -> [(&'static str, String); 2] {
+    let resolver = format!("nameserver {}\n", RESOLVER.ip());
+    [("etc/hosts", "127.0.0.1 localhost\n".into()), ("etc/resolv.conf", resolver)]
+}
+
 /// Changes whenever the tables above do.
 pub fn recipe() -> String {
-    format!("{LIBRARIES:?}{PROGRAMS}{DIRECTORIES:?}{SYMLINKS:?}{TEXTS:?}{ZONES}{RESOLVER}")
+    format!(
+        "{LIBRARIES:?}{PROGRAMS}{DIRECTORIES:?}{SYMLINKS:?}{TEXTS:?}{ZONES}{:?}",
+        name_service()
+    )
 }
 
 /// Call it last: a library that an interpreter brought along takes the place of the system's.
@@ -89,7 +97,7 @@ pub fn install(root: &mut Root) -> Result<(), RuntimeError> {
     DIRECTORIES.iter().chain(&MOUNT_POINTS).for_each(|path| root.add_directory(path));
     SYMLINKS.iter().for_each(|(path, target)| root.add_symlink(path, target));
     TEXTS.iter().for_each(|(path, text)| root.add_text(path, *text));
-    root.add_text("etc/resolv.conf", format!("nameserver {}\n", RESOLVER.ip()));
+    name_service().into_iter().for_each(|(path, text)| root.add_text(path, text));
 
     add_libraries(root)?;
     for name in PROGRAMS.split(' ') {

@@ -1,65 +1,23 @@
-//! A function's zip, turned into a code image without touching the host's file system.
+//! Reads one zip, which is hostile.
 
-use std::fs::File;
-use std::io::{self, Cursor, Read, Write};
-use std::path::Path;
+use std::io::{Cursor, Read, Write};
 
-use tempfile::NamedTempFile;
 use zip::{CompressionMethod, DateTime, ExtraField, ZipArchive};
 
+use super::{CodeError, MAX_UNZIPPED_BYTES, MAX_ZIP_BYTES};
 use crate::erofs::{Attributes, PathError, Tree};
 
-/// The largest zip, in bytes. It is Lambda's limit.
-pub const MAX_ZIP_BYTES: u64 = 52_428_800;
+pub type Archive<'a> = ZipArchive<Cursor<&'a [u8]>>;
 
-/// The most that a zip may inflate to, in bytes. It is Lambda's limit.
-pub const MAX_UNZIPPED_BYTES: u64 = 262_144_000;
-
-type Archive<'a> = ZipArchive<Cursor<&'a [u8]>>;
-
-/// Why a zip did not become an image. All but [`CodeError::Output`] are the zip's fault.
-///
-/// Entries' names are cut short and escaped, so the messages are fit to show.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum CodeError {
-    #[error("Zipped size must be at most {MAX_ZIP_BYTES} bytes, and this zip has {0}")]
-    ZipTooLarge(u64),
-    #[error("Unzipped size must be smaller than {MAX_UNZIPPED_BYTES} bytes")]
-    UnzippedTooLarge,
-    #[error("Could not unzip uploaded file: {0}")]
-    NotAZip(String),
-    #[error("Uploaded file must be a non-empty zip")]
-    Empty,
-    #[error("The zip has duplicate entries: two have the same name")]
-    DuplicateNames,
-    #[error("The zip's entries overlap, as a zip bomb's do")]
-    Overlapping,
-    #[error("The zip's entry {name:?} {cause}")]
-    Path { name: String, cause: PathError },
-    #[error("The zip's entry {name:?} is encrypted")]
-    Encrypted { name: String },
-    #[error("The zip's entry {name:?} uses a compression method other than deflate")]
-    Compression { name: String },
-    #[error("The zip's entry {name:?} is damaged: {cause}")]
-    Damaged { name: String, cause: String },
-    #[error("Could not write the code image: {0}")]
-    Output(#[from] io::Error),
+/// A zip whose directory has been checked. Its files have yet to be inflated.
+pub struct Listing<'a> {
+    pub archive: Archive<'a>,
+    pub tree: Tree<Entry>,
+    pub unzipped: u64,
 }
 
-/// Makes `path` the image of `zip`, atomically and durably. An error leaves nothing behind.
-pub fn build_code_image(zip: &[u8], path: &Path) -> Result<(), CodeError> {
-    let path = std::path::absolute(path)?;
-    let folder = path.parent().unwrap_or(&path);
-    let partial = NamedTempFile::new_in(folder)?;
-    write_code_image(zip, partial.as_file())?;
-    partial.as_file().sync_all()?;
-    partial.persist(&path).map_err(io::Error::from)?;
-    Ok(File::open(folder)?.sync_all()?)
-}
-
-/// Streams the image of `zip` to `out`. The same zip always gives the same bytes.
-pub fn write_code_image(zip: &[u8], out: impl Write) -> Result<(), CodeError> {
+/// Lists `zip`, and marks its entries with `number`.
+pub fn list(zip: &[u8], number: usize) -> Result<Listing<'_>, CodeError> {
     let zip_size = zip.len() as u64;
     if zip_size > MAX_ZIP_BYTES {
         return Err(CodeError::ZipTooLarge(zip_size));
@@ -77,7 +35,7 @@ pub fn write_code_image(zip: &[u8], out: impl Write) -> Result<(), CodeError> {
     let (mut unzipped, mut zipped) = (0u64, 0u64);
     let mut tree = Tree::new();
     for index in 0..archive.len() {
-        let entry = Entry::read(&mut archive, index)?;
+        let entry = Entry::read(&mut archive, number, index)?;
         unzipped = unzipped.saturating_add(entry.size);
         zipped = zipped.saturating_add(entry.zipped_size);
         if unzipped > MAX_UNZIPPED_BYTES {
@@ -88,13 +46,14 @@ pub fn write_code_image(zip: &[u8], out: impl Write) -> Result<(), CodeError> {
         }
         entry.add_to(&mut tree, &mut archive)?;
     }
-    let mut buffer = vec![0; 64 << 10];
-    tree.write(out, |entry, out| entry.inflate(&mut archive, &mut buffer, out))
+    Ok(Listing { archive, tree, unzipped })
 }
 
 /// What the zip's central directory claims about one entry.
 #[derive(Clone)]
-struct Entry {
+pub struct Entry {
+    /// Which of a function's zips it is in: 0 for its code, and then its layers.
+    pub zip: usize,
     index: usize,
     path: String,
     size: u64,
@@ -105,7 +64,7 @@ struct Entry {
 }
 
 impl Entry {
-    fn read(archive: &mut Archive, index: usize) -> Result<Self, CodeError> {
+    fn read(archive: &mut Archive, zip: usize, index: usize) -> Result<Self, CodeError> {
         let file = archive.by_index_raw(index).map_err(not_a_zip)?;
         // Many tools write UTF-8 without setting the flag that says so.
         let path = match str::from_utf8(file.name_raw()) {
@@ -117,6 +76,7 @@ impl Entry {
             _ => None,
         });
         let entry = Self {
+            zip,
             index,
             path: path.replace('\\', "/"),
             size: file.size(),
@@ -160,7 +120,7 @@ impl Entry {
     }
 
     /// Writes exactly the bytes that the entry claims, and checks their CRC.
-    fn inflate(
+    pub fn inflate(
         &self,
         archive: &mut Archive,
         buffer: &mut [u8],

@@ -187,6 +187,15 @@ fn functions_start_python_alike_unless_a_variable_is_read_at_start() {
     assert_ne!(shape("a", &[]), shape("a", &[("PYTHONOPTIMIZE", "1")]));
 }
 
+#[test]
+fn an_exec_wrapper_is_given_the_command_line_and_the_whole_environment() {
+    let variables = BTreeMap::from([("AWS_LAMBDA_EXEC_WRAPPER".into(), "/opt/wrap".into())]);
+    let wrapped = PYTHON.launch(&function("a", &variables));
+    assert_eq!(wrapped.argv[0], "/opt/wrap");
+    assert_eq!(wrapped.argv[1..], PYTHON.launch(&function("a", &BTreeMap::new())).argv);
+    assert!(wrapped.env.contains(&"_HANDLER=app.handler".into()));
+}
+
 /// Reads a request to the Runtime API: its first line, and its body.
 fn request(connection: &mut BufReader<TcpStream>) -> (String, Vec<u8>) {
     let lines = connection.lines().map(Result::unwrap);

@@ -1,5 +1,7 @@
 //! Zips, good and bad, as code images.
 
+mod functions;
+
 use std::fs::{self, File};
 use std::io::{self, Cursor, Write};
 use std::os::unix::fs::MetadataExt;
@@ -54,9 +56,13 @@ fn patched(mut zip: Vec<u8>, field: usize, value: &[u8]) -> Vec<u8> {
 }
 
 fn extract(zip: &[u8]) -> TempDir {
+    extract_with(|image| build_code_image(zip, image).unwrap())
+}
+
+fn extract_with(build: impl FnOnce(&Path)) -> TempDir {
     let (scratch, out) = (TempDir::new().unwrap(), TempDir::new().unwrap());
     let image = scratch.path().join("image");
-    build_code_image(zip, &image).unwrap();
+    build(&image);
     let mut fsck = Command::new("fsck.erofs");
     fsck.arg(format!("--extract={}", out.path().display())).arg("--preserve-perms").arg(image);
     assert!(fsck.status().expect("erofs-utils is installed").success());
@@ -100,6 +106,24 @@ fn a_zip_from_windows_has_folders_and_can_be_run() {
     let out = extract(&zip(&[("pkg\\", 0, b""), ("pkg\\tool", 0, b"program")]));
     assert_eq!(fs::read(out.path().join("pkg/tool")).unwrap(), b"program");
     assert_eq!(fs::metadata(out.path().join("pkg/tool")).unwrap().mode(), 0o100_755);
+}
+
+#[test]
+fn zip64_records_and_names_in_either_encoding_are_read() {
+    let mut writer = ZipWriter::new(Cursor::new(Vec::new()));
+    writer.start_file("large", SimpleFileOptions::default().large_file(true)).unwrap();
+    writer.write_all(b"text").unwrap();
+    let out = extract(writer.finish().unwrap().get_ref());
+    assert_eq!(fs::read(out.path().join("large")).unwrap(), b"text");
+
+    let unflagged = patched(zip(&[("café", FILE, b"")]), FLAGS, &[0; 2]);
+    let mut code_page_437 = zip(&[("caf?", FILE, b"")]);
+    for name in find(&code_page_437, b"caf?") {
+        code_page_437[name + 3] = 0x82;
+    }
+    for zip in [unflagged, code_page_437] {
+        assert!(extract(&zip).path().join("café").is_file());
+    }
 }
 
 #[test]

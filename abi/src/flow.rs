@@ -35,6 +35,9 @@ pub const MAX_DATA: usize = 64 * 1024;
 /// or TCP, to the operator's resolver.
 pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(169, 254, 100, 5), 53);
 
+/// Where a function asks for its role's credentials. AWS's SDKs allow plain HTTP to this address.
+pub const CREDENTIALS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(169, 254, 170, 2), 80);
+
 /// What a flow carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {

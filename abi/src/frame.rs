@@ -12,6 +12,8 @@
 //!            ◀──────────────   Output* Reply Output* Ready
 //! ```
 //!
+//! If the caller takes a stream, `Begin Chunk*` carry the result, and `Reply` says how it ended.
+//!
 //! From `Ready` until the next `Invoke` the guest runs no thread. `Exit` may come at any time,
 //! and is the last frame. Either side may send a [`Flow`] at any time after `Boot`.
 //!
@@ -55,15 +57,30 @@ pub struct Refresh {
     pub tsc_khz: u32,
 }
 
+/// A folder of an EROFS image, and where a guest sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount<'a> {
+    /// The image, by the order of the pmem devices.
+    pub image: u8,
+    /// A name in the image's root, or nothing for the root itself.
+    pub folder: &'a str,
+    /// An absolute path.
+    pub at: &'a str,
+}
+
+impl Mount<'_> {
+    /// All of the first image, as the root.
+    pub const ROOT: Self = Self { image: 0, folder: "", at: "/" };
+}
+
 /// The program that a new guest is to run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Boot<'a> {
     /// Entropy and time.
     pub refresh: Refresh,
-    /// Where each EROFS image is mounted, in the order of the pmem devices. The first is `/`;
-    /// the others, and `/tmp`, `/dev` and `/proc`, need no directory in it.
+    /// The first is `/`. The others, and `/tmp`, `/dev` and `/proc`, need no directory in it.
     #[serde(borrow)]
-    pub mounts: Vec<&'a str>,
+    pub mounts: Vec<Mount<'a>>,
     /// The program's path, or a name to find in its `PATH`, then its arguments.
     pub argv: Vec<&'a str>,
     /// `NAME=value` pairs.
@@ -97,6 +114,8 @@ pub struct Invoke<'a> {
     pub client_context: &'a str,
     /// The instance will be rewound, so the guest stops at `Reply` and sends no `Ready`.
     pub last: bool,
+    /// The result is to be passed on as it is written.
+    pub streams: bool,
     /// The event.
     #[serde(with = "serde_bytes")]
     pub payload: &'a [u8],
@@ -144,6 +163,10 @@ pub enum ToHost<'a> {
     },
     /// News of a connection.
     Flow(FlowId, Flow<'a>),
+    /// A streamed result begins, with this content type.
+    Begin(&'a str),
+    /// More of it.
+    Chunk(#[serde(with = "serde_bytes")] &'a [u8]),
 }
 
 /// Who wrote some output.

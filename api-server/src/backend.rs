@@ -11,14 +11,17 @@ use std::sync::Arc;
 
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
+use quickmatch_abi::frame::Mount;
 pub use quickmatch_abi::frame::{ExitCause, Outcome};
+use quickmatch_image::{LAYERED_FOLDERS, TASK_ROOT};
 use quickmatch_snapshotd as snapshotd;
 
 pub use crate::log::Log;
 use crate::microvm::MicroVms;
+pub use crate::network::Network;
 
 /// Everything that decides what a template holds.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Spec {
     /// The tenant. Pages may be shared only within it, and with the operator's runtimes.
     pub domain: String,
@@ -27,12 +30,14 @@ pub struct Spec {
     /// The function's version. `$LATEST` is prepared again whenever it changes, while the
     /// template before it may still be serving.
     pub version: String,
-    /// The EROFS image to mount at `/`. It is the operator's, and never changes.
+    /// The runtime's EROFS image. It is the operator's, and never changes.
     pub runtime_image: PathBuf,
-    /// The EROFS image to mount at `/var/task`. It never changes, but may be unlinked once
+    /// The function's EROFS image. It never changes, but may be unlinked once
     /// [`Backend::prepare`] has returned.
     pub code_image: PathBuf,
-    /// The zip that it was made from, to be kept with the template. The same holds of it.
+    /// How the two are mounted.
+    pub layout: Layout,
+    /// The zips that it was made from, to be kept with the template. The same holds of it.
     pub code_zip: PathBuf,
     /// The function's record, likewise. With the two, another server can deploy the function.
     pub record: serde_json::Value,
@@ -48,6 +53,31 @@ pub struct Spec {
     pub fresh: bool,
     /// Whether instances may be clones.
     pub cloning: Cloning,
+    /// What it can reach.
+    pub network: Network,
+}
+
+/// What a function's image holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// Its code.
+    Zip,
+    /// A folder of its code, and one of its layers.
+    Layered,
+    /// A whole root file system. The runtime's image goes unused.
+    Container,
+}
+
+impl Layout {
+    /// For a guest that has the runtime's image, and then the function's.
+    pub(crate) fn mounts(self) -> Vec<Mount<'static>> {
+        let own = |(folder, at)| Mount { image: 1, folder, at };
+        match self {
+            Self::Zip => vec![Mount::ROOT, own(("", TASK_ROOT))],
+            Self::Layered => [Mount::ROOT].into_iter().chain(LAYERED_FOLDERS.map(own)).collect(),
+            Self::Container => vec![own(("", "/"))],
+        }
+    }
 }
 
 impl Spec {
@@ -87,6 +117,20 @@ pub struct Invocation<'a> {
     pub last: bool,
     /// The event.
     pub payload: &'a [u8],
+    /// Where the result goes as it is written. The reply's body is then only for an error.
+    pub sink: Option<&'a Sink>,
+}
+
+/// A way to a caller who takes a result as a stream. One who has gone is no error.
+pub type Sink = tokio::sync::mpsc::Sender<Piece>;
+
+/// Part of a streamed result.
+#[derive(Debug)]
+pub enum Piece {
+    /// Its content type. This comes first, and once.
+    Begin(String),
+    /// Some of its bytes.
+    Chunk(Bytes),
 }
 
 /// What the runtime posted.
@@ -111,6 +155,9 @@ pub enum Ended {
         /// The most memory that it held.
         peak_mib: u32,
     },
+    /// Its streamed result passed the limit.
+    #[error("the streamed result is too large")]
+    Overflow,
     /// The instance was gone before it had the whole request, which is safe to send elsewhere.
     #[error("the instance was gone before it took the request: {0}")]
     Undelivered(io::Error),
@@ -143,7 +190,7 @@ pub trait Backend: Send + Sync {
     async fn recall(
         &self,
         _kept: Arc<snapshotd::Template>,
-        _name: &str,
+        _network: Network,
         _fresh: bool,
     ) -> io::Result<Arc<dyn Template>> {
         Err(io::ErrorKind::Unsupported.into())

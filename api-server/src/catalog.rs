@@ -1,157 +1,222 @@
-//! The functions that exist: this node's copy of the store, and the way to change it.
+//! The functions that exist: this node's copy of them, and the way to change them.
 //!
-//! Only the store's watch changes the copy. A writer swaps, and then waits to see its own write,
-//! so the copy is right whichever node wrote.
+//! | Key | Holds |
+//! |---|---|
+//! | `functions/DOMAIN/NAME` | The [`Family`]. Every swap writes it, and so is guarded by it |
+//! | `functions/DOMAIN/NAME/VERSION` | A published [`Function`] |
+
+mod draft;
+mod entry;
+mod follow;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::ops::Bound;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 use quickmatch_snapshotd as snapshotd;
-use tokio::sync::{mpsc, watch};
-use tokio::task::block_in_place;
 use uuid::Uuid;
 
+pub use self::draft::Draft;
+pub use self::entry::Entry;
+use crate::activity::Activity;
 use crate::code::CodeStore;
 use crate::deployment::Deployment;
 use crate::error::{ApiError, Kind};
-use crate::function::{Function, KEY_PREFIX, Target, domain_prefix};
+use crate::function::{Family, Function, Tags, Target, Traits, Version};
 use crate::instances::Instances;
-use crate::store::{Change, Revision, Store, SwapError};
-use crate::versioned::Versioned;
+use crate::journal::Journals;
+use crate::store::{Mirror, Store, SwapError, Writer};
+use crate::tenants::{Tenant, Tenants};
 
-/// A function as it was at one moment. A change that is based on it fails if that has passed.
-#[derive(Clone)]
-pub struct Entry {
-    pub deployment: Arc<Deployment>,
-    revision: Revision,
-}
+const PREFIX: &str = "functions/";
 
 /// Every function of every domain.
 pub struct Catalog {
-    store: Box<dyn Store>,
-    code: CodeStore,
-    templates: Arc<snapshotd::Store>,
-    instances: Arc<Instances>,
-    entries: RwLock<BTreeMap<String, Entry>>,
-    /// What this node is writing, so that the work done on it is kept when the write is seen.
+    mirror: Mirror,
+    parts: Parts,
+    index: RwLock<Index>,
+    /// What this node is writing, by revision, so that the work done on it is kept.
     staged: Mutex<HashMap<Uuid, Arc<Deployment>>>,
-    seen: watch::Sender<Revision>,
+}
+
+/// What must keep in step with the functions.
+pub struct Parts {
+    pub tenants: Arc<Tenants>,
+    pub code: CodeStore,
+    pub templates: Arc<snapshotd::Store>,
+    pub instances: Arc<Instances>,
+    pub journals: Journals,
+}
+
+#[derive(Default)]
+struct Index {
+    domains: HashMap<String, Shelf>,
+    /// The function and the qualifier of each URL, by its id.
+    urls: HashMap<String, (Arc<Entry>, String)>,
+}
+
+/// One domain's functions.
+#[derive(Default)]
+struct Shelf {
+    entries: BTreeMap<String, Arc<Entry>>,
+    usage: Usage,
+}
+
+/// What a domain's functions count for against its quotas.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub functions: u64,
+    pub versions: u64,
+    /// The concurrency that is reserved, and that is provisioned outside that.
+    pub promised: u64,
 }
 
 impl Catalog {
     /// Reads `store`, and follows it from then on.
-    pub async fn open(
-        store: Box<dyn Store>,
-        code: CodeStore,
-        templates: Arc<snapshotd::Store>,
-        instances: Arc<Instances>,
-    ) -> io::Result<Arc<Self>> {
-        let watch = store.watch(KEY_PREFIX).await?;
-        let (entries, staged, seen) = Default::default();
-        let catalog = Arc::new(Self { store, code, templates, instances, entries, staged, seen });
-        watch.present.into_iter().try_for_each(|change| catalog.apply(change))?;
-        tokio::spawn(catalog.clone().follow(watch.changes));
+    pub async fn open(store: Arc<dyn Store>, parts: Parts) -> io::Result<Arc<Self>> {
+        let (index, staged) = Default::default();
+        let catalog = Arc::new(Self { mirror: Mirror::new(store), parts, index, staged });
+        let copy = catalog.clone();
+        catalog.mirror.follow(PREFIX, move |changes| copy.apply(changes)).await?;
         Ok(catalog)
     }
 
-    pub fn get(&self, target: &Target) -> Result<Entry, ApiError> {
-        self.entries.read().get(&target.key()).cloned().ok_or_else(|| target.not_found())
+    /// The function that `target` names, whether or not it has that qualifier.
+    pub fn get(&self, target: &Target) -> Result<Arc<Entry>, ApiError> {
+        self.find(target.domain, target.name).ok_or_else(|| target.not_found())
     }
 
-    /// Up to `count` of `domain`'s functions, in a stable order, from the one after `after`.
-    pub fn list(&self, domain: &str, after: Option<&Target>, count: usize) -> Vec<Arc<Deployment>> {
-        let prefix = domain_prefix(domain);
-        let from = after.map_or_else(|| prefix.clone(), Target::key);
-        let entries = self.entries.read();
-        let onward = entries.range((Bound::Excluded(from), Bound::Unbounded));
-        let owned = onward.take_while(|(key, _)| key.starts_with(&prefix));
-        owned.take(count).map(|(_, entry)| entry.deployment.clone()).collect()
+    /// The version that `target` names. An alias stands for its main one.
+    pub fn version(&self, target: &Target) -> Result<Arc<Deployment>, ApiError> {
+        self.get(target)?.version(target).cloned()
     }
 
-    /// Stores a function durably, in place of `old`, or where there is none.
-    pub async fn put(
+    /// The function and the qualifier that have a URL.
+    pub fn url(&self, id: &str) -> Option<(Arc<Entry>, String)> {
+        self.index.read().urls.get(id).cloned()
+    }
+
+    /// Up to `count` of `domain`'s functions in order of name, from `first` on.
+    pub fn list(&self, domain: &str, first: &str, count: usize) -> Vec<Arc<Entry>> {
+        let index = self.index.read();
+        let shelf = index.domains.get(domain).into_iter();
+        let onward = shelf.flat_map(|shelf| shelf.entries.range(first.to_owned()..));
+        onward.take(count).map(|(_, entry)| entry.clone()).collect()
+    }
+
+    /// The functions of all domains that `wanted` accepts.
+    pub fn matching(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<Arc<Entry>> {
+        let index = self.index.read();
+        let all = index.domains.values().flat_map(|shelf| shelf.entries.values());
+        all.filter(|entry| wanted(entry)).cloned().collect()
+    }
+
+    pub fn usage(&self, domain: &str) -> Usage {
+        self.index.read().domains.get(domain).map(|shelf| shelf.usage).unwrap_or_default()
+    }
+
+    /// The calls that `tenant` may have under way at once.
+    pub fn concurrency(&self, tenant: &Tenant) -> u64 {
+        u64::from(tenant.account.quotas.concurrency).min(self.parts.instances.limit() as u64)
+    }
+
+    /// What the family `id` has done on this node, which is nothing yet.
+    pub fn activity(&self, id: Uuid) -> Arc<Activity> {
+        Activity::new(id, &self.parts.journals)
+    }
+
+    /// Stores a new function durably, as `change` leaves it.
+    pub async fn create<T>(
         &self,
         deployment: &Arc<Deployment>,
-        zip: Vec<u8>,
-        old: Option<&Entry>,
-    ) -> Result<(), ApiError> {
-        let function = &deployment.function;
-        let failed = |error| ApiError::host("store the function", error);
-        let record = function.encode().map_err(failed)?;
-        block_in_place(move || self.code.save(function, &zip)).map_err(failed)?;
-        self.staged.lock().insert(function.revision_id, deployment.clone());
-        let swapped = self.swap(function, old, Some(record)).await;
-        self.staged.lock().remove(&function.revision_id);
-        swapped.map_err(|error| match error {
-            // The record may have been written, so its code stays until a sweep can tell.
-            SwapError::Io(error) => failed(error),
-            SwapError::Conflict => {
-                self.code.remove(function);
-                if old.is_some() { changed_meanwhile(function) } else { exists(&function.name) }
-            }
-        })
+        tags: Tags,
+        change: impl FnOnce(&mut Draft) -> Result<T, ApiError>,
+    ) -> Result<(T, Arc<Entry>), ApiError> {
+        let (writer, function) = (self.mirror.writer().await, &deployment.function);
+        self.check_vacant(&function.target())?;
+        let family = Family::new(deployment.activity.id, function.clone(), tags);
+        let mut draft = Draft::new(family, None, deployment.activity.clone());
+        draft.replace(deployment);
+        let outcome = change(&mut draft)?;
+        Ok((outcome, self.commit(&writer, draft).await?))
     }
 
-    /// Deletes a function. Requests that have reached it finish.
-    pub async fn delete(&self, entry: &Entry) -> Result<(), ApiError> {
-        let function = &entry.deployment.function;
-        self.swap(function, Some(entry), None).await.map_err(|error| match error {
-            SwapError::Io(error) => ApiError::host("delete the function", error),
-            SwapError::Conflict => changed_meanwhile(function),
-        })
+    pub fn check_vacant(&self, target: &Target) -> Result<(), ApiError> {
+        let exists =
+            || Kind::ResourceConflict.because(format!("Function already exist: {}", target.name));
+        self.get(target).map_or(Ok(()), |_| Err(exists()))
     }
 
-    async fn swap(
+    /// Changes a function durably, or not at all. Any qualifier in `target` must exist.
+    pub async fn change<T>(
         &self,
-        function: &Function,
-        old: Option<&Entry>,
-        record: Option<Vec<u8>>,
-    ) -> Result<(), SwapError> {
-        let revision = self.store.swap(&function.key(), old.map(|it| it.revision), record).await?;
-        self.seen.subscribe().wait_for(|&seen| seen >= revision).await.map_err(io::Error::other)?;
+        target: &Target<'_>,
+        change: impl FnOnce(&mut Draft) -> Result<T, ApiError>,
+    ) -> Result<(T, Arc<Entry>), ApiError> {
+        let (writer, old) = (self.mirror.writer().await, self.get(target)?);
+        old.version(target)?;
+        let mut draft = Draft::new(old.family.clone(), Some(old.clone()), old.activity.clone());
+        let outcome = change(&mut draft)?;
+        Ok((outcome, self.commit(&writer, draft).await?))
+    }
+
+    /// Deletes a function with all its versions. Requests that have reached it finish.
+    pub async fn delete(&self, target: &Target<'_>) -> Result<(), ApiError> {
+        let (writer, old) = (self.mirror.writer().await, self.get(target)?);
+        erase(&writer, &old).await
+    }
+
+    /// Deletes all that a domain has.
+    pub async fn clear(&self, domain: &str) -> Result<(), ApiError> {
+        let writer = self.mirror.writer().await;
+        for entry in self.list(domain, "", usize::MAX) {
+            erase(&writer, &entry).await?;
+        }
         Ok(())
     }
 
-    async fn follow(self: Arc<Self>, mut changes: mpsc::UnboundedReceiver<Change>) {
-        while let Some(change) = changes.recv().await {
-            let revision = change.revision;
-            if let Err(error) = block_in_place(|| self.apply(change)) {
-                tracing::error!("Could not follow a change to the functions: {error}");
-            }
-            self.seen.send_replace(revision);
-        }
+    fn find(&self, domain: &str, name: &str) -> Option<Arc<Entry>> {
+        self.index.read().domains.get(domain)?.entries.get(name).cloned()
     }
 
-    fn apply(&self, Change { key, value, revision }: Change) -> io::Result<()> {
-        let new =
-            value.map(|record| Function::decode(&record, &key)).transpose()?.map(|function| {
-                let staged = self.staged.lock().remove(&function.revision_id);
-                staged.unwrap_or_else(|| Arc::new(Deployment::stored(function, &self.templates)))
-            });
-        let old = match new.clone() {
-            Some(deployment) => self.entries.write().insert(key, Entry { deployment, revision }),
-            None => self.entries.write().remove(&key),
-        };
-        if let Some(Entry { deployment, .. }) = old {
-            deployment.retire(&self.templates);
-            self.instances.clear(&deployment);
-            self.code.remove(&deployment.function);
+    async fn commit(&self, writer: &Writer<'_>, draft: Draft) -> Result<Arc<Entry>, ApiError> {
+        let (Parts { code, tenants, .. }, target) = (&self.parts, draft.family.latest.target());
+        let tenant = tenants.living(target.domain)?;
+        Traits::check(&draft.family.tags)?;
+        draft.check_quotas(
+            self.usage(target.domain),
+            &tenant.account,
+            self.concurrency(&tenant),
+        )?;
+        let writes = draft.writes().map_err(|error| ApiError::host("encode a function", error))?;
+
+        let functions = || draft.added.iter().map(|it| &it.function);
+        functions().flat_map(Function::blobs).for_each(|blob| _ = code.retain(target.domain, blob));
+        self.staged
+            .lock()
+            .extend(draft.added.iter().map(|it| (it.function.revision_id, it.clone())));
+        let swapped = writer.swap(draft.old.as_ref().map(|old| old.revision), writes).await;
+        self.staged.lock().clear();
+        // If the records may have been written, their code stays until a sweep can tell.
+        if !matches!(swapped, Err(SwapError::Io(_))) {
+            functions()
+                .flat_map(Function::blobs)
+                .for_each(|blob| code.release(target.domain, blob));
         }
-        // Only now, so that no template of the old revision can take the name back.
-        new.iter().for_each(|deployment| deployment.list(&self.templates));
-        Ok(())
+        swapped?;
+        self.get(&target)
     }
 }
 
-/// The error for a name that is taken.
-pub fn exists(name: &str) -> ApiError {
-    Kind::ResourceConflict.because(format!("Function already exist: {name}"))
+async fn erase(writer: &Writer<'_>, old: &Entry) -> Result<(), ApiError> {
+    let writes =
+        old.versions.keys().map(|&version| (key(&old.family.latest.target(), version), None));
+    Ok(writer.swap(Some(old.revision), writes.collect()).await?)
 }
 
-fn changed_meanwhile(function: &Function) -> ApiError {
-    Kind::ResourceConflict
-        .because(format!("Another request changed the function {} meanwhile", function.name))
+/// No part of a key can hold a slash.
+fn key(target: &Target, version: Version) -> String {
+    let family = [PREFIX, target.domain, "/", target.name].concat();
+    if version == Version::Latest { family } else { format!("{family}/{version}") }
 }

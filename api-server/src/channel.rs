@@ -20,7 +20,6 @@ use bytes::{Buf, Bytes, BytesMut};
 use quickmatch_abi::flow::{Flow, Transport};
 use quickmatch_abi::frame::{self, Boot, ExitCause, Invoke, Outcome, Stream, ToGuest, ToHost};
 use quickmatch_gateway::{Gateway, Held, Policy};
-use quickmatch_image::MOUNTS;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -29,10 +28,13 @@ use tokio::net::UnixStream;
 use self::outbox::Outbox;
 pub(crate) use self::program::Loose;
 pub use self::refresh::{refresh, tsc_khz};
-use crate::backend::{Ended, Invocation, Log, PrepareError, Reply, Spec};
+use crate::backend::{Ended, Invocation, Log, Piece, PrepareError, Reply, Spec};
 
 /// The least room offered to a read, and the most that an idle channel keeps.
 const READ_SIZE: usize = 4096;
+
+/// Lambda's limit on a streamed result, in bytes.
+pub(crate) const MAX_STREAM: usize = 200 << 20;
 
 /// A conversation with one guest.
 #[derive(Debug)]
@@ -50,6 +52,7 @@ pub struct Channel {
 enum Turn {
     Ready,
     Reply(Reply),
+    Piece(Piece),
 }
 
 impl Channel {
@@ -81,7 +84,7 @@ impl Channel {
     pub async fn boot(&mut self, spec: &Spec, log: &mut Log) -> Result<(), PrepareError> {
         let boot = Boot {
             refresh: refresh()?,
-            mounts: MOUNTS.to_vec(),
+            mounts: spec.layout.mounts(),
             argv: spec.argv.iter().map(String::as_str).collect(),
             env: spec.env.iter().map(String::as_str).collect(),
             cwd: &spec.cwd,
@@ -99,7 +102,9 @@ impl Channel {
             Turn::Reply(Reply { outcome: Outcome::InitError, body, .. }) => {
                 Err(PrepareError::Init(body))
             }
-            Turn::Reply(_) => Err(violation("the guest replied before it was invoked").into()),
+            Turn::Reply(_) | Turn::Piece(_) => {
+                Err(violation("the guest replied before it was invoked").into())
+            }
         }
     }
 
@@ -152,15 +157,36 @@ impl Channel {
             trace_id: invocation.trace_id,
             client_context: invocation.client_context,
             last: invocation.last,
+            streams: invocation.sink.is_some(),
             payload: invocation.payload,
         };
         // The handler must not trust a connection that its peer closed while the guest was idle.
         self.gather_news(&mut Context::from_waker(Waker::noop()));
         let end = self.outbox.push(&ToGuest::Invoke(invoke)).map_err(Ended::Undelivered)?;
-        let turn = self.next_turn(log).await;
+        let mut turn = self.next_turn(log).await;
+        if let Some(sink) = invocation.sink
+            && self.written() >= end
+        {
+            let mut streamed = None;
+            while let Ok(Turn::Piece(piece)) = turn {
+                streamed = Some(match (&piece, streamed) {
+                    (Piece::Begin(_), None) => 0,
+                    (Piece::Chunk(chunk), Some(so_far)) if !chunk.is_empty() => {
+                        so_far + chunk.len()
+                    }
+                    _ => return Err(violation("the guest streamed out of turn")),
+                });
+                if streamed > Some(MAX_STREAM) {
+                    return Err(Ended::Overflow);
+                }
+                _ = sink.send(piece).await;
+                turn = self.next_turn(log).await;
+            }
+        }
         match turn {
             Ok(_) if self.written() < end => Err(violation("the guest replied before it had read")),
             Ok(Turn::Reply(reply)) => Ok(reply),
+            Ok(Turn::Piece(_)) => Err(violation("the guest streamed unasked")),
             Ok(Turn::Ready) => Err(violation("the guest asked for work without replying")),
             // Linux resets a Unix stream only if its peer closes with bytes unread. So a VMM that
             // was already dying when we wrote is told apart from one that ran the handler, as
@@ -179,7 +205,7 @@ impl Channel {
     pub async fn ready(&mut self, log: &mut Log) -> Result<(), Ended> {
         match self.next_turn(log).await? {
             Turn::Ready => Ok(()),
-            Turn::Reply(_) => Err(violation("the guest replied twice")),
+            Turn::Reply(_) | Turn::Piece(_) => Err(violation("the guest replied twice")),
         }
     }
 
@@ -223,6 +249,10 @@ impl Channel {
                     }
                 }
                 ToHost::Ready => turn = Some(Turn::Ready),
+                ToHost::Begin(kind) => turn = Some(Turn::Piece(Piece::Begin(kind.into()))),
+                ToHost::Chunk(bytes) => {
+                    turn = Some(Turn::Piece(Piece::Chunk(Bytes::copy_from_slice(bytes))));
+                }
                 ToHost::Reply { outcome, peak_mib, body } => {
                     let body = Bytes::copy_from_slice(body);
                     turn = Some(Turn::Reply(Reply { outcome, body, peak_mib }));

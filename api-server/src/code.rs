@@ -1,106 +1,169 @@
-//! Functions' code on disk, in a folder for each domain. Every call blocks.
+//! The code of functions and of layers on disk: a file for each hash, in a folder for each domain.
 //!
-//! The zip is what lasts. An image is a temporary file, made from the zip for each template.
+//! A file lasts while a record names it or a request holds it. Every call may block.
 
-use std::collections::HashSet;
-use std::io::Write;
+mod unpack;
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::sync::Arc;
 
-use quickmatch_image::{CodeError, write_code_image};
-use tempfile::{NamedTempFile, TempPath};
+use base64::prelude::*;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
 
-use crate::data_dir::{create_private_dir, write_durably};
+pub use self::unpack::{Code, refusal};
+use crate::account::Account;
+use crate::data_dir::{create_private_dir, remove_dir, sync_parent};
 use crate::error::{ApiError, Kind};
-use crate::function::{Function, code_sha256};
+
+/// A stored file, by its content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Blob {
+    #[serde(with = "hex")]
+    pub sha256: [u8; 32],
+    pub size: u64,
+}
 
 /// The folder of all code.
 #[derive(Clone)]
 pub struct CodeStore {
     dir: PathBuf,
+    /// By domain, how many need each file.
+    counts: Arc<Mutex<HashMap<String, HashMap<Blob, usize>>>>,
 }
 
-/// A function's code, in files that last while a template is made of them.
-pub struct Code {
-    pub zip: TempPath,
-    pub image: TempPath,
+/// Keeps a file for a request that is under way.
+pub struct Hold {
+    pub blob: Blob,
+    domain: String,
+    store: CodeStore,
+}
+
+impl Blob {
+    fn of(mut file: &File) -> io::Result<Self> {
+        let mut hash = Sha256::new();
+        let size = file.rewind().and_then(|()| io::copy(&mut file, &mut hash))?;
+        Ok(Self { sha256: hash.finalize().into(), size })
+    }
+
+    /// Its hash, as Lambda writes it.
+    pub fn base64(&self) -> String {
+        BASE64_STANDARD.encode(self.sha256)
+    }
 }
 
 impl CodeStore {
-    /// Uses `dir`, making it and `domain`'s folder if need be.
-    pub fn open(dir: PathBuf, domain: &str) -> io::Result<Self> {
-        create_private_dir(&dir)?;
-        create_private_dir(&dir.join(domain))?;
-        Ok(Self { dir })
+    pub fn open(dir: PathBuf) -> io::Result<Self> {
+        create_private_dir(&dir).map(|()| Self { dir, counts: Arc::default() })
     }
 
-    /// Makes the image of a zip, which is also how a zip is checked.
-    pub fn image(&self, domain: &str, zip: &[u8]) -> Result<TempPath, ApiError> {
-        let write = || {
-            let file = NamedTempFile::with_suffix_in(".erofs", self.dir.join(domain))?;
-            write_code_image(zip, file.as_file()).map(|()| file.into_temp_path())
-        };
-        write().map_err(|error| match error {
-            CodeError::Output(cause) => ApiError::host("write a code image", cause),
-            CodeError::ZipTooLarge(_) => Kind::RequestEntityTooLarge.because(error),
-            _ => Kind::InvalidParameterValue.because(error),
-        })
-    }
-
-    /// The same, with a copy of the zip.
-    pub fn unpack(&self, domain: &str, zip: &[u8]) -> Result<Code, ApiError> {
-        let (image, copy) =
-            (self.image(domain, zip)?, NamedTempFile::new_in(self.dir.join(domain)));
-        let copy = copy.and_then(|mut file| file.write_all(zip).map(|()| file.into_temp_path()));
-        Ok(Code {
-            zip: copy.map_err(|cause| ApiError::host("write a function's code", cause))?,
-            image,
-        })
-    }
-
-    /// Stores `function`'s zip durably.
-    pub fn save(&self, function: &Function, zip: &[u8]) -> io::Result<()> {
-        write_durably(&self.path(function), zip)
-    }
-
-    /// Reads `function`'s zip, and checks it.
-    pub fn load(&self, function: &Function) -> io::Result<Vec<u8>> {
-        let zip = fs::read(self.path(function))?;
-        if code_sha256(&zip) != function.code_sha256 {
-            return Err(io::Error::other("it is damaged; deploy the function again"));
-        }
-        Ok(zip)
-    }
-
-    /// Deletes `function`'s zip.
-    pub fn remove(&self, function: &Function) {
-        remove(&self.path(function));
-    }
-
-    /// Deletes what a crash left in `domain`'s folder: everything but the zips of `functions`.
-    pub fn sweep<'a>(
+    /// Stores what `write` writes, durably, if `account` has room for it.
+    pub fn put<T>(
         &self,
-        domain: &str,
-        functions: impl Iterator<Item = &'a Function>,
-    ) -> io::Result<()> {
-        let wanted: HashSet<PathBuf> = functions.map(|function| self.path(function)).collect();
-        for entry in fs::read_dir(self.dir.join(domain))? {
-            let path = entry?.path();
-            if !wanted.contains(&path) {
-                remove(&path);
+        account: &Account,
+        write: impl FnOnce(&File) -> Result<T, ApiError>,
+    ) -> Result<(Hold, T), ApiError> {
+        let (domain, failed) = (&account.id, |error| ApiError::host("store the code", error));
+        let file = self.scratch(domain).map_err(failed)?;
+        let written = write(file.as_file())?;
+        let blob = Blob::of(file.as_file()).map_err(failed)?;
+        let is_new = self.retain(domain, &blob);
+        let hold = Hold { blob, domain: domain.clone(), store: self.clone() };
+        if is_new && self.bytes(domain) > u64::from(account.quotas.code_mib) << 20 {
+            return Err(Kind::CodeStorageExceeded.because(format!(
+                "Code storage limit exceeded. The account may have {} MiB of code",
+                account.quotas.code_mib
+            )));
+        }
+        // Even over a file that is there, which mends it if it was damaged.
+        let path = self.path(domain, &blob);
+        let keep = || file.as_file().sync_all().and_then(|()| Ok(file.persist(&path)?));
+        keep().and_then(|_| sync_parent(&path)).map_err(failed)?;
+        Ok((hold, written))
+    }
+
+    /// Keeps a file that is stored, if it still is.
+    pub fn hold(&self, domain: &str, blob: &Blob) -> Result<Hold, ApiError> {
+        let gone = || Kind::ResourceConflict.because("Another request deleted the code meanwhile");
+        *self.counts.lock().get_mut(domain).and_then(|it| it.get_mut(blob)).ok_or_else(gone)? += 1;
+        Ok(Hold { blob: *blob, domain: domain.into(), store: self.clone() })
+    }
+
+    /// Notes that a record names `blob`, and says whether nothing did. This is not a [`Hold`],
+    /// since the end of the process must not undo it.
+    pub fn retain(&self, domain: &str, blob: &Blob) -> bool {
+        let mut counts = self.counts.lock();
+        let count = counts.entry(domain.into()).or_default().entry(*blob).or_default();
+        *count += 1;
+        *count == 1
+    }
+
+    /// The reverse. The last one deletes the file.
+    pub fn release(&self, domain: &str, blob: &Blob) {
+        let mut counts = self.counts.lock();
+        let Some(counts) = counts.get_mut(domain) else { return };
+        match counts.get_mut(blob) {
+            Some(count @ 2..) => *count -= 1,
+            _ => counts.remove(blob).iter().for_each(|_| remove(&self.path(domain, blob))),
+        }
+    }
+
+    /// The room that a domain's code takes.
+    pub fn bytes(&self, domain: &str) -> u64 {
+        self.counts.lock().get(domain).map_or(0, |it| it.keys().map(|blob| blob.size).sum())
+    }
+
+    pub fn path(&self, domain: &str, blob: &Blob) -> PathBuf {
+        self.dir.join(domain).join(hex::encode(blob.sha256))
+    }
+
+    /// Deletes what a crash left. Call it when all records are known, and no request has begun.
+    pub fn sweep(&self) -> io::Result<()> {
+        let counts = self.counts.lock();
+        for folder in fs::read_dir(&self.dir)? {
+            let folder = folder?;
+            let known = folder.file_name().to_str().and_then(|it| counts.get_key_value(it));
+            let Some((domain, blobs)) = known else {
+                remove_dir(&folder.path())?;
+                continue;
+            };
+            let wanted = blobs.keys().map(|blob| self.path(domain, blob));
+            let wanted: std::collections::HashSet<_> = wanted.collect();
+            for entry in fs::read_dir(folder.path())? {
+                Some(entry?.path()).filter(|path| !wanted.contains(path)).inspect(|it| remove(it));
             }
         }
         Ok(())
     }
 
-    fn path(&self, function: &Function) -> PathBuf {
-        self.dir.join(&function.domain).join(format!("{}.zip", function.revision_id))
+    /// A domain's folder, in which temporary files may be made too.
+    pub fn folder(&self, domain: &str) -> io::Result<PathBuf> {
+        let folder = self.dir.join(domain);
+        create_private_dir(&folder).and(Ok(folder))
+    }
+
+    fn scratch(&self, domain: &str) -> io::Result<NamedTempFile> {
+        NamedTempFile::new_in(self.folder(domain)?)
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.store.release(&self.domain, &self.blob);
     }
 }
 
 /// A failure only wastes room until the next sweep.
 fn remove(path: &Path) {
-    if let Err(error) = fs::remove_file(path) {
-        tracing::warn!("Could not delete {}: {error}", path.display());
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            tracing::warn!("Could not delete {}: {error}", path.display());
+        }
+        _ => {}
     }
 }

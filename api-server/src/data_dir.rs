@@ -3,10 +3,12 @@
 //! | Name | Holds |
 //! |---|---|
 //! | `lock` | Nothing. The server has it locked |
-//! | `credentials.json` | The [`Account`] |
-//! | `endpoint` | The last server's URL. It is locked while that server runs |
+//! | `credentials.json` | A copy of the operator's newest key |
+//! | `endpoint` | The last server's URL, and its certificate's path if it needs one. It is locked while that server runs |
 //! | `metadata.redb` | The store |
-//! | `code/` | Functions' code |
+//! | `events.redb` | The queue of events |
+//! | `code/` | The code of functions and of layers |
+//! | `logs/` | What functions have printed |
 //! | `runtimes/` | Runtime images |
 //! | `jails/` | Links to the cgroups in use, by which a successor finds them |
 //! | `templates/` | Every template, and its pages |
@@ -19,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
-use crate::account::{Account, REGION};
+use crate::account::{Key, REGION};
 use crate::versioned::Versioned;
 
 const CREDENTIALS: &str = "credentials.json";
@@ -38,6 +40,8 @@ pub struct Access {
     pub region: String,
     /// The token for `Authorization: Bearer`.
     pub token: String,
+    /// A PEM file to trust, if no public authority vouches for the server.
+    pub ca_bundle: Option<String>,
 }
 
 /// Whether a data folder has a server.
@@ -51,14 +55,9 @@ pub enum Presence {
 }
 
 impl Access {
-    pub(crate) fn new(endpoint: String, account: &Account) -> Self {
-        Self {
-            endpoint,
-            access_key_id: account.access_key_id.clone(),
-            secret_access_key: account.secret_access_key.clone(),
-            region: REGION.into(),
-            token: account.token.clone(),
-        }
+    pub(crate) fn new(endpoint: String, ca_bundle: Option<String>, key: Key) -> Self {
+        let Key { access_key_id, secret_access_key, token, .. } = key;
+        Self { endpoint, access_key_id, secret_access_key, region: REGION.into(), token, ca_bundle }
     }
 }
 
@@ -71,7 +70,9 @@ impl Presence {
         };
         let mut endpoint = String::new();
         file.read_to_string(&mut endpoint)?;
-        let access = Access::new(endpoint.trim().into(), &read_account(data_dir)?);
+        let (mut lines, path) = (endpoint.lines().map(String::from), data_dir.join(CREDENTIALS));
+        let key = Key::decode(&fs::read(&path)?, &path.display().to_string())?;
+        let access = Access::new(lines.next().unwrap_or_default(), lines.next(), key);
         match file.try_lock_shared() {
             Ok(()) => Ok(Self::Stopped(access)),
             Err(TryLockError::WouldBlock) => Ok(Self::Running(access)),
@@ -106,22 +107,16 @@ impl DataDir {
         self.path.join(name)
     }
 
-    /// The folder's account, generated on the first call.
-    pub fn account(&self) -> io::Result<Account> {
-        match read_account(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let account = Account::generate()?;
-                write_durably(&self.join(CREDENTIALS), &account.encode()?)?;
-                Ok(account)
-            }
-            account => account,
-        }
+    /// Where the operator's key is copied to, for [`Presence::of`].
+    pub fn credentials(&self) -> PathBuf {
+        self.join(CREDENTIALS)
     }
 
-    /// Tells clients that the server answers at `endpoint`, until this is dropped.
-    pub fn announce(&mut self, endpoint: &str) -> io::Result<()> {
+    /// Tells clients how the server is reached, until this is dropped.
+    pub fn announce(&mut self, access: &Access) -> io::Result<()> {
         let mut file = NamedTempFile::new_in(&self.path)?;
-        writeln!(file, "{endpoint}")?;
+        let mut lines = [&access.endpoint].into_iter().chain(&access.ca_bundle);
+        lines.try_for_each(|line| writeln!(file, "{line}"))?;
         file.as_file().lock()?;
         self.locks.push(file.persist(self.join(ENDPOINT))?);
         Ok(())
@@ -135,11 +130,6 @@ impl Drop for DataDir {
     }
 }
 
-fn read_account(data_dir: &Path) -> io::Result<Account> {
-    let path = data_dir.join(CREDENTIALS);
-    Account::decode(&fs::read(&path)?, &path.display().to_string())
-}
-
 /// Makes a folder that only its owner may enter, and that a power cut will not lose.
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     if path.is_dir() {
@@ -147,6 +137,14 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
     }
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
     File::open(path.join(".."))?.sync_all()
+}
+
+/// Deletes a folder and all in it, if it is there.
+pub fn remove_dir(path: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
 }
 
 /// Writes a file of mode 0600 that, even after a power cut, is whole or absent.
@@ -178,31 +176,14 @@ mod tests {
     }
 
     #[test]
-    fn credentials_are_private_lasting_and_unlike_another_folders() {
-        let dir = tempfile::tempdir().unwrap();
-        let [one, other] = ["a", "b"].map(|name| DataDir::lock(&dir.path().join(name)).unwrap());
-        let token = one.account().unwrap().token;
-        assert_eq!(one.account().unwrap().token, token);
-        assert_ne!(other.account().unwrap().token, token);
-        assert_eq!(one.join(CREDENTIALS).metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    }
-
-    #[test]
-    fn damaged_credentials_are_reported_and_not_replaced() {
-        let dir = tempfile::tempdir().unwrap();
-        let data = DataDir::lock(dir.path()).unwrap();
-        fs::write(data.join(CREDENTIALS), "{").unwrap();
-        assert!(data.account().err().unwrap().to_string().contains("credentials.json is damaged"));
-        assert_eq!(fs::read(data.join(CREDENTIALS)).unwrap(), b"{");
-    }
-
-    #[test]
     fn clients_see_a_server_come_and_go() {
         let dir = tempfile::tempdir().unwrap();
         let mut data = DataDir::lock(dir.path()).unwrap();
-        data.account().unwrap();
+        let key = Key::generate().unwrap();
+        write_durably(&data.credentials(), &key.encode().unwrap()).unwrap();
+        assert_eq!(data.credentials().metadata().unwrap().permissions().mode() & 0o777, 0o600);
         assert!(matches!(Presence::of(dir.path()), Ok(Presence::Never)));
-        data.announce("http://127.0.0.1:1").unwrap();
+        data.announce(&Access::new("http://127.0.0.1:1".into(), None, key)).unwrap();
         let Ok(Presence::Running(access)) = Presence::of(dir.path()) else { panic!("not running") };
         assert_eq!(access.endpoint, "http://127.0.0.1:1");
         drop(data);

@@ -10,12 +10,15 @@ pub enum Kind {
     InvalidParameterValue,
     InvalidRequestContent,
     Validation,
+    CodeStorageExceeded,
+    PolicyLengthExceeded,
     MissingAuthenticationToken,
     IncompleteSignature,
     UnrecognizedClient,
     InvalidSignature,
     AccessDenied,
     ResourceNotFound,
+    ProvisionedConcurrencyConfigNotFound,
     UnknownOperation,
     RequestTimeout,
     ResourceConflict,
@@ -34,12 +37,17 @@ impl Kind {
             Self::InvalidParameterValue => (400, "InvalidParameterValueException"),
             Self::InvalidRequestContent => (400, "InvalidRequestContentException"),
             Self::Validation => (400, "ValidationException"),
+            Self::CodeStorageExceeded => (400, "CodeStorageExceededException"),
+            Self::PolicyLengthExceeded => (400, "PolicyLengthExceededException"),
             Self::MissingAuthenticationToken => (403, "MissingAuthenticationTokenException"),
             Self::IncompleteSignature => (403, "IncompleteSignatureException"),
             Self::UnrecognizedClient => (403, "UnrecognizedClientException"),
             Self::InvalidSignature => (403, "InvalidSignatureException"),
             Self::AccessDenied => (403, "AccessDeniedException"),
             Self::ResourceNotFound => (404, "ResourceNotFoundException"),
+            Self::ProvisionedConcurrencyConfigNotFound => {
+                (404, "ProvisionedConcurrencyConfigNotFoundException")
+            }
             Self::UnknownOperation => (404, "UnknownOperationException"),
             Self::RequestTimeout => (408, "RequestTimeoutException"),
             Self::ResourceConflict => (409, "ResourceConflictException"),
@@ -71,6 +79,11 @@ impl ApiError {
     /// Something that Lambda has and Quickmatch does not.
     pub fn unsupported(what: impl Display) -> Self {
         Kind::InvalidParameterValue.because(format!("{what} is not supported by Quickmatch"))
+    }
+
+    /// A value that is well formed, and will not do.
+    pub fn invalid(why: impl Display) -> Self {
+        Kind::InvalidParameterValue.because(why)
     }
 
     /// A value that breaks a constraint of Lambda's service model.

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use serde_json::json;
 
 use crate::backend::{Ended, Log};
+use crate::channel::MAX_STREAM;
 
 const EXIT_ERROR: &str = "Runtime.ExitError";
 const SIGKILL: u8 = 9;
@@ -58,6 +59,8 @@ pub enum Failure {
     Exit(ExitCause),
     /// The result was too large to return.
     TooLarge,
+    /// It was too large even to stream.
+    Overflow,
 }
 
 impl Failure {
@@ -66,6 +69,7 @@ impl Failure {
     pub fn of(ended: &Ended, function: &str, log: &mut Log) -> Self {
         match ended {
             Ended::Exit { cause, .. } => Self::Exit(*cause),
+            Ended::Overflow => Self::Overflow,
             Ended::Undelivered(_) | Ended::Lost(_) => {
                 tracing::warn!("{function}: {}", ended.to_string().escape_debug());
                 log.push_line(&format!("quickmatch: {ended}"));
@@ -77,15 +81,17 @@ impl Failure {
     /// The body of the reply.
     pub fn body(&self, request_id: &str) -> Bytes {
         let blame = |what: &str| format!("RequestId: {request_id} Error: {what}");
+        let too_large = |limit: usize| {
+            format!("Response payload size exceeded maximum allowed payload size ({limit} bytes).")
+        };
         let message = match self {
             Self::Raised(body) => return body.clone(),
             Self::Timeout(limit) => {
                 blame(&format!("Task timed out after {:.2} seconds", limit.as_secs_f64()))
             }
             Self::Exit(cause) => blame(&describe(*cause)),
-            Self::TooLarge => format!(
-                "Response payload size exceeded maximum allowed payload size ({MAX_PAYLOAD} bytes)."
-            ),
+            Self::TooLarge => too_large(MAX_PAYLOAD),
+            Self::Overflow => too_large(MAX_STREAM),
         };
         json!({"errorType": self.error_type(), "errorMessage": message}).to_string().into()
     }
@@ -98,7 +104,7 @@ impl Failure {
             Self::Exit(ExitCause::OutOfMemory) => Some("Runtime.OutOfMemory"),
             Self::Exit(ExitCause::NotStarted(_)) => Some("Runtime.InvalidEntrypoint"),
             Self::Exit(ExitCause::Status(_) | ExitCause::Signal(_)) => Some(EXIT_ERROR),
-            Self::TooLarge => Some("Function.ResponseSizeTooLarge"),
+            Self::TooLarge | Self::Overflow => Some("Function.ResponseSizeTooLarge"),
         }
     }
 }

@@ -1,63 +1,57 @@
 //! What is stored of a function, and the rules for what callers may ask for.
 
+pub mod check;
+mod family;
 mod name;
-mod request;
+mod noted;
+pub mod request;
+mod settings;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use base64::prelude::*;
-use quickmatch_image::Runtime;
+use quickmatch_image::Container;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-pub use self::name::Target;
-pub use self::request::CreateRequest;
+pub use self::family::{Alias, Attached, Cors, EventRules, Family, Provisioned, Tags, Url};
+pub use self::name::{Target, Version, is_word};
+pub use self::settings::{ImageConfig, Layer, Settings, Traits};
 use crate::account::REGION;
 use crate::backend::Cloning;
+use crate::code::Blob;
 use crate::versioned::Versioned;
 
-/// The version that is not published, and so far the only one.
+/// The version that is not published.
 pub const LATEST: &str = "$LATEST";
-
-/// The start of every function's key in the store.
-pub const KEY_PREFIX: &str = "functions/";
-
-/// The tag that, with the value `fresh`, has instances rewound after every request.
-const ISOLATION_TAG: &str = "quickmatch:isolation";
-
-/// The tag that, with the value `off`, has each instance run the initialisation itself.
-const SNAPSHOT_TAG: &str = "quickmatch:snapshot";
 
 /// One revision of one version of a function. A change makes a new one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Function {
     pub domain: String,
     pub name: String,
-    pub version: String,
-    /// Unique among all functions. It also names the stored code.
+    pub version: Version,
+    /// Unique among all functions.
     pub revision_id: Uuid,
     pub last_modified: String,
-    pub code_size: u64,
-    pub code_sha256: String,
+    pub package: Package,
     pub settings: Settings,
+    /// What its tags say now. The catalog keeps this in step, for published versions too.
+    pub traits: Traits,
 }
 
-/// What a function's owner chooses, once it has been checked.
+/// A function's own code.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Settings {
-    pub runtime: Runtime,
-    pub handler: String,
-    pub role: String,
-    pub description: String,
-    pub timeout_s: u32,
-    pub memory_mib: u32,
-    pub variables: BTreeMap<String, String>,
-    pub tags: BTreeMap<String, String>,
-    /// Whether the owner has said that the function copes with being cloned.
-    #[serde(default)]
-    pub snap_start: bool,
+pub struct Package {
+    /// A zip, or a container's root file system.
+    pub blob: Blob,
+    pub image: Option<Image>,
+}
+
+/// Where a container came from, and how it asks to be run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    pub uri: String,
+    pub container: Container,
 }
 
 impl Versioned for Function {
@@ -66,29 +60,27 @@ impl Versioned for Function {
 
 impl Function {
     /// A new revision of `$LATEST`.
-    pub fn new(domain: &str, name: &str, settings: Settings, zip: &[u8]) -> Self {
+    pub fn new(target: &Target, package: Package, settings: Settings, traits: Traits) -> Self {
         Self {
-            domain: domain.into(),
-            name: name.into(),
-            version: LATEST.into(),
+            domain: target.domain.into(),
+            name: target.name.into(),
+            version: Version::Latest,
             revision_id: Uuid::new_v4(),
-            last_modified: jiff::Timestamp::now()
-                .strftime("%Y-%m-%dT%H:%M:%S%.3f+0000")
-                .to_string(),
-            code_size: zip.len() as u64,
-            code_sha256: code_sha256(zip),
+            last_modified: now(),
+            package,
             settings,
+            traits,
         }
     }
 
-    /// Its key in the store.
-    pub fn key(&self) -> String {
-        key(&self.domain, &self.name, &self.version)
+    /// Its name, with no qualifier.
+    pub fn target(&self) -> Target<'_> {
+        Target { domain: &self.domain, name: &self.name, qualifier: None }
     }
 
-    /// Its ARN, with no qualifier.
-    pub fn arn(&self) -> String {
-        arn(&self.domain, &self.name, None)
+    /// Its code, and then its layers'.
+    pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
+        [&self.package.blob].into_iter().chain(self.settings.layers.iter().map(|it| &it.blob))
     }
 
     /// How long an invocation may take.
@@ -96,37 +88,33 @@ impl Function {
         Duration::from_secs(self.settings.timeout_s.into())
     }
 
-    /// Whether nothing that one request does may reach the next.
-    pub fn is_fresh(&self) -> bool {
-        self.settings.tags.get(ISOLATION_TAG).is_some_and(|value| value == "fresh")
-    }
-
     /// When its instances may be clones.
     pub fn cloning(&self) -> Cloning {
-        match self.settings.tags.get(SNAPSHOT_TAG) {
-            Some(value) if value == "off" => Cloning::Never,
-            _ if self.settings.snap_start => Cloning::Always,
-            _ => Cloning::UnlessConnected,
+        match (self.traits.is_uncloned, self.settings.snap_start) {
+            (true, _) => Cloning::Never,
+            (false, true) => Cloning::Always,
+            (false, false) => Cloning::UnlessConnected,
         }
     }
 }
 
-/// A zip's hash, as Lambda writes it.
-pub fn code_sha256(zip: &[u8]) -> String {
-    BASE64_STANDARD.encode(Sha256::digest(zip))
+impl Package {
+    /// Lambda's `CodeSha256`: a zip's hash in base64, or an image's digest in hexadecimal.
+    pub fn code_sha256(&self) -> String {
+        match &self.image {
+            Some(image) => image.container.digest.trim_start_matches("sha256:").into(),
+            None => self.blob.base64(),
+        }
+    }
 }
 
-/// The start of the keys of `domain`'s functions.
-pub fn domain_prefix(domain: &str) -> String {
-    [KEY_PREFIX, domain, "/"].concat()
+/// The time, as Lambda writes it.
+pub fn now() -> String {
+    jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S%.3f+0000").to_string()
 }
 
-/// The key of a version. No part can hold a slash.
-pub fn key(domain: &str, name: &str, version: &str) -> String {
-    [KEY_PREFIX, domain, "/", name, "/", version].concat()
-}
-
-fn arn(domain: &str, name: &str, qualifier: Option<&str>) -> String {
+/// The ARN of a `function` or a `layer`.
+pub fn arn(domain: &str, kind: &str, name: &str, qualifier: Option<&str>) -> String {
     let (colon, qualifier) = qualifier.map_or(("", ""), |qualifier| (":", qualifier));
-    ["arn:aws:lambda:", REGION, ":", domain, ":function:", name, colon, qualifier].concat()
+    ["arn:aws:lambda:", REGION, ":", domain, ":", kind, ":", name, colon, qualifier].concat()
 }

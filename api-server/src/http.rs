@@ -1,14 +1,17 @@
 //! Every route, and how results and refusals are put on the wire.
 
+mod accounts;
 mod auth;
-mod functions;
+mod code;
+mod figures;
 mod gatekeeper;
-mod invocations;
+mod lambda;
 mod openapi;
 mod sigv4;
 mod templates;
 mod uploads;
 mod v1;
+mod visit;
 mod vms;
 mod work;
 
@@ -20,7 +23,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::get;
 use axum::{Router, middleware};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -38,25 +41,15 @@ const BRIEF_WORK: usize = 128 * 1024;
 type Shared = axum::extract::State<Arc<Node>>;
 
 pub fn router(node: Arc<Node>) -> Router {
-    let lambda = if node.runs_guests { lambda() } else { Router::new() };
-    lambda
-        .merge(openapi::routes(node.runs_guests))
+    let lambda = if node.runs_guests { lambda::routes() } else { Vec::new() };
+    let own = openapi::routes(node.runs_guests, &lambda);
+    (lambda.into_iter().fold(own, |router, route| router.route(route.path, route.handler)))
+        .route("/healthz", get("ok\n"))
+        .route("/code/{ticket}", get(code::download))
         .method_not_allowed_fallback(unsupported)
         .fallback(unsupported)
         .layer(middleware::from_fn_with_state(node.clone(), gatekeeper::admit))
-        // Only what is added after the layer is open to all.
-        .route("/healthz", get("ok\n"))
         .with_state(node)
-}
-
-fn lambda() -> Router<Arc<Node>> {
-    Router::new()
-        .route("/2015-03-31/functions", get(functions::list).post(functions::create))
-        .route("/2015-03-31/functions/", get(functions::list).post(functions::create))
-        .route("/2015-03-31/functions/{name}", get(functions::get).delete(functions::delete))
-        .route("/2015-03-31/functions/{name}/configuration", get(functions::get_configuration))
-        .route("/2015-03-31/functions/{name}/invocations", post(invocations::invoke))
-        .route("/2017-03-31/tags/{name}", get(functions::list_tags))
 }
 
 async fn unsupported(node: Shared, method: Method, uri: Uri) -> ApiError {

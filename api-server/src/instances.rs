@@ -1,15 +1,19 @@
 //! The node's instances: the [`Scheduler`], joined to real time and real backends.
 
+use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::time::{MissedTickBehavior, interval, timeout, timeout_at};
+use uuid::Uuid;
 
+use crate::activity::throttled;
 use crate::backend::{Instance, Template};
 use crate::deployment::Deployment;
-use crate::error::{ApiError, Kind};
+use crate::error::ApiError;
+use crate::function::Function;
 use crate::scheduler::{Grant, Listing, Scheduler, Seat};
 
 /// How often idle instances are looked at.
@@ -27,6 +31,8 @@ pub enum Start {
 }
 
 impl Start {
+    pub const ALL: [Self; 3] = [Self::Cold, Self::Warm, Self::Rewind];
+
     /// The value of `X-Quickmatch-Start`.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -63,57 +69,68 @@ impl Instances {
         Self { scheduler: Mutex::new(Scheduler::new(limit, keep_alive)), limit }
     }
 
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
     /// An idle instance of `deployment`, or else a new one from its `template`.
     pub async fn lease(
         self: &Arc<Self>,
         deployment: &Arc<Deployment>,
         template: &Arc<dyn Template>,
     ) -> Result<Lease, ApiError> {
-        let function = &deployment.function;
-        let claim = |seat| Claim { instances: self.clone(), deployment: deployment.clone(), seat };
         // Each turn uses up a dead instance, or the one wait that a settling instance is worth.
         loop {
             let settled = pin!(deployment.settled.notified());
-            let grant = self.scheduler.lock().acquire(function.revision_id, Instant::now());
+            let grant = self.scheduler.lock().acquire(deployment.id, Instant::now());
             match grant {
                 Grant::Idle(seat, instance) => {
-                    let start = if function.is_fresh() { Start::Rewind } else { Start::Warm };
-                    let mut lease = Lease { instance, start, claim: claim(Some(seat)) };
+                    let start = if deployment.function.traits.is_fresh {
+                        Start::Rewind
+                    } else {
+                        Start::Warm
+                    };
+                    let mut lease = Lease { instance, start, claim: self.claim(deployment, seat) };
                     if lease.instance.is_alive() {
                         return Ok(lease);
                     }
                 }
-                Grant::Vacancy(seat, evicted) => {
-                    let claim = claim(Some(seat));
-                    drop(evicted);
-                    let instance = timeout(START_LIMIT, template.clone().start())
-                        .await
-                        .unwrap_or_else(|elapsed| Err(elapsed.into()))
-                        .map_err(|error| ApiError::host("start an instance", error))?;
-                    self.scheduler.lock().started(seat, instance.pid());
-                    return Ok(Lease { instance, start: Start::Cold, claim });
-                }
                 Grant::Wait(until) => _ = timeout_at(until.into(), settled).await,
-                Grant::Full => {
-                    let limit = self.limit;
-                    return Err(Kind::TooManyRequests
-                        .because(format!("Rate Exceeded. All {limit} instances are busy"))
-                        .with("Reason", "ConcurrentInvocationLimitExceeded"));
-                }
+                grant => return self.start(grant, deployment, template).await,
             }
         }
     }
 
+    /// A new instance, even if some are idle.
+    pub async fn lease_new(
+        self: &Arc<Self>,
+        deployment: &Arc<Deployment>,
+        template: &Arc<dyn Template>,
+    ) -> Result<Lease, ApiError> {
+        let grant = self.scheduler.lock().make_room(deployment.id);
+        self.start(grant, deployment, template).await
+    }
+
+    /// How many instances each deployment keeps, however long they are idle.
+    pub fn set_floors(&self, floors: HashMap<Uuid, usize>) {
+        self.scheduler.lock().floors = floors;
+    }
+
+    /// Whether `deployment` has fewer than that alive.
+    pub fn is_short(&self, deployment: &Deployment) -> bool {
+        self.bury(deployment);
+        self.scheduler.lock().surplus(deployment.id) < 0
+    }
+
     /// The instances of `deployment`, less any that have died while idle.
     pub fn list(&self, deployment: &Deployment) -> Vec<Listing> {
-        let function = deployment.function.revision_id;
-        let _dead = self.scheduler.lock().retain(function, |instance| instance.is_alive());
-        self.scheduler.lock().list(function)
+        self.bury(deployment);
+        self.scheduler.lock().list(deployment.id)
     }
 
     /// Ends the idle instances of `deployment` now, and the busy ones with their requests.
     pub fn clear(&self, deployment: &Deployment) {
-        let _ended = self.scheduler.lock().clear(deployment.function.revision_id);
+        let _ended = self.scheduler.lock().clear(deployment.id);
     }
 
     /// Freezes and ends idle instances, for as long as it is polled.
@@ -125,9 +142,41 @@ impl Instances {
             let _ended = self.scheduler.lock().age(Instant::now(), |it| it.freeze().is_ok());
         }
     }
+
+    async fn start(
+        self: &Arc<Self>,
+        grant: Grant<Box<dyn Instance>>,
+        deployment: &Arc<Deployment>,
+        template: &Arc<dyn Template>,
+    ) -> Result<Lease, ApiError> {
+        let Grant::Vacancy(seat, evicted) = grant else {
+            let why = format!("All {} instances are busy", self.limit);
+            return Err(throttled("ConcurrentInvocationLimitExceeded", why));
+        };
+        let claim = self.claim(deployment, seat);
+        drop(evicted);
+        let instance = timeout(START_LIMIT, template.clone().start())
+            .await
+            .unwrap_or_else(|elapsed| Err(elapsed.into()))
+            .map_err(|error| ApiError::host("start an instance", error))?;
+        self.scheduler.lock().started(seat, instance.pid());
+        Ok(Lease { instance, start: Start::Cold, claim })
+    }
+
+    fn claim(self: &Arc<Self>, deployment: &Arc<Deployment>, seat: Seat) -> Claim {
+        Claim { instances: self.clone(), deployment: deployment.clone(), seat: Some(seat) }
+    }
+
+    fn bury(&self, deployment: &Deployment) {
+        let _dead = self.scheduler.lock().retain(deployment.id, |instance| instance.is_alive());
+    }
 }
 
 impl Lease {
+    pub fn function(&self) -> &Function {
+        &self.claim.deployment.function
+    }
+
     /// Says that the instance has replied, and should be released very soon.
     pub fn settling(&self) {
         if let Some(seat) = self.claim.seat {
@@ -140,8 +189,8 @@ impl Lease {
         let Self { instance, mut claim, .. } = self;
         let Some(seat) = claim.seat.take() else { return };
         let _ended = claim.instances.scheduler.lock().release(seat, instance, Instant::now());
-        // A request that found the revision just before it was retired has outlived the clearing.
-        if claim.deployment.is_retired() {
+        // A request that found the revision just before its dismissal has outlived the clearing.
+        if claim.deployment.is_dismissed() {
             claim.instances.clear(&claim.deployment);
         }
     }

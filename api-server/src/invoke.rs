@@ -1,39 +1,53 @@
-//! One invocation, from finding an instance to giving it back.
+//! One invocation, from its admission to giving its instance back.
+
+mod admission;
+mod streaming;
 
 use std::fmt::Write;
 use std::pin::pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
+use uuid::Uuid;
 
-use crate::backend::{Ended, Invocation, Log, Outcome, Reply};
+pub use self::admission::Admission;
+pub use self::streaming::Streaming;
+use crate::backend::{Ended, Invocation, Log, Outcome, Reply, Sink};
 use crate::deployment::Deployment;
-use crate::error::ApiError;
+use crate::error::{ApiError, Kind};
 use crate::failure::Failure;
-use crate::function::Function;
-use crate::instances::{Instances, Lease, Start};
-use crate::preparer::{InitFailure, Preparer, Unprepared, initialise};
+use crate::function::{Function, Target};
+use crate::instances::{Lease, Start};
+use crate::node::Node;
+use crate::preparer::{InitFailure, Unprepared, initialise};
+use crate::scheduler::SETTLING;
 
 /// How many instances a request is offered to, when each dies before taking it.
 const DELIVERIES: u32 = 4;
 
 /// What a caller asks of a function.
-pub struct Call<'a> {
-    pub request_id: &'a str,
-    pub function_arn: &'a str,
-    pub trace_id: &'a str,
-    pub client_context: &'a str,
-    pub payload: &'a [u8],
+pub struct Call {
+    pub request_id: String,
+    pub function_arn: String,
+    pub trace_id: String,
+    pub client_context: String,
+    pub payload: Bytes,
 }
 
 /// An invocation that reached the function, for better or worse.
 pub struct Completion {
     pub result: Result<Bytes, Failure>,
     pub start: Start,
-    output: Log,
+    /// What the function printed, between Lambda's `START`, and its `END` and `REPORT`.
+    pub log: Log,
+}
+
+/// The same, before it is reported.
+struct Run {
+    result: Result<Bytes, Failure>,
+    start: Start,
     /// From the request's arrival until it was sent to an instance.
     wait: Duration,
     duration: Duration,
@@ -41,76 +55,121 @@ pub struct Completion {
     peak_mib: Option<u32>,
 }
 
-/// Runs `call` on an instance of `deployment`. The handler runs at most once.
-pub async fn invoke(
-    preparer: &Preparer,
-    instances: &Arc<Instances>,
-    deployment: &Arc<Deployment>,
-    call: &Call<'_>,
-) -> Result<Completion, ApiError> {
-    let arrived = Instant::now();
-    let mut deliveries = 0;
-    loop {
-        deliveries += 1;
-        let template = match deployment.template(preparer).await {
-            Ok(template) => template,
-            Err(unprepared) => return report(unprepared),
+impl Call {
+    /// With no `trace_id` it gets one, which takes its randomness from `id`.
+    pub fn new(id: Uuid, target: &Target, trace_id: Option<&str>, payload: Bytes) -> Self {
+        let new_trace = || {
+            let (now, random) = (jiff::Timestamp::now().as_second(), id.as_u128() >> 32);
+            format!("Root=1-{now:08x}-{random:024x};Sampled=0")
         };
-        let mut lease = match instances.lease(deployment, &template).await {
-            Err(_) if template.is_lost() && deliveries < DELIVERIES => continue,
-            lease => lease?,
-        };
-        let mut output = Log::default();
-        if lease.start == Start::Cold
-            && let Err(unprepared) =
-                initialise(&deployment.function, &mut *lease.instance, &mut output).await
-        {
-            return report(unprepared);
-        }
-        match run(lease, &deployment.function, call, arrived, output).await {
-            Ok(completion) => return Ok(completion),
-            Err(error) if deliveries == DELIVERIES => {
-                return Err(ApiError::host("hand the request to an instance", error));
-            }
-            Err(_) => {}
+        Self {
+            request_id: id.to_string(),
+            function_arn: target.arn(),
+            trace_id: trace_id.map_or_else(new_trace, Into::into),
+            client_context: String::new(),
+            payload,
         }
     }
 }
 
-fn report(unprepared: Unprepared) -> Result<Completion, ApiError> {
-    match unprepared {
-        Unprepared::Init(failure) => Ok(failure.into()),
-        Unprepared::Host(error) => Err(error),
+/// Runs `call` on an instance. The handler runs at most once. With a `sink`, its result goes there
+/// as it is written.
+pub async fn invoke(
+    node: &Node,
+    admission: Admission,
+    call: &Call,
+    sink: Option<&Sink>,
+) -> Result<Completion, ApiError> {
+    let (arrived, id) = (Instant::now(), &call.request_id);
+    let Deployment { function, activity, .. } = &*admission.deployment;
+    let mut log = Log::kept_by(activity.journal.pen(Some(id)));
+    log.push_line(&format!("START RequestId: {id} Version: {}", function.version));
+    let run = deliver(node, &admission, call, sink, &mut log).await;
+    let run = run.inspect_err(|error| {
+        activity.throttles.add((error.kind == Kind::TooManyRequests).into());
+        log.push_line(&format!("quickmatch: {}", error.message));
+    })?;
+    activity.count(run.start, arrived.elapsed(), run.result.is_err());
+    log.push_line(&format!("END RequestId: {id}"));
+    log.push_line(&run.report(function, id));
+    Ok(Completion { result: run.result, start: run.start, log })
+}
+
+async fn deliver(
+    node: &Node,
+    admission: &Admission,
+    call: &Call,
+    sink: Option<&Sink>,
+    log: &mut Log,
+) -> Result<Run, ApiError> {
+    let (arrived, mut deployment, mut deliveries) =
+        (Instant::now(), admission.deployment.clone(), 0);
+    loop {
+        deliveries += 1;
+        let may_retry = deliveries < DELIVERIES;
+        let template = match deployment.template(&node.preparer).await {
+            Ok(template) => template,
+            // An update has taken its code away.
+            Err(Unprepared::Host(_)) if deployment.is_retired() && may_retry => {
+                let Function { version, .. } = deployment.function;
+                let (target, version) = (deployment.function.target(), version.to_string());
+                deployment = node.catalog.version(&target.at(&version))?.serving();
+                continue;
+            }
+            Err(Unprepared::Init(failure)) => {
+                log.quote(&failure.log);
+                return Ok(failure.into());
+            }
+            Err(Unprepared::Host(error)) => return Err(error),
+        };
+        let mut lease = match node.instances.lease(&deployment, &template).await {
+            Err(_) if template.is_lost() && may_retry => continue,
+            lease => lease?,
+        };
+        if lease.start == Start::Cold {
+            match initialise(&deployment.function, &mut *lease.instance, log).await {
+                Ok(()) => {}
+                Err(Unprepared::Init(failure)) => return Ok(failure.into()),
+                Err(Unprepared::Host(error)) => return Err(error),
+            }
+        }
+        match run(lease, admission, call, sink, log, arrived).await {
+            Err(_) if may_retry => {}
+            run => return run.map_err(|it| ApiError::host("hand the request to an instance", it)),
+        }
     }
 }
 
 /// Fails only if the instance never had the request.
 async fn run(
     mut lease: Lease,
-    function: &Function,
-    call: &Call<'_>,
+    admission: &Admission,
+    call: &Call,
+    sink: Option<&Sink>,
+    log: &mut Log,
     arrived: Instant,
-    mut output: Log,
-) -> std::io::Result<Completion> {
-    let (began, limit, start) = (Instant::now(), function.timeout(), lease.start);
+) -> std::io::Result<Run> {
+    let (limit, last) = (lease.function().timeout(), lease.function().traits.is_fresh);
+    let (began, start) = (Instant::now(), lease.start);
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let invocation = Invocation {
-        request_id: call.request_id,
+        request_id: &call.request_id,
         deadline_ms: (now + limit).as_millis() as u64,
-        function_arn: call.function_arn,
-        trace_id: call.trace_id,
-        client_context: call.client_context,
-        last: function.is_fresh(),
-        payload: call.payload,
+        function_arn: &call.function_arn,
+        trace_id: &call.trace_id,
+        client_context: &call.client_context,
+        last,
+        payload: &call.payload,
+        sink,
     };
-    let answer = timeout_at(began + limit, lease.instance.invoke(&invocation, &mut output)).await;
+    let answer = timeout_at(began + limit, lease.instance.invoke(&invocation, log)).await;
     let duration = began.elapsed();
     let (result, peak_mib) = match answer {
         Ok(Ok(Reply { outcome, body, peak_mib })) => {
             match outcome {
                 Outcome::InitError => drop(lease),
                 _ if invocation.last => rewind(lease),
-                _ => settle(lease, &mut output, began + limit),
+                _ => settle(lease, admission, log, began + limit),
             }
             let result = match outcome {
                 Outcome::Result => Ok(body),
@@ -121,10 +180,10 @@ async fn run(
         }
         Ok(Err(Ended::Undelivered(error))) => return Err(error),
         Ok(Err(Ended::Exit { cause, peak_mib })) => (Err(Failure::Exit(cause)), Some(peak_mib)),
-        Ok(Err(lost)) => (Err(Failure::of(&lost, &function.name, &mut output)), None),
+        Ok(Err(ended)) => (Err(Failure::of(&ended, &lease.function().name, log)), None),
         Err(_) => (Err(Failure::Timeout(limit)), None),
     };
-    Ok(Completion { result, start, output, wait: began - arrived, duration, peak_mib })
+    Ok(Run { result, start, wait: began - arrived, duration, peak_mib })
 }
 
 fn rewind(mut lease: Lease) {
@@ -135,16 +194,23 @@ fn rewind(mut lease: Lease) {
 
 /// Makes an instance idle once its runtime asks for more work. Usually it already has, and then
 /// the instance is idle before the caller hears, so that the caller's next request finds it.
-fn settle(mut lease: Lease, output: &mut Log, deadline: Instant) {
-    let ready = pin!(lease.instance.ready(output)).poll(&mut Context::from_waker(Waker::noop()));
+fn settle(mut lease: Lease, admission: &Admission, log: &mut Log, deadline: Instant) {
+    let ready = pin!(lease.instance.ready(log)).poll(&mut Context::from_waker(Waker::noop()));
     match ready {
         Poll::Ready(Ok(())) => lease.release(),
         Poll::Ready(Err(_)) => {}
         Poll::Pending => {
             lease.settling();
+            let (mut late, encore) = (log.sequel(), admission.encore());
             tokio::spawn(async move {
-                let mut unread = Log::default();
-                if let Ok(Ok(())) = timeout_at(deadline, lease.instance.ready(&mut unread)).await {
+                let mut ready = timeout(SETTLING, lease.instance.ready(&mut late)).await;
+                // One that works on after its reply counts against the limits again.
+                let turns = ready.is_err().then(encore);
+                if turns.is_some() {
+                    ready = timeout_at(deadline, lease.instance.ready(&mut late)).await;
+                }
+                drop(turns);
+                if let Ok(Ok(())) = ready {
                     lease.release();
                 }
             });
@@ -152,23 +218,16 @@ fn settle(mut lease: Lease, output: &mut Log, deadline: Instant) {
     }
 }
 
-impl From<InitFailure> for Completion {
-    fn from(InitFailure { failure, log, duration }: InitFailure) -> Self {
+impl From<InitFailure> for Run {
+    fn from(InitFailure { failure, duration: wait, .. }: InitFailure) -> Self {
         let (result, start) = (Err(failure), Start::Cold);
-        Self {
-            result,
-            start,
-            output: log,
-            wait: duration,
-            duration: Duration::ZERO,
-            peak_mib: None,
-        }
+        Self { result, start, wait, duration: Duration::ZERO, peak_mib: None }
     }
 }
 
-impl Completion {
-    /// What the function printed, between Lambda's `START`, and its `END` and `REPORT`.
-    pub fn log(&self, function: &Function, request_id: &str) -> Log {
+impl Run {
+    /// Lambda's `REPORT` line.
+    fn report(&self, function: &Function, request_id: &str) -> String {
         let millis = |duration: Duration| duration.as_secs_f64() * 1e3;
         let mut report = format!(
             "REPORT RequestId: {request_id}\tDuration: {:.2} ms\tBilled Duration: {} ms\t\
@@ -188,11 +247,6 @@ impl Completion {
             Err((_, Some(name))) => _ = write!(report, "Status: error\tError Type: {name}"),
             Ok(_) | Err((_, None)) => {}
         }
-        let mut log = Log::default();
-        log.push_line(&format!("START RequestId: {request_id} Version: {}", function.version));
-        log.push(self.output.tail());
-        log.push_line(&format!("END RequestId: {request_id}"));
-        log.push_line(&report);
-        log
+        report
     }
 }

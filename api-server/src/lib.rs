@@ -8,43 +8,64 @@
 //!
 //! | Module | Does |
 //! |---|---|
-//! | `server` | Accepts the connection |
-//! | `http` | Authenticates the request and checks it |
+//! | `listener` | Accepts the connection |
+//! | `http` | Finds its sender among the `tenants`, and checks it |
 //! | `catalog` | Finds the function, in this node's copy of the `store` |
 //! | `deployment` | Gives its template, which the `preparer` makes if there is none |
 //! | `instances` | Leases an instance, as the `scheduler` decides |
-//! | `invoke` | Enforces the timeout, and gives the instance back |
+//! | `invoke` | Enforces concurrency and the timeout, writes the `journal`, and gives the instance back |
 //! | [`channel`] | Talks to the guest |
+//!
+//! An asynchronous one waits among the `events` first.
 //!
 //! VMs that are not functions are in `vms`. The pages of all `templates` are kept by `snapshotd`.
 
 mod account;
+mod activity;
 pub mod backend;
 mod catalog;
 pub mod channel;
 mod code;
+mod config;
 mod data_dir;
+mod database;
 mod deployment;
 mod error;
+mod events;
 mod failure;
 mod function;
 mod http;
 mod inflow;
 mod instances;
 mod invoke;
+mod journal;
+mod layers;
+mod links;
+mod listener;
 mod log;
 pub mod microvm;
+mod network;
 mod node;
 mod preparer;
+mod registries;
+mod roles;
 mod scheduler;
 mod server;
+mod standby;
 mod store;
 mod templates;
+mod tenants;
+mod tls;
 mod versioned;
 mod vms;
 
+pub use account::REGION;
+pub use config::Config;
 pub use data_dir::{Access, Presence};
-pub use server::{Config, Server};
+pub use registries::Registry;
+pub use roles::Role;
+pub use server::Server;
+pub use tls::Tls;
 
 /// Property tests are seeded, so that a failure repeats.
 #[cfg(test)]

@@ -1,18 +1,38 @@
 //! The end of what a function printed.
 
+use crate::journal::Pen;
+
 /// Keeps the last [`Log::LIMIT`] bytes written to it, however many there are.
-#[derive(Clone, Debug, Default)]
+#[derive(Default)]
 pub struct Log {
     /// Up to twice the limit, so that old bytes are moved out seldom.
     bytes: Vec<u8>,
+    /// It is given them all.
+    pen: Option<Pen>,
 }
 
 impl Log {
     /// The size of Lambda's log tail, in bytes.
     pub const LIMIT: usize = 4096;
 
+    /// One that also writes to a function's journal.
+    pub(crate) fn kept_by(pen: Pen) -> Self {
+        Self { bytes: Vec::new(), pen: Some(pen) }
+    }
+
+    /// An empty one that writes to the same journal.
+    pub(crate) fn sequel(&self) -> Self {
+        Self { bytes: Vec::new(), pen: self.pen.as_ref().map(Pen::another) }
+    }
+
     /// Appends `output`, which need not be whole lines, or UTF-8.
     pub fn push(&mut self, output: &[u8]) {
+        self.pen.iter_mut().for_each(|pen| pen.write(output));
+        self.quote(output);
+    }
+
+    /// The same for output that the journal has already.
+    pub(crate) fn quote(&mut self, output: &[u8]) {
         let output = last(output, Self::LIMIT);
         if self.bytes.len() + output.len() > 2 * Self::LIMIT {
             self.bytes.drain(..self.bytes.len() - Self::LIMIT);
@@ -22,11 +42,12 @@ impl Log {
 
     /// Appends `line` as a line of its own.
     pub fn push_line(&mut self, line: &str) {
+        self.pen.iter_mut().for_each(|pen| pen.line(line));
         if self.bytes.last().is_some_and(|&byte| byte != b'\n') {
-            self.push(b"\n");
+            self.quote(b"\n");
         }
-        self.push(line.as_bytes());
-        self.push(b"\n");
+        self.quote(line.as_bytes());
+        self.quote(b"\n");
     }
 
     /// What has been kept.

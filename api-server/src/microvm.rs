@@ -22,20 +22,22 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use quickmatch_abi::flow::Transport;
-use quickmatch_gateway::{Egress, Held};
+use quickmatch_gateway::Held;
 use quickmatch_jailer::Pool as Jails;
 use quickmatch_mmtemplate::Stored;
 use quickmatch_protocol::blob;
 use quickmatch_snapshotd::{self as snapshotd, Material, Part, Regions, Store};
 use tokio::task::spawn_blocking;
 
-use self::booted::{BootedVm, Recipe, Uncloned};
+use self::booted::{BootedVm, Obstacle, Recipe, Uncloned};
 pub use self::instance::MicroVm;
 pub use self::sandbox::{Sandbox, Snapshot};
 pub use self::size::Size;
 use self::stock::Stock;
 pub use self::template::VmTemplate;
-use crate::backend::{Backend, Cloning, Instance, Log, PrepareError, Spec, Template, async_trait};
+use crate::backend::{
+    Backend, Cloning, Instance, Log, Network, PrepareError, Spec, Template, async_trait,
+};
 use crate::templates::{self, Details, Origin, SavedFunction};
 
 /// The choices that trade start time against memory. The defaults are the product's.
@@ -56,7 +58,6 @@ impl Default for Tuning {
 /// Runs each instance in a VM of its own.
 pub struct MicroVms {
     kernel: Arc<OwnedFd>,
-    egress: Egress,
     stock: Arc<Stock>,
     store: Arc<Store>,
     /// What a stored template must have been made with.
@@ -85,17 +86,11 @@ impl MicroVms {
     ) -> io::Result<Self> {
         Ok(Self {
             kernel: blob::seal("quickmatch-kernel", kernel)?.into(),
-            egress: Egress::default(),
             stock: Stock::new(vmm, jails, tuning),
             store,
             build: build::fingerprint(kernel, vmm)?,
             runtimes: Arc::default(),
         })
-    }
-
-    /// Lets functions reach what `egress` opens, as well as what is open by default.
-    pub fn with_egress(self, egress: Egress) -> Self {
-        Self { egress, ..self }
     }
 
     /// Boots a function, and keeps it as it is when it first asks for work.
@@ -113,7 +108,7 @@ impl MicroVms {
             stock: self.stock.clone(),
             kernel: self.kernel.clone(),
             images: Regions::new([runtime, code])?.into(),
-            policy: self.egress.policy(Some(&spec.name)),
+            policy: spec.network.policy(),
         })
     }
 
@@ -134,13 +129,14 @@ impl MicroVms {
             build: self.build.clone(),
             runtime_image: spec.runtime_image.file_name().map(|name| name.to_string_lossy().into()),
             held: held.clone(),
+            has_credentials: spec.network.issuer.is_some(),
         }))?;
         let (store, domain) = (self.store.clone(), templates::domain(&spec.domain)?);
         let create =
             move || store.create(&domain, None, &materials, details).map(|it| (it, materials));
         // While these are held, the load finds them in their pools.
         let (kept, _pooled) = spawn_blocking(create).await??;
-        let template = self.template(kept, &spec.name, spec.fresh, held);
+        let template = self.template(kept, &spec.network, spec.fresh, held);
         template.judge(true);
         template.load().await.and(Ok(template))
     }
@@ -148,12 +144,11 @@ impl MicroVms {
     fn template(
         &self,
         kept: Arc<snapshotd::Template>,
-        name: &str,
+        network: &Network,
         fresh: bool,
         held: Vec<Held>,
     ) -> VmTemplate {
-        let (store, stock, policy) =
-            (self.store.clone(), self.stock.clone(), self.egress.policy(Some(name)));
+        let (store, stock, policy) = (self.store.clone(), self.stock.clone(), network.policy());
         VmTemplate { store, kept, fresh, policy, held, stock, is_proven: false.into() }
     }
 
@@ -194,29 +189,34 @@ impl MicroVms {
 impl Backend for MicroVms {
     async fn prepare(&self, spec: &Spec, log: &mut Log) -> Result<Arc<dyn Template>, PrepareError> {
         let recipe = self.recipe(spec).await?;
-        let mut vm = recipe.power_on(spec.clone()).await?;
+        let (policy, desk) = spec.network.policy_for_template();
+        let mut vm = Recipe { policy, ..recipe.clone() }.power_on(spec.clone()).await?;
         vm.initialise(log).await?;
-        let connection = vm.channel.held().into_iter().find(|it| it.transport == Transport::Tcp);
-        Ok(match (spec.cloning, connection) {
-            (Cloning::Never, _) => Arc::new(Uncloned::new(recipe, spec, None)),
-            (Cloning::UnlessConnected, Some(connection)) => {
-                Arc::new(Uncloned::new(recipe, spec, Some(connection.peer)))
-            }
-            _ => Arc::new(self.capture(recipe, vm).await?),
-        })
+        let is_connection = |it: &Held| it.transport == Transport::Tcp && !it.is_for_credentials();
+        let obstacle = match (spec.cloning, vm.channel.held().into_iter().find(is_connection)) {
+            (Cloning::Never, _) => Obstacle::Choice,
+            // The guest runs no thread now, so it can be given none after this look.
+            _ if desk.is_some_and(|desk| desk.has_issued()) => Obstacle::Credentials,
+            (Cloning::UnlessConnected, Some(connection)) => Obstacle::Connection(connection.peer),
+            _ => return Ok(Arc::new(self.capture(recipe, vm).await?)),
+        };
+        Ok(Arc::new(Uncloned::new(recipe, spec, obstacle)))
     }
 
     async fn recall(
         &self,
         kept: Arc<snapshotd::Template>,
-        name: &str,
+        network: Network,
         fresh: bool,
     ) -> io::Result<Arc<dyn Template>> {
         let saved = SavedFunction::of(&kept.manifest()).filter(|saved| saved.build == self.build);
         let saved = saved.ok_or_else(|| {
             io::Error::other("it was made by another version, or on another kind of CPU")
         })?;
-        let template = self.template(kept, name, fresh, saved.held);
+        if saved.has_credentials != network.issuer.is_some() {
+            return Err(io::Error::other("its role has gained or lost its credentials"));
+        }
+        let template = self.template(kept, &network, fresh, saved.held);
         template.load().await.and(Ok(Arc::new(template)))
     }
 

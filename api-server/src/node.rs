@@ -1,45 +1,71 @@
-//! The parts of a running server, and the operations that take several of them.
+//! The parts of a running server.
+
+mod deploy;
+mod install;
+mod removal;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
-use quickmatch_image::{MAX_ZIP_BYTES, RuntimeStore};
-use quickmatch_snapshotd::{self as snapshotd, Domain, Manifest, Name, Part, Progress};
+use quickmatch_image::RuntimeStore;
+use quickmatch_snapshotd::{self as snapshotd, Domain, Name};
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
-use crate::account::Account;
+pub use self::deploy::{UPLOAD, Update};
+use crate::activity::Turn;
 use crate::backend::{Backend, Log, PrepareError, Spec, Template, async_trait};
-use crate::catalog::{self, Catalog, Entry};
+use crate::catalog::{Catalog, Parts};
 use crate::code::CodeStore;
+use crate::config::Config;
 use crate::data_dir::DataDir;
 use crate::deployment::Deployment;
 use crate::error::{ApiError, Kind};
-use crate::function::{Function, Settings, Target};
+use crate::events::{self, Queue};
+use crate::function::Target;
 use crate::instances::Instances;
-use crate::preparer::{Preparer, Unprepared};
-use crate::store::Embedded;
-use crate::templates::{Details, Origin, SavedFunction, function_of, refusal};
-use crate::versioned::Versioned;
+use crate::journal::Journals;
+use crate::layers::Layers;
+use crate::links::Links;
+use crate::preparer::Preparer;
+use crate::registries::Registries;
+use crate::roles::Roles;
+use crate::standby::{self, Standbys};
+use crate::store::{Embedded, Store};
+use crate::templates::function_of;
+use crate::tenants::Tenants;
 use crate::vms::Vms;
 
 /// How many zips may be unpacked at once. Each takes a core, and up to 250 MiB of disk.
 const UNPACKING_AT_ONCE: usize = 4;
 
-/// How many imports, pushes, collections and the like may run at once. Each takes a thread.
-pub const LONG_WORK_AT_ONCE: usize = 16;
+/// How many imports, pulls, collections and the like may run at once. Each takes a thread.
+const LONG_WORK_AT_ONCE: u64 = 16;
+
+/// How many of those any account but the operator's may have.
+const LONG_WORK_EACH: u64 = 4;
+
+/// How long a line of a function's log may wait for the disk.
+const LOG_DELAY: Duration = Duration::from_millis(100);
 
 /// What every request handler is given.
 pub struct Node {
-    pub account: Account,
+    pub tenants: Arc<Tenants>,
     pub catalog: Arc<Catalog>,
+    pub layers: Arc<Layers>,
     pub instances: Arc<Instances>,
+    pub standbys: Standbys,
+    pub events: Queue,
     pub preparer: Preparer,
     pub templates: Arc<snapshotd::Store>,
     pub vms: Arc<Vms>,
+    pub links: Links,
     /// If not, it only keeps templates.
     pub runs_guests: bool,
-    pub long_work: Arc<Semaphore>,
+    long_work: Arc<AtomicU32>,
+    registries: Registries,
     unpacking: Semaphore,
 }
 
@@ -57,138 +83,90 @@ impl Node {
     /// Loads what `data` holds. Its background tasks end with the Tokio runtime.
     pub async fn open(
         data: &DataDir,
-        instances: Instances,
+        config: &Config,
+        links: Links,
         runtimes: RuntimeStore,
         templates: Arc<snapshotd::Store>,
         backend: Option<Arc<dyn Backend>>,
-    ) -> io::Result<Self> {
-        let (runs_guests, backend) =
-            (backend.is_some(), backend.unwrap_or_else(|| Arc::new(NoGuests)));
-        let account = data.account()?;
-        let store = Box::new(Embedded::open(&data.join("metadata.redb"))?);
-        let code = CodeStore::open(data.join("code"), &account.id)?;
-        let instances = Arc::new(instances);
-        let catalog =
-            Catalog::open(store, code.clone(), templates.clone(), instances.clone()).await?;
-        let deployments = catalog.list(&account.id, None, usize::MAX);
-        code.sweep(&account.id, deployments.iter().map(|it| &it.function))?;
-        tokio::spawn(instances.clone().age());
-        let vms = Vms::open(
-            &data.join("vms"),
-            &account.id,
-            templates.clone(),
-            backend.clone().microvms(),
-        )?;
-        let preparer = Preparer::new(backend, code, templates.clone(), runtimes, account.hash_seed);
-        let (long_work, unpacking) =
-            (Semaphore::new(LONG_WORK_AT_ONCE).into(), Semaphore::new(UNPACKING_AT_ONCE));
-        Ok(Self {
-            account,
+    ) -> io::Result<Arc<Self>> {
+        let (runs_guests, backend) = (backend.is_some(), backend.unwrap_or(Arc::new(NoGuests)));
+        let store: Arc<dyn Store> = Arc::new(Embedded::open(&data.join("metadata.redb"))?);
+        let tenants =
+            Tenants::open(store.clone(), config.egress.clone(), data.credentials()).await?;
+        let code = CodeStore::open(data.join("code"))?;
+        let journals = Journals::open(data.join("logs"), config.log_bytes)?;
+        let instances = Arc::new(Instances::new(config.max_instances, config.keep_alive));
+        let layers = Layers::open(store.clone(), code.clone()).await?;
+        let parts = Parts {
+            tenants: tenants.clone(),
+            code: code.clone(),
+            templates: templates.clone(),
+            instances: instances.clone(),
+            journals: journals.clone(),
+        };
+        let catalog = Catalog::open(store, parts).await?;
+        code.sweep()?;
+        journals.sweep(&catalog.matching(|_| true).iter().map(|it| it.family.id).collect())?;
+        let vms = Vms::open(&data.join("vms"), templates.clone(), backend.clone().microvms())?;
+        let roles = Roles::new(config.roles.clone())?;
+        let preparer =
+            Preparer::new(backend, code, templates.clone(), runtimes, tenants.clone(), roles);
+        let node = Arc::new(Self {
+            tenants,
             catalog,
+            layers,
             instances,
+            standbys: Standbys::default(),
+            events: Queue::open(&data.join("events.redb"), config.retry_delay)?,
             preparer,
             templates,
             vms,
+            links,
             runs_guests,
-            long_work,
-            unpacking,
-        })
-    }
-
-    /// Stores a new function, as Lambda does: before anyone knows whether it initialises.
-    pub async fn create(
-        &self,
-        target: &Target<'_>,
-        settings: Settings,
-        zip: Vec<u8>,
-    ) -> Result<Arc<Deployment>, ApiError> {
-        if self.catalog.get(target).is_ok() {
-            return Err(catalog::exists(target.name));
+            long_work: Arc::default(),
+            registries: Registries::new(config.registries.clone())?,
+            unpacking: Semaphore::new(UNPACKING_AT_ONCE),
+        });
+        if runs_guests {
+            events::resume(&node);
+            tokio::spawn(node.instances.clone().age());
+            tokio::spawn(standby::keep(node.clone()));
+            tokio::spawn(node.clone().keep_logs());
         }
-        let deployment = self.unpack(target, settings, &zip).await?;
-        self.catalog.put(&deployment, zip, None).await?;
-        Ok(deployment)
+        Ok(node)
     }
 
-    /// Initialises a function and, only if that works, stores it in place of `old`.
-    pub async fn deploy(
-        &self,
-        target: &Target<'_>,
-        settings: Settings,
-        zip: Vec<u8>,
-        old: Option<&Entry>,
-    ) -> Result<Arc<Deployment>, Unprepared> {
-        let deployment = self.unpack(target, settings, &zip).await?;
-        deployment.template(&self.preparer).await?;
-        self.catalog.put(&deployment, zip, old).await?;
-        Ok(deployment)
-    }
-
-    /// Deploys the function that a template from elsewhere is of, as a new revision. It starts
-    /// from that template if it can, and then needs no runtime of this host's.
-    pub async fn install(
-        &self,
-        template: &snapshotd::Template,
-    ) -> Result<Arc<Deployment>, ApiError> {
-        let (failed, domain) = (refusal("deploy from the template"), template.domain());
-        let manifest = template.manifest();
-        let Details { created_at, origin: Origin::Function(saved) } =
-            Details::of(&manifest).map_err(&failed)?
-        else {
-            return Err(Kind::ResourceConflict.because("The template is not a function's"));
-        };
-        let Function { name, settings, .. } = saved.function().map_err(&failed)?;
-        let (target, settings) =
-            (Target::unqualified(domain.as_str(), &name)?, settings.checked()?);
-        let (old, turn) = (self.catalog.get(&target).ok(), self.unpacking.acquire().await);
-        let (deployment, zip) = block_in_place(|| {
-            let zip = self.templates.read(template, Part::Zip, MAX_ZIP_BYTES).map_err(&failed)?;
-            let code = self.preparer.code.unpack(target.domain, &zip)?;
-            let function = Function::new(target.domain, target.name, settings, &zip);
-            let restamp = || {
-                let saved =
-                    SavedFunction { function: function.to_value()?, runtime_image: None, ..saved };
-                let details = Details { created_at, origin: Origin::Function(saved) }.to_value()?;
-                let manifest = Manifest { details, parts: manifest.parts.clone() };
-                self.templates.pull(
-                    domain,
-                    manifest,
-                    template.lender.clone(),
-                    None,
-                    &Progress::default(),
-                )
-            };
-            let template = restamp().map_err(&failed)?;
-            Ok::<_, ApiError>((Arc::new(Deployment::new(function, code, Some(template))), zip))
-        })?;
-        drop(turn);
-        deployment.template(&self.preparer).await.map_err(|unprepared| match unprepared {
-            Unprepared::Host(error) => error,
-            Unprepared::Init(_) => Kind::InvalidParameterValue.because(
-                "The template cannot be used on this host, and its function failed to initialise",
-            ),
-        })?;
-        self.catalog.put(&deployment, zip, old.as_ref()).await.and(Ok(deployment))
-    }
-
-    /// The function whose template has this name.
+    /// The version whose template has this name.
     pub fn owner_of(&self, domain: &Domain, template: &Name) -> Option<Arc<Deployment>> {
-        let target = Target::unqualified(domain.as_str(), function_of(template)?).ok()?;
-        self.catalog.get(&target).ok().map(|entry| entry.deployment)
+        let target = Target::parse(domain.as_str(), function_of(template)?, None).ok()?;
+        self.catalog.get(&target).ok()?.versions.get(&target.qualifier().parse().ok()?).cloned()
     }
 
-    async fn unpack(
-        &self,
-        target: &Target<'_>,
-        settings: Settings,
-        zip: &[u8],
-    ) -> Result<Arc<Deployment>, ApiError> {
-        let _turn = self.unpacking.acquire().await;
-        block_in_place(|| {
-            let code = self.preparer.code.unpack(target.domain, zip)?;
-            self.preparer.check_runtime(settings.runtime)?;
-            let function = Function::new(target.domain, target.name, settings, zip);
-            Ok(Arc::new(Deployment::new(function, code, None)))
-        })
+    /// A turn at long work, unless all that `domain` may have are in use.
+    pub fn long_turn(&self, domain: &str) -> Result<[Turn; 2], ApiError> {
+        let tenant = self.tenants.living(domain)?;
+        let own = if tenant.account.is_operator() { LONG_WORK_AT_ONCE } else { LONG_WORK_EACH };
+        let take = |count, limit| {
+            let why =
+                format!("At most {limit} long operations on templates and images may run at once");
+            Turn::take(count, limit).ok_or(Kind::TooManyRequests.because(why))
+        };
+        Ok([take(&tenant.shares.long_work, own)?, take(&self.long_work, LONG_WORK_AT_ONCE)?])
+    }
+
+    /// Writes what functions have printed.
+    pub fn flush_logs(&self) {
+        for entry in self.catalog.matching(|entry| entry.activity.journal.has_pending()) {
+            if let Err(error) = block_in_place(|| entry.activity.journal.flush()) {
+                tracing::warn!("{}: could not write its log: {error}", entry.family.latest.name);
+            }
+        }
+    }
+
+    async fn keep_logs(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(LOG_DELAY).await;
+            self.flush_logs();
+        }
     }
 }

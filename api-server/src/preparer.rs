@@ -1,12 +1,12 @@
 //! From a function's code to its template.
 
-use std::mem::take;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use quickmatch_image::{
-    FunctionSpec, Runtime, RuntimeError, RuntimeImage, RuntimeStore, TASK_ROOT,
+    Container, FunctionSpec, Runtime, RuntimeError, RuntimeImage, RuntimeStore, TASK_ROOT,
 };
 use quickmatch_snapshotd as snapshotd;
 use tokio::sync::Semaphore;
@@ -15,19 +15,25 @@ use tokio::time::error::Elapsed;
 use tokio::time::{Instant, timeout};
 
 use crate::account::REGION;
-use crate::backend::{Backend, Cloning, Instance, Log, PrepareError, Spec, Template};
+use crate::backend::{Backend, Cloning, Instance, Log, Network, PrepareError, Spec, Template};
 use crate::code::{Code, CodeStore};
 use crate::error::{ApiError, Kind};
 use crate::failure::Failure;
 use crate::function::Function;
+use crate::journal::Journal;
+use crate::roles::{self, Roles};
 use crate::templates::SavedFunction;
+use crate::tenants::Tenants;
 use crate::versioned::Versioned;
 
 /// Lambda gives initialisation this long, and then the function's timeout as well.
 const INIT_ALLOWANCE: Duration = Duration::from_secs(10);
 
-/// How many functions may initialise at once. Each takes a VM.
-const AT_ONCE: usize = 8;
+/// How many stored templates may be loaded at once. Each takes a thread.
+const RECALLS_AT_ONCE: usize = 8;
+
+/// What a container is given as its runtime, and never mounts.
+const UNUSED_RUNTIME: Runtime = Runtime::ProvidedAl2023;
 
 /// Why a function has no template.
 #[derive(Clone, Debug)]
@@ -42,7 +48,8 @@ pub enum Unprepared {
 #[derive(Clone, Debug)]
 pub struct InitFailure {
     pub failure: Failure,
-    pub log: Log,
+    /// The end of what it printed.
+    pub log: Vec<u8>,
     pub duration: Duration,
 }
 
@@ -60,8 +67,9 @@ pub struct Preparer {
     runtimes: Arc<RuntimeStore>,
     /// The runtimes that the host had when it was last searched, the preferred one first.
     installed: Mutex<Vec<Runtime>>,
-    hash_seed: u32,
-    turns: Semaphore,
+    tenants: Arc<Tenants>,
+    roles: Roles,
+    recalls: Semaphore,
 }
 
 impl Preparer {
@@ -70,10 +78,20 @@ impl Preparer {
         code: CodeStore,
         templates: Arc<snapshotd::Store>,
         runtimes: RuntimeStore,
-        hash_seed: u32,
+        tenants: Arc<Tenants>,
+        roles: Roles,
     ) -> Self {
-        let (installed, turns) = (Mutex::default(), Semaphore::new(AT_ONCE));
-        Self { code, templates, backend, runtimes: Arc::new(runtimes), installed, hash_seed, turns }
+        let (installed, recalls) = (Mutex::default(), Semaphore::new(RECALLS_AT_ONCE));
+        Self {
+            code,
+            templates,
+            backend,
+            runtimes: Arc::new(runtimes),
+            installed,
+            tenants,
+            roles,
+            recalls,
+        }
     }
 
     /// The first of the host's runtimes that `wanted` accepts, or else all of them. It blocks.
@@ -105,12 +123,16 @@ impl Preparer {
         kept: Option<&Arc<snapshotd::Template>>,
     ) -> Option<Arc<dyn Template>> {
         let kept = kept.filter(|kept| !kept.is_lost())?;
-        let _turn = self.turns.acquire().await;
+        let _turn = self.recalls.acquire().await;
         if let Some(then) = SavedFunction::of(&kept.manifest())?.runtime_image {
-            let now = self.runtime_image(function.settings.runtime).await.ok()?;
+            let now = self
+                .runtime_image(function.settings.runtime.unwrap_or(UNUSED_RUNTIME))
+                .await
+                .ok()?;
             now.path().ends_with(then).then_some(())?;
         }
-        let recalled = self.backend.recall(kept.clone(), &function.name, function.is_fresh()).await;
+        let (network, is_fresh) = (self.network(function).ok()?, function.traits.is_fresh);
+        let recalled = self.backend.recall(kept.clone(), network, is_fresh).await;
         recalled
             .inspect_err(|why| {
                 tracing::info!(
@@ -122,14 +144,16 @@ impl Preparer {
             .ok()
     }
 
+    /// Whoever unpacks and initialises `function` must hold one of these.
+    pub fn turns(&self, function: &Function) -> Result<Arc<Semaphore>, ApiError> {
+        Ok(self.tenants.living(&function.domain)?.shares.inits.clone())
+    }
+
     /// Unpacks a function's stored code.
-    pub async fn restore_code(&self, function: &Function) -> Result<Code, ApiError> {
-        let _turn = self.turns.acquire().await;
-        block_in_place(|| {
-            let doing = format!("read the code of {}", function.name);
-            let zip = self.code.load(function).map_err(|error| ApiError::host(&doing, error))?;
-            self.code.unpack(&function.domain, &zip)
-        })
+    pub fn restore_code(&self, function: &Function) -> Result<Code, ApiError> {
+        // One that has just been replaced has none, and that is no fault of the host's.
+        let _hold = self.code.hold(&function.domain, &function.package.blob)?;
+        block_in_place(|| self.code.unpack(function))
     }
 
     /// Runs a function's initialisation, within its time limit.
@@ -137,14 +161,15 @@ impl Preparer {
         &self,
         function: &Function,
         code: &Code,
+        journal: &Arc<Journal>,
     ) -> Result<Arc<dyn Template>, Unprepared> {
-        let _turn = self.turns.acquire().await;
         let spec = self.spec(function, code).await?;
-        let (mut log, began) = (Log::default(), Instant::now());
+        let (mut log, began) = (Log::kept_by(journal.pen(None)), Instant::now());
         let outcome = timeout(init_limit(function), self.backend.prepare(&spec, &mut log)).await;
         let template = judge_init(function, outcome, &mut log, began)?;
         tracing::info!("{}: template ready in {:.0?}", function.name, began.elapsed());
-        if let Some(warning) = template.warning() {
+        for warning in template.warning().into_iter().chain(function.settings.noted.warnings()) {
+            journal.note(None, &warning);
             tracing::warn!("{}: {warning}", function.name);
         }
         Ok(template)
@@ -159,43 +184,93 @@ impl Preparer {
             .map_err(|error| ApiError::host(&doing, error))
     }
 
-    async fn spec(&self, function: &Function, code: &Code) -> Result<Spec, ApiError> {
-        let Function { domain, name, version, settings, .. } = function;
-        let runtime = self.runtime_image(settings.runtime).await?;
-        let mut variables = settings.variables.clone();
-        if let Runtime::Python(_) = settings.runtime {
-            variables.entry("PYTHONHASHSEED".into()).or_insert_with(|| self.hash_seed.to_string());
+    fn network(&self, function: &Function) -> Result<Network, ApiError> {
+        let tenant = self.tenants.living(&function.domain)?;
+        let issuer = self.roles.find(&tenant.account, &function.settings.role);
+        Ok(Network { egress: tenant.egress.clone(), function: function.name.clone(), issuer })
+    }
+
+    /// The function's variables, and ours where it has none of that name.
+    fn variables(
+        &self,
+        function: &Function,
+        network: &Network,
+    ) -> Result<BTreeMap<String, String>, ApiError> {
+        let Function { domain, settings, .. } = function;
+        let hash_seed = self.tenants.living(domain)?.account.hash_seed.to_string();
+        let mut ours = Vec::new();
+        if let Some(Runtime::Python(_)) = settings.runtime {
+            ours.push(("PYTHONHASHSEED", hash_seed.as_str()));
         }
-        let launch = runtime.launch(&FunctionSpec {
+        if let Some(level) = settings.noted.log_level() {
+            ours.extend([("AWS_LAMBDA_LOG_FORMAT", "JSON"), ("AWS_LAMBDA_LOG_LEVEL", level)]);
+        }
+        ours.extend(network.issuer.iter().flat_map(|_| roles::VARIABLES));
+        let ours = ours.into_iter().map(|(name, value)| (name.into(), value.into()));
+        Ok(ours.chain(settings.variables.clone()).collect())
+    }
+
+    async fn spec(&self, function: &Function, code: &Code) -> Result<Spec, ApiError> {
+        let Function { domain, name, settings, .. } = function;
+        let runtime = self.runtime_image(settings.runtime.unwrap_or(UNUSED_RUNTIME)).await?;
+        let (version, network) = (function.version.to_string(), self.network(function)?);
+        let described = FunctionSpec {
             name,
-            version,
-            handler: &settings.handler,
+            version: &version,
+            handler: settings.handler.as_deref().unwrap_or_default(),
             region: REGION,
             memory_mib: settings.memory_mib,
-            variables: &variables,
-        });
+            variables: &self.variables(function, &network)?,
+        };
+        let (launch, cwd) = match container_of(function).transpose()? {
+            Some(container) => (container.launch(&described), container.working_directory),
+            None => (runtime.launch_with(&described, &code.contents), TASK_ROOT.into()),
+        };
         let mut spec = Spec {
             domain: domain.clone(),
             name: name.clone(),
-            version: version.clone(),
+            version,
             runtime_image: runtime.path().into(),
             code_image: code.image.to_path_buf(),
-            code_zip: code.zip.to_path_buf(),
+            layout: code.layout,
+            code_zip: code.sources.to_path_buf(),
             record: function
                 .to_value()
                 .map_err(|error| ApiError::host("encode a function", error))?,
             argv: launch.argv,
             env: launch.env,
-            cwd: TASK_ROOT.into(),
+            cwd,
             memory_mib: settings.memory_mib,
-            fresh: function.is_fresh(),
+            fresh: function.traits.is_fresh,
             cloning: function.cloning(),
+            network,
         };
         if spec.cloning == Cloning::Never {
             spec.set_on_demand();
         }
         Ok(spec)
     }
+}
+
+/// If `function` is a container, how that is run once its `ImageConfig` is applied.
+pub fn container_of(function: &Function) -> Option<Result<Container, ApiError>> {
+    let mut container = function.package.image.as_ref()?.container.clone();
+    let config = function.settings.image_config.clone();
+    if !config.entry_point.is_empty() {
+        container.entrypoint = config.entry_point;
+    }
+    if !config.command.is_empty() {
+        container.command = config.command;
+    }
+    if !config.working_directory.is_empty() {
+        container.working_directory = config.working_directory;
+    }
+    Some(match container.entrypoint.is_empty() && container.command.is_empty() {
+        true => {
+            Err(ApiError::invalid("The image has no ENTRYPOINT or CMD. Give one in ImageConfig"))
+        }
+        false => Ok(container),
+    })
 }
 
 /// Has a new instance run whatever initialisation its template has not, within the time limit.
@@ -230,5 +305,9 @@ fn judge_init<T>(
         Err(_) => Failure::Timeout(init_limit(function)),
     };
     tracing::warn!("{}: initialisation failed", function.name);
-    Err(Unprepared::Init(InitFailure { failure, log: take(log), duration: began.elapsed() }))
+    Err(Unprepared::Init(InitFailure {
+        failure,
+        log: log.tail().into(),
+        duration: began.elapsed(),
+    }))
 }

@@ -11,7 +11,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -27,7 +27,7 @@ pub const SETTLING: Duration = Duration::from_millis(10);
 /// One instance's share of the node's limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Seat {
-    /// The revision of the function that it runs.
+    /// The deployment that it runs.
     function: Uuid,
     id: u64,
 }
@@ -66,6 +66,8 @@ pub enum State {
 
 /// The instances of every function on a node.
 pub struct Scheduler<T> {
+    /// How many instances each function keeps, whatever their age and whoever wants their seats.
+    pub floors: HashMap<Uuid, usize>,
     limit: usize,
     keep_alive: Duration,
     groups: BTreeMap<Uuid, Group<T>>,
@@ -101,7 +103,8 @@ struct Idle<T> {
 impl<T> Scheduler<T> {
     /// Allows `limit` instances in all, and keeps each for `keep_alive` after its last request.
     pub fn new(limit: usize, keep_alive: Duration) -> Self {
-        Self { limit, keep_alive, groups: BTreeMap::new(), seats: 0, last_id: 0 }
+        let (floors, groups) = Default::default();
+        Self { floors, limit, keep_alive, groups, seats: 0, last_id: 0 }
     }
 
     /// Finds a seat for one request, which must be given back by `release` or `vacate`.
@@ -117,6 +120,11 @@ impl<T> Scheduler<T> {
                 return Grant::Wait(time);
             }
         }
+        self.make_room(function)
+    }
+
+    /// The same, but the seat is never that of one of the function's idle instances.
+    pub fn make_room(&mut self, function: Uuid) -> Grant<T> {
         let mut evicted = None;
         if self.seats < self.limit {
             self.seats += 1;
@@ -125,8 +133,7 @@ impl<T> Scheduler<T> {
             evicted = Some(longest_idle);
         }
         self.last_id += 1;
-        let new_group = || Group { busy: BTreeMap::new(), idle: VecDeque::new() };
-        let group = self.groups.entry(function).or_insert_with(new_group);
+        let group = self.groups.entry(function).or_insert_with(Group::new);
         group.busy.insert(self.last_id, Busy::default());
         Grant::Vacancy(Seat { function, id: self.last_id }, evicted)
     }
@@ -147,11 +154,12 @@ impl<T> Scheduler<T> {
 
     /// Makes an instance idle, or hands it back if it is to end.
     pub fn release(&mut self, seat: Seat, instance: T, now: Instant) -> Option<T> {
+        let is_spare = self.keep_alive.is_zero() && self.surplus(seat.function) > 0;
         let Some(group) = self.groups.get_mut(&seat.function) else { return Some(instance) };
         let Some(Busy { pid, doomed, .. }) = group.busy.remove(&seat.id) else {
             return Some(instance);
         };
-        if doomed || self.keep_alive.is_zero() {
+        if doomed || is_spare {
             self.seats -= 1;
             return Some(instance);
         }
@@ -187,9 +195,13 @@ impl<T> Scheduler<T> {
     /// that fails, and those that have outlived the keep-alive.
     pub fn age(&mut self, now: Instant, mut freeze: impl FnMut(&mut T) -> bool) -> Vec<T> {
         let mut ended = Vec::new();
-        self.groups.retain(|_, group| {
+        self.groups.retain(|function, group| {
+            let mut surplus = group.surplus(self.floors.get(function));
             group.sift(&mut ended, |idle| match now.saturating_duration_since(idle.since) {
-                age if age >= self.keep_alive => false,
+                age if age >= self.keep_alive && surplus > 0 => {
+                    surplus -= 1;
+                    false
+                }
                 age if age >= FREEZE_AFTER && !idle.frozen => {
                     idle.frozen = true;
                     freeze(&mut idle.instance)
@@ -200,6 +212,12 @@ impl<T> Scheduler<T> {
         });
         self.seats -= ended.len();
         ended
+    }
+
+    /// How many instances a function has beyond its floor.
+    pub fn surplus(&self, function: Uuid) -> isize {
+        let floor = self.floors.get(&function);
+        self.groups.get(&function).unwrap_or(&Group::new()).surplus(floor)
     }
 
     /// A function's instances, oldest first.
@@ -221,7 +239,8 @@ impl<T> Scheduler<T> {
     }
 
     fn evict(&mut self) -> Option<T> {
-        let queues = self.groups.values_mut().map(|group| &mut group.idle);
+        let groups = self.groups.iter_mut().filter(|(id, it)| it.surplus(self.floors.get(id)) > 0);
+        let queues = groups.map(|(_, group)| &mut group.idle);
         let (_, queue) = queues
             .filter_map(|queue| Some((queue.front()?.since, queue)))
             .min_by_key(|&(since, _)| since)?;
@@ -230,6 +249,14 @@ impl<T> Scheduler<T> {
 }
 
 impl<T> Group<T> {
+    fn new() -> Self {
+        Self { busy: BTreeMap::new(), idle: VecDeque::new() }
+    }
+
+    fn surplus(&self, floor: Option<&usize>) -> isize {
+        (self.busy.len() + self.idle.len()) as isize - floor.map_or(0, |&it| it as isize)
+    }
+
     /// Moves the idle instances that `keep` refuses to `ended`. The rest stay in order.
     fn sift(&mut self, ended: &mut Vec<T>, mut keep: impl FnMut(&mut Idle<T>) -> bool) {
         for mut idle in std::mem::take(&mut self.idle) {

@@ -4,6 +4,7 @@
 //! store unless it changes something.
 
 mod embedded;
+mod mirror;
 
 use std::io;
 
@@ -11,12 +12,16 @@ use async_trait::async_trait;
 use tokio::sync::mpsc;
 
 pub use self::embedded::Embedded;
+pub use self::mirror::{Mirror, Writer};
 
 /// When a key was last written. Every write to a store has a greater one than those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Revision(u64);
 
-/// One write.
+/// A key, and its new value or `None` to delete it.
+pub type Write = (String, Option<Vec<u8>>);
+
+/// A write that has been made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Change {
     pub key: String,
@@ -25,10 +30,10 @@ pub struct Change {
     pub revision: Revision,
 }
 
-/// The keys under a prefix at one moment, and every write to them after it, in order.
+/// The keys under a prefix at one moment, and every swap's writes to them after it, in order.
 pub struct Watch {
     pub present: Vec<Change>,
-    pub changes: mpsc::UnboundedReceiver<Change>,
+    pub changes: mpsc::UnboundedReceiver<Vec<Change>>,
 }
 
 /// Why a swap was not acknowledged.
@@ -45,13 +50,12 @@ pub enum SwapError {
 /// A durable, ordered map.
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// Writes `value`, or deletes the key for `None`, provided that the key was last written at
-    /// `expected`, or is absent for `None`. The write is durable when this returns.
+    /// Makes all of `writes` or none, provided that the first one's key was last written at
+    /// `expected`, or is absent for `None`. They are durable when this returns.
     async fn swap(
         &self,
-        key: &str,
         expected: Option<Revision>,
-        value: Option<Vec<u8>>,
+        writes: Vec<Write>,
     ) -> Result<Revision, SwapError>;
 
     /// Follows the keys that start with `prefix`.

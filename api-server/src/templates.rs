@@ -13,6 +13,7 @@ use quickmatch_snapshotd::{Domain, Name, Store, Template};
 pub use self::details::{Details, Origin, SavedFunction, SavedVm};
 pub use self::info::{TemplateInfo, import_note};
 use crate::error::{ApiError, Kind};
+use crate::function::{Function, Version};
 
 /// How the name of a function's template begins. No other has a colon.
 const FUNCTION: &str = "function:";
@@ -21,10 +22,14 @@ pub fn domain(text: &str) -> io::Result<Domain> {
     text.parse().map_err(io::Error::other)
 }
 
-/// The name of a function's template.
-pub fn name_for(function: &str) -> io::Result<Name> {
+/// The name of a function's template. That of a published version ends in its number.
+pub fn name_for(Function { name, version, .. }: &Function) -> io::Result<Name> {
     // A function's name is safe, and at most half as long as a template's.
-    [FUNCTION, function].concat().parse().map_err(io::Error::other)
+    let name = match version {
+        Version::Latest => [FUNCTION, name].concat(),
+        Version::Published(number) => format!("{FUNCTION}{name}:{number}"),
+    };
+    name.parse().map_err(io::Error::other)
 }
 
 /// The reverse.

@@ -31,12 +31,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use quickmatch_snapshotd::{Clash, Name, Store};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::block_in_place;
 
 pub use self::console::MAX_INPUT;
@@ -48,14 +48,16 @@ use self::scratch::Scratch;
 pub use self::uploads::UploadInfo;
 use self::uploads::Uploads;
 pub use self::vm::{Flavour, Shape, Vm, VmInfo, VmStats};
+use crate::activity::Turn;
 use crate::data_dir::create_private_dir;
 use crate::error::{ApiError, Kind, excerpt};
 use crate::microvm::MicroVms;
 use crate::preparer::Preparer;
 use crate::templates::{self, TemplateInfo, refusal};
+use crate::tenants::Tenant;
 
 /// The most VMs at once, with those that have ended and are not yet deleted.
-const MAX_VMS: usize = 1000;
+const MAX_VMS: u32 = 1000;
 
 /// How many clones of one call are started at once.
 const STARTING_AT_ONCE: usize = 8;
@@ -68,27 +70,28 @@ pub struct Vms {
     host: Option<Arc<MicroVms>>,
     /// By domain and id.
     listed: Mutex<BTreeMap<(String, String), Arc<Vm>>>,
-    seats: Arc<Semaphore>,
+    count: Arc<AtomicU32>,
 }
 
+/// A VM's place in the server's count, and in its account's.
+type Seat = [Turn; 2];
+
 impl Vms {
-    /// Uses `dir`, making it and `domain`'s folders if need be. It blocks.
+    /// Uses `dir`, making it if need be. It blocks.
     pub fn open(
         dir: &Path,
-        domain: &str,
         templates: Arc<Store>,
         host: Option<Arc<MicroVms>>,
     ) -> io::Result<Arc<Self>> {
         create_private_dir(dir)?;
-        create_private_dir(&dir.join(domain))?;
         let scratch = Arc::new(Scratch::open(dir.join("scratch"))?);
         Ok(Arc::new(Self {
-            uploads: Uploads::open(dir, domain, scratch.clone())?,
+            uploads: Uploads::new(dir, scratch.clone()),
             templates,
             scratch,
             host,
             listed: Mutex::default(),
-            seats: Arc::new(Semaphore::new(MAX_VMS)),
+            count: Arc::default(),
         }))
     }
 
@@ -109,29 +112,29 @@ impl Vms {
     /// Boots a VM.
     pub async fn create(
         self: &Arc<Self>,
-        domain: &str,
+        tenant: &Tenant,
         request: VmRequest,
         preparer: &Preparer,
     ) -> Result<VmInfo, ApiError> {
         let (boot, ttl) = request.check()?;
-        let seat = self.reserve(1)?;
-        let driver = self.launcher(domain)?.boot(boot, &self.uploads, preparer).await?;
-        Ok(self.admit(domain, driver, seat, ttl))
+        let seat = self.seat(tenant)?;
+        let driver = self.launcher(tenant)?.boot(boot, &self.uploads, preparer).await?;
+        Ok(self.admit(tenant.domain(), driver, seat, ttl))
     }
 
     /// Starts all the clones that `request` asks for, or none.
     pub async fn restore(
         self: &Arc<Self>,
-        domain: &str,
+        tenant: &Tenant,
         name: &Name,
         request: CloneRequest,
     ) -> Result<Vec<VmInfo>, ApiError> {
         let (count, ttl) = request.check()?;
-        let (launcher, mut seats) = (self.launcher(domain)?, self.reserve(count)?);
+        let (launcher, domain) = (self.launcher(tenant)?, tenant.domain());
+        let seats = (0..count).map(|_| self.seat(tenant)).collect::<Result<Vec<_>, _>>()?;
         let template = block_in_place(|| launcher.load(name))?;
         let starts = stream::iter(0..count).map(|index| launcher.restore(&template, index == 0));
         let drivers: Vec<_> = starts.buffered(STARTING_AT_ONCE).try_collect().await?;
-        let seats = std::iter::from_fn(|| seats.split(1));
         Ok(drivers
             .into_iter()
             .zip(seats)
@@ -160,20 +163,35 @@ impl Vms {
         })
     }
 
-    fn launcher<'a>(&'a self, domain: &'a str) -> Result<Launcher<'a>, ApiError> {
-        let host =
-            self.host.as_deref().ok_or_else(|| ApiError::unsupported("A VM on this backend"))?;
-        Ok(Launcher { host, domain, templates: &self.templates, scratch: &self.scratch })
+    /// Deletes a domain's VMs and uploads.
+    pub async fn clear(&self, domain: &str) -> Result<(), ApiError> {
+        let own =
+            Vec::from_iter(self.listed.lock().clone().into_iter().filter(|it| it.0.0 == domain));
+        for (_, vm) in own {
+            vm.delete().await;
+        }
+        self.uploads.clear(domain)
     }
 
-    fn reserve(&self, count: u32) -> Result<OwnedSemaphorePermit, ApiError> {
-        self.seats.clone().try_acquire_many_owned(count).map_err(|_| {
-            Kind::TooManyRequests.because(format!(
-                "There may be {MAX_VMS} VMs, and there is room for {} more. One that has ended \
-                 counts until it is deleted",
-                self.seats.available_permits()
-            ))
-        })
+    fn launcher<'a>(&'a self, tenant: &'a Tenant) -> Result<Launcher<'a>, ApiError> {
+        let host =
+            self.host.as_deref().ok_or_else(|| ApiError::unsupported("A VM on this backend"))?;
+        let (domain, policy) = (tenant.domain(), tenant.egress.policy(None).into());
+        Ok(Launcher { host, domain, policy, templates: &self.templates, scratch: &self.scratch })
+    }
+
+    fn seat(&self, tenant: &Tenant) -> Result<Seat, ApiError> {
+        let take = |count, limit: u32, whose: &str| {
+            Turn::take(count, limit.into()).ok_or_else(|| {
+                Kind::TooManyRequests.because(format!(
+                    "The {whose} may have {limit} VMs. One that has ended counts until it is deleted"
+                ))
+            })
+        };
+        Ok([
+            take(&self.count, MAX_VMS, "server")?,
+            take(&tenant.shares.vms, tenant.account.quotas.vms, "account")?,
+        ])
     }
 
     /// Lists a VM, and drives it until it is deleted or its time is up.
@@ -181,7 +199,7 @@ impl Vms {
         self: &Arc<Self>,
         domain: &str,
         driver: Driver,
-        seat: OwnedSemaphorePermit,
+        seat: Seat,
         ttl: Option<Duration>,
     ) -> VmInfo {
         let (vm, life) = Vm::new(driver, ttl);

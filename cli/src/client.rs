@@ -1,6 +1,7 @@
 //! Calling a server.
 
 mod raw;
+mod tls;
 
 use std::io::{BufRead, BufReader, Read};
 use std::time::Duration;
@@ -12,9 +13,11 @@ use quickmatch_api_server::Presence;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use ureq::http::{HeaderMap, Method, Request, Response, request};
+use ureq::unversioned::resolver::DefaultResolver;
 use ureq::{Agent, AsSendBody, Body};
 
 pub use self::raw::read_reply;
+use self::tls::Tls;
 use crate::data_dir::DataDir;
 use crate::terminal;
 
@@ -24,6 +27,8 @@ const MAX_REPLY: u64 = 8 << 20;
 /// More than the longest initialisation and the longest invocation together.
 const PATIENCE: Duration = Duration::from_secs(35 * 60);
 
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+
 /// The type of a reply that reports its progress.
 const LINES: &str = "application/x-ndjson";
 
@@ -31,7 +36,9 @@ const LINES: &str = "application/x-ndjson";
 #[derive(Clone)]
 pub struct Client {
     agent: Agent,
-    endpoint: String,
+    pub endpoint: String,
+    pub ca_bundle: Option<String>,
+    tls: Option<Tls>,
     token: String,
 }
 
@@ -58,22 +65,28 @@ impl Client {
     /// Finds the server: by `--data-dir`, by what `quickmatch env` exports, or in the usual folder.
     pub fn find(data_dir: &DataDir) -> Result<Self> {
         let exported = (env::var("AWS_ENDPOINT_URL"), env::var("QUICKMATCH_TOKEN"));
-        let (endpoint, token) = match exported {
-            (Ok(endpoint), Ok(token)) if data_dir.given.is_none() => (endpoint, token),
+        let (endpoint, token, own_bundle) = match exported {
+            (Ok(endpoint), Ok(token)) if data_dir.given.is_none() => (endpoint, token, None),
             _ => match data_dir.presence()? {
-                Presence::Running(access) => (access.endpoint, access.token),
+                Presence::Running(access) => (access.endpoint, access.token, access.ca_bundle),
                 Presence::Stopped(_) | Presence::Never => bail!(data_dir.no_server()?),
             },
         };
-        // ureq has TLS for the sake of S3, and would panic for want of certificates here.
-        if !endpoint.get(..7).is_some_and(|it| it.eq_ignore_ascii_case("http://")) {
-            bail!("AWS_ENDPOINT_URL must begin with http://, unlike {endpoint:?}");
-        }
+        let ca_bundle = own_bundle.or_else(|| env::var("AWS_CA_BUNDLE").ok());
+        let (tls, ca_bundle) = match endpoint.to_ascii_lowercase().split_once("://") {
+            Some(("http", _)) => (None, None),
+            Some(("https", _)) => (Some(Tls::new(ca_bundle.as_deref())?), ca_bundle),
+            _ => bail!("AWS_ENDPOINT_URL must begin with http:// or https://, unlike {endpoint:?}"),
+        };
         // The token is for this server alone: no proxy or redirect may see it.
         let config = Agent::config_builder().proxy(None).max_redirects(0);
         let config = config.http_status_as_error(false).timeout_global(Some(PATIENCE));
-        let agent = config.timeout_connect(Some(Duration::from_secs(10))).build().new_agent();
-        Ok(Self { agent, endpoint: endpoint.trim_end_matches('/').into(), token })
+        let config = config.timeout_connect(Some(CONNECT_LIMIT)).build();
+        let agent = match &tls {
+            Some(tls) => Agent::with_parts(config, tls.clone(), DefaultResolver::default()),
+            None => config.new_agent(),
+        };
+        Ok(Self { agent, endpoint: endpoint.trim_end_matches('/').into(), ca_bundle, tls, token })
     }
 
     /// Begins a request to `route`, with `name` in place of its `{name}`.

@@ -1,14 +1,16 @@
 //! `quickmatch deploy`.
 
 mod guess;
+mod image;
 mod package;
+mod settings;
 
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use base64::prelude::*;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use quickmatch_image::Runtime;
@@ -20,19 +22,6 @@ use crate::client::{Client, Refusal};
 use crate::data_dir::DataDir;
 use crate::terminal;
 
-/// What a function keeps when it is deployed again, unless a flag says otherwise.
-const KEPT: [&str; 9] = [
-    "Description",
-    "Environment",
-    "Handler",
-    "MemorySize",
-    "RevisionId",
-    "Role",
-    "Runtime",
-    "SnapStart",
-    "Timeout",
-];
-
 #[derive(clap::Args)]
 #[command(after_help = "A function that exists keeps the settings that are not given, and is \
                         replaced only if the new one initialises.")]
@@ -40,6 +29,9 @@ pub struct Options {
     /// A folder or a zip
     #[arg(default_value = ".")]
     path: PathBuf,
+    /// A container image in its place: a registry's reference, or an archive's path
+    #[arg(long, value_name = "IMAGE", requires = "name", conflicts_with_all = ["path", "runtime", "handler"])]
+    image: Option<String>,
     /// The function's name [default: the folder's or the zip's]
     #[arg(long)]
     name: Option<String>,
@@ -56,6 +48,9 @@ pub struct Options {
     /// Set a tag, such as quickmatch:isolation=fresh; KEY= removes it
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     tag: Vec<(String, String)>,
+    /// The role whose credentials it is given
+    #[arg(long, value_name = "ARN")]
+    role: Option<String>,
     /// The memory size [default: 128]
     #[arg(long, value_name = "MIB")]
     memory: Option<u32>,
@@ -70,7 +65,8 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
     let progress = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
     progress.enable_steady_tick(Duration::from_millis(100));
     stage(&progress, "Packing", None);
-    let zip = package::load(&options.path, &progress)?;
+    let zip =
+        options.image.is_none().then(|| package::load(&options.path, &progress)).transpose()?;
 
     let client = Client::find(data_dir)?;
     let get = client.request(Method::GET, "/2015-03-31/functions/{name}", &name);
@@ -78,8 +74,13 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         Err(Refusal { status: 404, .. }) => Value::Null,
         reply => serde_json::from_slice(&reply?.body)?,
     };
-    let mut request = settings(options, &existing, &zip)?;
-    request["Code"] = json!({"ZipFile": BASE64_STANDARD.encode(&zip)});
+    let image = options
+        .image
+        .as_ref()
+        .map(|it| progress.suspend(|| image::Image::offer(&client, it)))
+        .transpose()?;
+    let mut request = settings::request(options, &existing, zip.as_deref())?;
+    request["Code"] = json!({"ZipFile": zip.map(|zip| BASE64_STANDARD.encode(zip)), "ImageUri": image.as_ref().map(|it| &it.uri)});
 
     let body = serde_json::to_vec(&request)?;
     stage(&progress, "Uploading", Some(body.len() as u64));
@@ -97,65 +98,23 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
     if json {
         terminal::print_json(&function)?;
     } else {
-        let text = |key| function[key].as_str().unwrap_or_default();
         let verb = if existing.is_null() { "Created" } else { "Replaced" };
-        let [name, runtime, handler] = ["FunctionName", "Runtime", "Handler"].map(text);
-        let (size, seconds) = (HumanBytes(zip.len() as u64), began.elapsed().as_secs_f32());
-        let line = format!("{verb} {name} ({runtime}, {handler}, {size}) in {seconds:.1} s");
+        let kind = match (function["Runtime"].as_str(), function["Handler"].as_str()) {
+            (Some(runtime), Some(handler)) => format!("{runtime}, {handler}"),
+            _ => "an image".into(),
+        };
+        let (name, size) = (
+            crate::table::cell(&function["FunctionName"]),
+            HumanBytes(function["CodeSize"].as_u64().unwrap_or(0)),
+        );
+        let line =
+            format!("{verb} {name} ({kind}, {size}) in {:.1} s", began.elapsed().as_secs_f32());
         writeln!(io::stdout(), "{}", terminal::escape(line.as_bytes()))?;
     }
     if let Some(warning) = function["StateReason"].as_str() {
         terminal::print_log(format!("quickmatch: warning: {warning}").as_bytes())?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// The flags, over what GetFunction said of the `existing` function, over guesses from the code.
-fn settings(options: Options, existing: &Value, zip: &[u8]) -> Result<Value> {
-    let mut request =
-        Value::from_iter(KEPT.map(|key| (key, existing["Configuration"][key].clone())));
-    request["Tags"] = existing["Tags"].clone();
-    amend(&mut request["Tags"], options.tag);
-    amend(&mut request["Environment"]["Variables"], options.env);
-    for (key, given) in [("MemorySize", options.memory), ("Timeout", options.timeout)] {
-        if let Some(given) = given {
-            request[key] = given.into();
-        }
-    }
-
-    let language = |runtime: &Value| {
-        let mut words = runtime.as_str()?.split(|it: char| !it.is_ascii_alphabetic());
-        words.next().map(str::to_owned)
-    };
-    let was = language(&request["Runtime"]);
-    if let Some(runtime) = options.runtime {
-        request["Runtime"] = json!(runtime);
-    } else if was.is_none() {
-        request["Runtime"] = json!(guess::runtime(zip)?);
-    }
-    // With no runtime named, the server picks its Python.
-    let language = language(&request["Runtime"]).unwrap_or("python".into());
-    request["Handler"] = match (options.handler, language.as_str()) {
-        (Some(handler), _) => handler.into(),
-        _ if was.as_ref() == Some(&language) => request["Handler"].take(),
-        (None, "python") => guess::python_handler(zip)?.into(),
-        (None, "nodejs") => "index.handler".into(),
-        (None, "java") => bail!("give a --handler, such as example.Handler::handleRequest"),
-        (None, _) => "bootstrap".into(),
-    };
-    Ok(request)
-}
-
-fn amend(map: &mut Value, changes: Vec<(String, String)>) {
-    let mut members = map.as_object().cloned().unwrap_or_default();
-    for (key, value) in changes {
-        if value.is_empty() {
-            members.remove(&key)
-        } else {
-            members.insert(key, value.into())
-        };
-    }
-    *map = members.into();
 }
 
 fn pair(text: &str) -> Result<(String, String)> {
@@ -201,60 +160,5 @@ impl Read for Upload<'_> {
             stage(progress, "Initialising (a runtime's first use also builds its image)", None);
         }
         Ok(count)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::Parser;
-
-    use super::package::tests::zip_of;
-    use super::*;
-
-    fn request(flags: &[&str], existing: &Value, files: &[(&str, &str)]) -> Value {
-        let words = ["quickmatch", "deploy"].iter().chain(flags);
-        let crate::Command::Deploy(options) = crate::Options::parse_from(words).command else {
-            panic!("not a deploy")
-        };
-        settings(options, existing, &zip_of(files)).unwrap()
-    }
-
-    fn existing() -> Value {
-        json!({
-            "Configuration": {
-                "Runtime": "python3.11", "Handler": "old.run", "MemorySize": 512, "Timeout": 9,
-                "Environment": {"Variables": {"KEEP": "1", "DROP": "2"}},
-            },
-            "Tags": {"quickmatch:isolation": "fresh"},
-        })
-    }
-
-    #[test]
-    fn deploying_again_changes_only_what_is_given() {
-        let flags = ["--timeout", "5", "--env", "DROP=", "--env", "NEW=a=b"];
-        let request = request(&flags, &existing(), &[("app.py", "def handler(")]);
-        assert_eq!(request["Handler"], "old.run");
-        assert_eq!([&request["MemorySize"], &request["Timeout"]], [512, 5]);
-        assert_eq!(request["Environment"]["Variables"], json!({"KEEP": "1", "NEW": "a=b"}));
-        assert_eq!(request["Tags"], existing()["Tags"]);
-    }
-
-    #[test]
-    fn a_handler_does_not_outlive_its_language() {
-        let request = request(&["--runtime", "provided.al2"], &existing(), &[("bootstrap", "")]);
-        assert_eq!(request["Handler"], "bootstrap");
-    }
-
-    #[test]
-    fn an_index_means_node_and_its_usual_handler_unless_there_is_a_python_one() {
-        let node = request(&[], &Value::Null, &[("index.mjs", "")]);
-        assert_eq!([&node["Runtime"], &node["Handler"]], ["nodejs20.x", "index.handler"]);
-        let both = request(&[], &Value::Null, &[("index.js", ""), ("app.py", "def handler(")]);
-        assert_eq!(both["Handler"], "app.handler");
-    }
-
-    #[test]
-    fn a_bootstrap_means_a_custom_runtime() {
-        assert_eq!(request(&[], &Value::Null, &[("bootstrap", "")])["Runtime"], "provided.al2023");
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use quickmatch_api_server::Presence;
+use quickmatch_api_server::{Access, Presence};
 use serde_json::Value;
 
 use crate::data_dir::DataDir;
@@ -19,7 +19,23 @@ pub fn run(data_dir: &DataDir, json: bool) -> Result<ExitCode> {
         }
         Presence::Never => bail!(data_dir.no_server()?),
     };
-    let variables = [
+    if json {
+        terminal::print_json(&variables(access).collect::<Value>())?;
+    } else {
+        write!(io::stdout(), "{}", exports(access))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Lines for a POSIX shell.
+pub fn exports(access: Access) -> String {
+    variables(access).map(|(name, value)| format!("export {name}={}\n", quote(&value))).collect()
+}
+
+fn variables(access: Access) -> impl Iterator<Item = (&'static str, String)> {
+    // The second is for the JavaScript SDK.
+    let trust = |path: String| [("AWS_CA_BUNDLE", path.clone()), ("NODE_EXTRA_CA_CERTS", path)];
+    [
         ("AWS_ENDPOINT_URL", access.endpoint),
         ("AWS_ACCESS_KEY_ID", access.access_key_id),
         ("AWS_SECRET_ACCESS_KEY", access.secret_access_key),
@@ -27,15 +43,9 @@ pub fn run(data_dir: &DataDir, json: bool) -> Result<ExitCode> {
         // boto3 and version 1 of the AWS CLI read only this one.
         ("AWS_DEFAULT_REGION", access.region),
         ("QUICKMATCH_TOKEN", access.token),
-    ];
-    if json {
-        terminal::print_json(&Value::from_iter(variables))?;
-    } else {
-        for (name, value) in variables {
-            writeln!(io::stdout(), "export {name}={}", quote(&value))?;
-        }
-    }
-    Ok(ExitCode::SUCCESS)
+    ]
+    .into_iter()
+    .chain(access.ca_bundle.into_iter().flat_map(trust))
 }
 
 /// `text` as one word of a POSIX shell.

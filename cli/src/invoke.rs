@@ -14,6 +14,7 @@ use ureq::http::Method;
 use crate::client::{Client, Reply};
 use crate::data_dir::DataDir;
 use crate::terminal;
+use crate::text::without_mark;
 
 /// Lambda's limit on an event, in bytes.
 const MAX_EVENT: usize = 6 << 20;
@@ -90,44 +91,13 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// UTF-8, from what Windows' editors and shells write.
-fn without_mark(bytes: Vec<u8>) -> Result<Vec<u8>> {
-    let (rest, unit): (_, fn([u8; 2]) -> u16) = match &bytes[..] {
-        [0xef, 0xbb, 0xbf, rest @ ..] => return Ok(rest.to_vec()),
-        [0xff, 0xfe, rest @ ..] => (rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => (rest, u16::from_be_bytes),
-        _ => return Ok(bytes),
-    };
-    let (pairs, odd) = rest.as_chunks();
-    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-    let text = String::from_utf16(&units).ok().filter(|_| odd.is_empty());
-    Ok(text.context("the event is marked as UTF-16, but is not")?.into_bytes())
-}
-
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     #[test]
     fn an_empty_file_is_not_taken_for_an_event() {
         let file = tempfile::NamedTempFile::new().unwrap();
         assert!(read(file.path()).unwrap_err().to_string().contains("empty"));
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn an_event_is_the_same_under_any_byte_order_mark(text: String) {
-            let event = Value::from(text).to_string();
-            let marked = format!("\u{feff}{event}");
-            let little = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            let big = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
-            for bytes in [event.clone().into_bytes(), marked.into_bytes(), little, big] {
-                prop_assert_eq!(without_mark(bytes).unwrap(), event.as_bytes());
-            }
-        }
     }
 }

@@ -4,24 +4,29 @@
 //! prints or a server says: that is escaped on its way to a terminal. Except to start a server or
 //! to `run` a lone program, it reaches guests only through the HTTP API.
 
+mod account;
 mod client;
+mod config;
 mod data_dir;
 mod deploy;
 mod doctor;
 mod env;
 mod invoke;
+mod logs;
 mod run;
 mod runtime;
 mod serve;
 mod snapshot;
 mod table;
 mod terminal;
+mod text;
+mod top;
 mod vm;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::data_dir::DataDir;
 
@@ -41,15 +46,22 @@ struct Options {
 #[derive(Subcommand)]
 enum Command {
     /// Run the server
-    Serve(serve::Options),
+    Serve(Box<serve::Options>),
     /// Run a server that only keeps and shares templates, and needs no KVM
     Snapshotd(serve::Storage),
     /// Print the server's address and credentials, for `eval "$(quickmatch env)"`
     Env,
-    /// Create a function from a folder or a zip, or replace one
+    /// Create a function from a folder, a zip or an image, or replace one
     Deploy(deploy::Options),
     /// Call a function
     Invoke(invoke::Options),
+    /// Show what a function has printed
+    Logs(logs::Options),
+    /// Watch what functions are doing
+    Top(top::Options),
+    /// Add, change, list and remove accounts
+    #[command(subcommand)]
+    Account(account::Command),
     /// Run one program in a microVM, with no server
     Run(run::Options),
     /// Create, snapshot and clone microVMs
@@ -66,19 +78,24 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Options { command, data_dir, json } = Options::parse();
-    let outcome = match command {
-        Command::Serve(options) => serve::run(options, &data_dir, json),
+    let mut words = Vec::from_iter(std::env::args_os());
+    let tables = config::complete(Options::command(), &mut words);
+    let Options { command, data_dir, json } = Options::parse_from(words);
+    let outcome = tables.and_then(|tables| match command {
+        Command::Serve(options) => serve::run(*options, tables, &data_dir, json),
         Command::Snapshotd(options) => serve::snapshotd(options, &data_dir, json),
         Command::Env => env::run(&data_dir, json),
         Command::Deploy(options) => deploy::run(options, &data_dir, json),
         Command::Invoke(options) => invoke::run(options, &data_dir, json),
+        Command::Logs(options) => logs::run(options, &data_dir, json),
+        Command::Top(options) => top::run(options, &data_dir, json),
+        Command::Account(command) => account::run(command, &data_dir, json),
         Command::Run(options) => run::run(options, &data_dir),
         Command::Runtime(command) => runtime::run(command, &data_dir, json),
         Command::Vm(command) => vm::run(command, &data_dir, json),
         Command::Snapshot(command) => snapshot::run(command, &data_dir, json),
         Command::Doctor => doctor::run(&data_dir, json),
-    };
+    });
     outcome.unwrap_or_else(|error| {
         let message = format!("{error:#}");
         if json {

@@ -59,7 +59,7 @@ pub fn run(options: Options, data_dir: &DataDir) -> Result<ExitCode> {
 
     let program = frame::Boot {
         refresh: channel::refresh()?,
-        mounts: vec!["/"],
+        mounts: vec![frame::Mount::ROOT],
         argv: options.argv.iter().map(String::as_str).collect(),
         env: env.iter().map(String::as_str).collect(),
         cwd: "/tmp",

@@ -50,9 +50,7 @@ pub struct Image {
 
 impl Image {
     fn import(&self, image: &str, store: &RuntimeStore, name: Runtime) -> Result<()> {
-        // A mistyped path must not be looked for on Docker Hub.
-        let is_path = [".tar", ".gz", ".tgz", ".zst"].iter().any(|end| image.ends_with(end));
-        if is_path || image.starts_with(['.', '/']) || Path::new(image).is_file() {
+        if is_archive(image) {
             let archive = File::open(image).with_context(|| format!("cannot open {image}"))?;
             let origin = std::path::absolute(image)?;
             store.import(name, Source::Archive(&archive), &origin.to_string_lossy())?;
@@ -70,6 +68,12 @@ impl Image {
         }
         Ok(())
     }
+}
+
+/// Whether an `--image` is a path. A mistyped one must not be looked for on Docker Hub.
+pub fn is_archive(image: &str) -> bool {
+    let has_ending = [".tar", ".gz", ".tgz", ".zst"].iter().any(|end| image.ends_with(end));
+    has_ending || image.starts_with(['.', '/']) || Path::new(image).is_file()
 }
 
 fn password() -> Result<String> {

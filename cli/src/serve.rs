@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use quickmatch_api_server::microvm::MicroVms;
-use quickmatch_api_server::{Config, Server};
+use quickmatch_api_server::{Config, Server, Tls};
 use quickmatch_gateway::{Egress, Rule};
 use quickmatch_jailer::Pool;
 use quickmatch_snapshotd::{Grant, Settings, TierAddress};
@@ -19,7 +19,9 @@ use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing_subscriber::filter::LevelFilter;
+use ureq::http::Uri;
 
+use crate::config::Tables;
 use crate::data_dir::DataDir;
 use crate::{doctor, terminal};
 
@@ -40,6 +42,17 @@ pub struct Options {
     /// A PEM file of further certificate authorities for functions to trust
     #[arg(long, value_name = "FILE")]
     ca_certificate: Vec<PathBuf>,
+    /// The most that each function's log takes on disk
+    #[arg(long, value_name = "MIB", default_value_t = Config::LOG_BYTES >> 20)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=1 << 20))]
+    log_size: u64,
+    /// How long a failed event waits for its first retry; its second waits twice as long
+    #[arg(long, value_name = "SECONDS", default_value_t = Config::RETRY_DELAY.as_secs())]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=3600))]
+    retry_delay: u64,
+    /// Give each function URL a host name under this domain, and not a path
+    #[arg(long, value_name = "DOMAIN", value_parser = domain)]
+    url_domain: Option<String>,
     #[command(flatten)]
     network: Network,
 }
@@ -47,9 +60,21 @@ pub struct Options {
 // What both servers take.
 #[derive(clap::Args)]
 pub struct Storage {
+    /// A TOML file with these flags as its keys, and with roles and registries
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// Where to listen; port 0 takes any that is free
     #[arg(long, value_name = "IP:PORT", default_value_t = Config::LISTEN)]
     listen: SocketAddr,
+    /// The URL at which clients find the server [default: made from its address]
+    #[arg(long, value_name = "URL", value_parser = endpoint)]
+    endpoint: Option<String>,
+    /// Speak TLS, with the certificate and any chain in this PEM file
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_certificate: Option<PathBuf>,
+    /// The PEM file of its key
+    #[arg(long, value_name = "FILE", requires = "tls_certificate")]
+    tls_key: Option<PathBuf>,
     /// Another place for templates: cxl:///PATH, rdma:// or tcp://HOST:PORT?key=FILE, or
     /// s3://BUCKET[/PREFIX][?endpoint=URL&region=NAME]
     #[arg(long, value_name = "NAME=URL")]
@@ -78,7 +103,7 @@ pub struct Network {
 
 impl Network {
     pub fn egress(&self) -> Egress {
-        Egress { rules: self.allow.clone(), resolver: self.resolver }
+        Egress { rules: self.allow.clone(), resolver: self.resolver, is_sealed: false }
     }
 }
 
@@ -90,7 +115,26 @@ fn name_server(text: &str) -> Result<SocketAddr, &'static str> {
         .ok_or("expected an address, such as 10.0.0.2 or 10.0.0.2:5353")
 }
 
-pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
+fn endpoint(text: &str) -> Result<String, &'static str> {
+    let is_bare = |uri: Uri| {
+        matches!(uri.scheme_str(), Some("http" | "https"))
+            && uri.path_and_query().is_some_and(|it| it == "/")
+    };
+    let bare = text.parse().is_ok_and(is_bare).then(|| text.trim_end_matches('/').into());
+    bare.ok_or("expected a URL with no path, such as https://lambda.example.com:9000")
+}
+
+fn domain(text: &str) -> Result<String, &'static str> {
+    let is_label = |it: &str| {
+        !it.is_empty() && it.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    text.split('.')
+        .all(is_label)
+        .then(|| text.into())
+        .ok_or("expected a name such as fn.example.com")
+}
+
+pub fn run(options: Options, tables: Tables, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
     let vmm = vmm_path()?;
     doctor::require_kvm()?;
     serve(options.storage, data_dir, json, |config| {
@@ -99,6 +143,12 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
             keep_alive: Duration::from_secs(options.keep_alive),
             max_instances: options.max_instances,
             ca_certificates: options.ca_certificate,
+            url_domain: options.url_domain,
+            egress: options.network.egress(),
+            roles: tables.role,
+            registries: tables.registry,
+            log_bytes: options.log_size << 20,
+            retry_delay: Duration::from_secs(options.retry_delay),
             ..config
         };
         Server::start(config, |store| {
@@ -109,8 +159,7 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
             }
             let jails = jails(&data_dir, MicroVms::SPARE_JAILS)?;
             jails.gaps().iter().for_each(|gap| tracing::warn!("Could not apply {gap}"));
-            let backend = MicroVms::new(store, &vmm, jails, quickmatch_guest::KERNEL)?;
-            Ok(Arc::new(backend.with_egress(options.network.egress())))
+            Ok(Arc::new(MicroVms::new(store, &vmm, jails, quickmatch_guest::KERNEL)?))
         })
     })
 }
@@ -121,7 +170,7 @@ pub fn snapshotd(storage: Storage, data_dir: &DataDir, json: bool) -> Result<Exi
 
 /// Runs a server until a signal comes.
 fn serve(
-    Storage { listen, tier, share, grant, template_memory }: Storage,
+    storage: Storage,
     data_dir: &DataDir,
     json: bool,
     start: impl FnOnce(Config) -> io::Result<Server>,
@@ -134,14 +183,21 @@ fn serve(
         .with_writer(io::stderr)
         .with_max_level(level)
         .with_target(false)
+        // It would panic if it could not write, as when the log's disk is full.
+        .log_internal_errors(false)
         .init();
     allow_many_files()?;
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
 
     let data_dir = std::path::absolute(data_dir.path()?)?;
+    let Storage { listen, endpoint, tier, share, grant, template_memory, .. } = storage;
+    let tls = storage
+        .tls_certificate
+        .zip(storage.tls_key)
+        .map(|(certificate, key)| Tls { certificate, key });
     let memory_bytes = template_memory.map(|mib| u64::from(mib) << 20);
     let templates = Settings { tiers: tier, share: share.map(|at| (at, grant)), memory_bytes };
-    let server = start(Config { listen, templates, ..Config::new(&data_dir) })?;
+    let server = start(Config { listen, templates, tls, endpoint, ..Config::new(&data_dir) })?;
     let (endpoint, data_dir) = (&server.access().endpoint, data_dir.to_string_lossy());
     if json {
         let shared_at = server.shared_at().map(|address| address.to_string());

@@ -9,7 +9,9 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, UNIX_EPOCH};
 
-use quickmatch_api_server::backend::{Cloning, Instance, Invocation, Log, Outcome, Spec, Template};
+use quickmatch_api_server::backend::{
+    Cloning, Instance, Invocation, Log, Network, Outcome, Spec, Template,
+};
 use quickmatch_api_server::channel::Channel;
 use quickmatch_api_server::microvm::{MicroVm, MicroVms, Sandbox, Size, Tuning, VmTemplate};
 use quickmatch_guest::KERNEL;
@@ -73,6 +75,7 @@ fn spec(folder: &Path, domain: &str, name: &str, source: &str) -> Spec {
         version: function.version.into(),
         runtime_image: PYTHON.path().into(),
         code_image,
+        layout: quickmatch_api_server::backend::Layout::Zip,
         code_zip,
         record: Value::Null,
         argv: launch.argv,
@@ -81,6 +84,7 @@ fn spec(folder: &Path, domain: &str, name: &str, source: &str) -> Spec {
         memory_mib: function.memory_mib,
         fresh: source == PROBE,
         cloning: Cloning::UnlessConnected,
+        network: Network::default(),
     }
 }
 
@@ -104,6 +108,7 @@ fn invocation(payload: &[u8]) -> Invocation<'_> {
         client_context: "",
         last: true,
         payload,
+        sink: None,
     }
 }
 

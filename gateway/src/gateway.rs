@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use quickmatch_abi::flow::{Flow, FlowId, MAX_DATA, MAX_FLOWS, STDIN, Transport};
+use quickmatch_abi::flow::{CREDENTIALS, Flow, FlowId, MAX_DATA, MAX_FLOWS, STDIN, Transport};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
@@ -69,6 +69,14 @@ pub struct Held {
     pub transport: Transport,
     /// The address that the guest asked for.
     pub peer: SocketAddr,
+}
+
+impl Held {
+    /// Whether it leads to where a function asks for its role's credentials.
+    pub fn is_for_credentials(&self) -> bool {
+        let peer = SocketAddr::new(self.peer.ip().to_canonical(), self.peer.port());
+        self.transport == Transport::Tcp && peer == CREDENTIALS.into()
+    }
 }
 
 /// The host's end of one guest's flows. Dropping it closes them all.
@@ -214,15 +222,7 @@ impl Gateway {
             return Err(Violation::TooMany);
         }
         self.last_id = held.id;
-        let route = match &self.policy {
-            Some(policy) => policy.route(held.peer),
-            None => Err(Errno::NETUNREACH.into()),
-        };
-        let (end, denial) = match route {
-            Ok(Ok(to)) => (self.connect(held, to), None),
-            Ok(Err(denial)) => (Err(Errno::ACCESS.into()), Some(denial)),
-            Err(error) => (Err(error), None),
-        };
+        let (end, denial) = self.reach(held);
         let end = end.unwrap_or_else(|error| {
             self.failed.insert(held.id, News::failure(&error));
             End::Failed
@@ -231,6 +231,22 @@ impl Gateway {
         let denied = &mut self.denied;
         let is_new = |denial: &Denial| denied.len() < MAX_DENIALS && !denied.contains(&denial.to);
         Ok(denial.filter(is_new).inspect(|denial| denied.push(denial.to)))
+    }
+
+    fn reach(&mut self, held: Held) -> (io::Result<End>, Option<Denial>) {
+        let Some(policy) = &self.policy else { return (Err(Errno::NETUNREACH.into()), None) };
+        if let Some(service) = policy.credentials.clone().filter(|_| held.is_for_credentials()) {
+            let pipe = Arc::new(Pipe::new());
+            let theirs = pipe.clone();
+            let visit = move |reporter| async move { theirs.visit(service, &reporter).await };
+            let leash = self.spawn(held.id, Duration::ZERO, visit);
+            return (leash.map(|_leash| End::Stream { pipe, _leash }), None);
+        }
+        match policy.route(held.peer) {
+            Ok(Ok(to)) => (self.connect(held, to), None),
+            Ok(Err(denial)) => (Err(Errno::ACCESS.into()), Some(denial)),
+            Err(error) => (Err(error), None),
+        }
     }
 
     fn connect(&mut self, Held { id, transport, .. }: Held, to: SocketAddr) -> io::Result<End> {

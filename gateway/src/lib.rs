@@ -21,7 +21,7 @@ mod udp;
 
 pub use gateway::{Gateway, Held, Violation};
 pub use link::Link;
-pub use policy::{Denial, Egress, Policy};
+pub use policy::{Denial, Egress, Policy, Service, SharedEgress};
 pub use rule::{Rule, RuleError};
 
 /// Property tests are seeded, so that a failure repeats.

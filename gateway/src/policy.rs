@@ -4,37 +4,63 @@
 mod tests;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::{fmt, fs, io};
 
 use if_addrs::{IfAddr, Interface, get_if_addrs};
+use parking_lot::RwLock;
 use quickmatch_abi::flow::RESOLVER;
+use tokio::io::DuplexStream;
 
 use crate::Rule;
 
-/// The operator's choices, for every guest.
+/// The operator's choices, for a domain's guests.
 #[derive(Clone, Debug, Default)]
 pub struct Egress {
     /// What is open although it would be closed by default.
     pub rules: Vec<Rule>,
     /// The name server. By default it is the first in the host's `resolv.conf` at the time.
     pub resolver: Option<SocketAddr>,
+    /// Whether public addresses and the name server are closed by default too.
+    pub is_sealed: bool,
 }
 
 impl Egress {
     /// The policy for `function`, or for a program that is not one.
     pub fn policy(&self, function: Option<&str>) -> Arc<Policy> {
-        let rules = self.rules.iter().filter(|rule| rule.applies_to(function)).cloned().collect();
-        Arc::new(Policy { function: function.map(Into::into), rules, resolver: self.resolver })
+        SharedEgress(Arc::new(self.clone().into())).policy(function).into()
     }
 }
 
+/// An [`Egress`] that may change. Each new flow is judged by it as it is then.
+#[derive(Clone, Debug, Default)]
+pub struct SharedEgress(Arc<RwLock<Egress>>);
+
+impl SharedEgress {
+    /// Replaces it, for all its policies.
+    pub fn set(&self, egress: Egress) {
+        *self.0.write() = egress;
+    }
+
+    /// The policy for `function`, or for a program that is not one.
+    pub fn policy(&self, function: Option<&str>) -> Policy {
+        Policy { function: function.map(Into::into), egress: self.clone(), credentials: None }
+    }
+}
+
+/// Something that the host itself answers, with no socket.
+pub trait Service: fmt::Debug + Send + Sync {
+    /// Serves one connection. The future is dropped when the guest closes that.
+    fn serve(self: Arc<Self>, stream: DuplexStream) -> Pin<Box<dyn Future<Output = ()> + Send>>;
+}
+
 /// Where one function may connect.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Policy {
     function: Option<String>,
-    rules: Vec<Rule>,
-    resolver: Option<SocketAddr>,
+    egress: SharedEgress,
+    pub(crate) credentials: Option<Arc<dyn Service>>,
 }
 
 /// A flow that was not allowed. It displays as one short line, with no text of the guest's.
@@ -63,6 +89,16 @@ impl fmt::Display for Denial {
 }
 
 impl Policy {
+    /// Has `service` answer at [`quickmatch_abi::flow::CREDENTIALS`].
+    pub fn with_credentials(self, service: Arc<dyn Service>) -> Self {
+        Self { credentials: Some(service), ..self }
+    }
+
+    /// Whether the host may connect to `to` on its guest's behalf.
+    pub fn allows(&self, to: SocketAddr) -> bool {
+        matches!(self.route(to), Ok(Ok(judged)) if judged.ip() == to.ip().to_canonical())
+    }
+
     /// The address to connect to when a guest asks for `wanted`. It is the one that was judged.
     pub(crate) fn route(&self, wanted: SocketAddr) -> io::Result<Result<SocketAddr, Denial>> {
         self.route_given(wanted, |ip| Ok(get_if_addrs()?.iter().any(|it| answers_to(it, ip))))
@@ -74,18 +110,22 @@ impl Policy {
         is_own: impl FnOnce(IpAddr) -> io::Result<bool>,
     ) -> io::Result<Result<SocketAddr, Denial>> {
         let to = SocketAddr::new(reached(wanted.ip()), wanted.port());
-        if to == RESOLVER.into() {
-            return Ok(Ok(self.resolver.unwrap_or_else(|| {
+        let Egress { rules, resolver, is_sealed } = &*self.egress.0.read();
+        let opens = |rule: &Rule| rule.applies_to(self.function.as_deref()) && rule.opens(to);
+        let is_opened = rules.iter().any(opens);
+        if to == RESOLVER.into() && (is_opened || !is_sealed) {
+            return Ok(Ok(resolver.unwrap_or_else(|| {
                 name_server(&fs::read_to_string("/etc/resolv.conf").unwrap_or_default())
             })));
         }
         if to.port() == 0 {
             return Err(rustix::io::Errno::CONNREFUSED.into());
         }
-        if self.rules.iter().any(|rule| rule.opens(to)) {
+        if is_opened {
             return Ok(Ok(to));
         }
         let why = match closed(to.ip()) {
+            _ if *is_sealed => "closed to a sealed account",
             Some(why) => why,
             None if is_own(to.ip())? => OWN,
             None => return Ok(Ok(to)),

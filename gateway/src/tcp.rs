@@ -3,6 +3,7 @@
 use std::io;
 use std::mem::take;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use quickmatch_abi::flow::{MAX_DATA, WINDOW};
@@ -10,8 +11,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
-use crate::Violation;
 use crate::news::{News, Reporter};
+use crate::{Service, Violation};
 
 /// Credit goes back in pieces of at least this size, so that a short exchange needs none.
 const CREDIT_STEP: usize = WINDOW / 4;
@@ -101,8 +102,21 @@ impl Pipe {
         };
         // The program has already chosen how to group its bytes.
         stream.set_nodelay(true)?;
+        self.exchange(stream.split(), reporter).await
+    }
+
+    /// The same, with the host's own `service` as the peer.
+    pub async fn visit(&self, service: Arc<dyn Service>, reporter: &Reporter) -> io::Result<()> {
+        let (ours, theirs) = tokio::io::duplex(MAX_DATA);
+        tokio::join!(self.exchange(tokio::io::split(ours), reporter), service.serve(theirs)).0
+    }
+
+    async fn exchange(
+        &self,
+        (reader, writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+        reporter: &Reporter,
+    ) -> io::Result<()> {
         reporter.tell(News::Connected).await;
-        let (reader, writer) = stream.split();
         let mut download = std::pin::pin!(self.download(reader, reporter));
         let mut upload = std::pin::pin!(self.upload(writer, reporter));
         tokio::select! {

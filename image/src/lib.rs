@@ -30,7 +30,7 @@ pub use runtime::{
 pub const TASK_ROOT: &str = "/var/task";
 
 /// Where a function's layers are mounted.
-pub const LAYERS_ROOT: &str = "/opt";
+const LAYERS_ROOT: &str = "/opt";
 
-/// Where the runtime image and the code image are mounted, in that order.
-pub const MOUNTS: [&str; 2] = ["/", TASK_ROOT];
+/// The folders of a code image that has layers, and where each is mounted.
+pub const LAYERED_FOLDERS: [(&str, &str); 2] = [(code::TASK, TASK_ROOT), (code::OPT, LAYERS_ROOT)];

@@ -15,6 +15,7 @@ const INVOCATION: Invocation = Invocation {
     client_context: "",
     last: false,
     payload: b"{}",
+    sink: None,
 };
 
 const REPLY: ToHost = ToHost::Reply { outcome: Outcome::Result, peak_mib: 1, body: b"result" };
@@ -101,6 +102,25 @@ async fn a_guest_may_write_much_before_it_reads_a_large_request() {
         guest.write_all(&frames(&[REPLY])).await.unwrap();
     });
     assert_eq!(reply.unwrap().body, "result");
+}
+
+#[tokio::test]
+async fn a_stream_begins_once_and_only_if_it_was_asked_for() {
+    let (begin, chunk) = (ToHost::Begin("text/plain"), ToHost::Chunk(b"x"));
+    for (is_asked_for, sent, passed_on, is_sound) in [
+        (true, vec![begin.clone(), chunk.clone(), chunk.clone(), REPLY], 3, true),
+        (true, vec![chunk.clone(), REPLY], 0, false),
+        (true, vec![begin.clone(), begin.clone(), REPLY], 1, false),
+        (true, vec![begin.clone(), ToHost::Chunk(b""), REPLY], 1, false),
+        (false, vec![begin, chunk, REPLY], 0, false),
+    ] {
+        let ((ours, mut guest), (sink, pieces)) =
+            (tokio::net::UnixStream::pair().unwrap(), tokio::sync::mpsc::channel(9));
+        guest.write_all(&frames(&sent)).await.unwrap();
+        let invocation = Invocation { sink: is_asked_for.then_some(&sink), ..INVOCATION };
+        let reply = Channel::new(ours).invoke(&invocation, &mut Log::default()).await;
+        assert_eq!((pieces.len(), reply.is_ok()), (passed_on, is_sound), "{sent:?}");
+    }
 }
 
 async fn converse_in_pieces(outputs: Vec<Vec<u8>>, piece: usize) {

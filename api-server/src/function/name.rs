@@ -1,11 +1,65 @@
 //! The ways in which a caller may name a function.
 
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
 use super::LATEST;
 use crate::account::REGION;
 use crate::error::{ApiError, Kind, excerpt};
 
 const MAX_NAME: usize = 64;
 const MAX_QUALIFIER: usize = 128;
+
+/// One of a function's versions. They sort as Lambda lists them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Version {
+    Latest,
+    Published(u32),
+}
+
+/// Text that is not a [`Version`].
+#[derive(Debug, thiserror::Error)]
+#[error("a version is $LATEST or a number")]
+pub struct NoVersion;
+
+impl FromStr for Version {
+    type Err = NoVersion;
+
+    fn from_str(text: &str) -> Result<Self, NoVersion> {
+        match text.as_bytes() {
+            _ if text == LATEST => Ok(Self::Latest),
+            // Each has one spelling, since qualifiers are compared as text.
+            [b'1'..=b'9', ..] => text.parse().map(Self::Published).or(Err(NoVersion)),
+            _ => Err(NoVersion),
+        }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Latest => f.write_str(LATEST),
+            Self::Published(number) => number.fmt(f),
+        }
+    }
+}
+
+impl TryFrom<String> for Version {
+    type Error = NoVersion;
+
+    fn try_from(text: String) -> Result<Self, NoVersion> {
+        text.parse()
+    }
+}
+
+impl From<Version> for String {
+    fn from(version: Version) -> Self {
+        version.to_string()
+    }
+}
 
 /// A well-formed name in the caller's own domain. The function need not exist.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,14 +134,22 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// The key of the version that is meant.
-    pub fn key(&self) -> String {
-        super::key(self.domain, self.name, self.qualifier.unwrap_or(LATEST))
+    /// The same function, under another qualifier.
+    pub fn at<'b>(&self, qualifier: &'b str) -> Target<'b>
+    where
+        'a: 'b,
+    {
+        Target { qualifier: Some(qualifier), ..*self }
+    }
+
+    /// The qualifier that is meant.
+    pub fn qualifier(&self) -> &'a str {
+        self.qualifier.unwrap_or(LATEST)
     }
 
     /// The ARN, qualified if the caller's name was.
     pub fn arn(&self) -> String {
-        super::arn(self.domain, self.name, self.qualifier)
+        super::arn(self.domain, "function", self.name, self.qualifier)
     }
 
     /// The error for when there is no such function.
@@ -96,7 +158,8 @@ impl<'a> Target<'a> {
     }
 }
 
-fn is_word(text: &str, max: usize) -> bool {
+/// Whether `text` is 1 to `max` letters, digits, hyphens and underscores.
+pub fn is_word(text: &str, max: usize) -> bool {
     (1..=max).contains(&text.len())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'))
 }
@@ -143,11 +206,15 @@ mod tests {
         }
 
         #[test]
+        fn a_version_has_one_spelling(text in "[+0-9]{0,11}|\\$LATEST") {
+            prop_assert!(text.parse::<Version>().ok().is_none_or(|it| it.to_string() == text));
+        }
+
+        #[test]
         fn no_name_reaches_outside_its_domain(text in "(f|function|0{12}|1{12}|[:/.]){0,6}") {
             if let Ok(target) = Target::parse(DOMAIN, &text, None) {
-                let key = target.key();
-                prop_assert!(key.starts_with("functions/000000000000/"));
-                prop_assert_eq!(key.split('/').count(), 4);
+                prop_assert_eq!(target.domain, DOMAIN);
+                prop_assert!(![target.name, target.qualifier()].concat().contains(['/', '.']));
             }
         }
     }

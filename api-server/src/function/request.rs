@@ -1,48 +1,62 @@
-//! The body of CreateFunction, and Lambda's checks on it.
+//! The bodies of the requests that give a function code or settings.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
-use std::sync::LazyLock;
 
 use base64::prelude::*;
-use quickmatch_image::{Runtime, is_reserved_variable};
-use regex_lite::Regex;
+use quickmatch_image::Runtime;
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
-use super::{ISOLATION_TAG, SNAPSHOT_TAG, Settings};
+use super::check::{no_longer, one_of, required, within};
+use super::settings::{MAX_LAYERS, MEMORY_MIB, TIMEOUT_S, too_many_layers};
+use super::{ImageConfig, Layer, Settings, Tags};
 use crate::error::{ApiError, Kind, excerpt};
-
-const TIMEOUT_S: RangeInclusive<u32> = 1..=900;
-const MEMORY_MIB: RangeInclusive<u32> = 128..=10_240;
-const MAX_VARIABLES_BYTES: usize = 4096;
-const MAX_TAGS: usize = 50;
 
 /// What a request may hold beside its zip. It bounds the memory that parsing takes.
 const MAX_SETTINGS_BYTES: usize = 256 * 1024;
 
-static ROLE: Pattern =
-    Pattern::new(|| whole(r"arn:(aws[a-zA-Z-]*)?:iam::\d{12}:role/?[a-zA-Z_0-9+=,.@\-_/]+"));
-static HANDLER: Pattern = Pattern::new(|| whole(r"[^\s\x00]+"));
-static VARIABLE: Pattern = Pattern::new(|| whole("[a-zA-Z]([a-zA-Z0-9_])+"));
-
-type Pattern = LazyLock<(&'static str, Regex)>;
-
-/// A request that is JSON of the right shape, and no more is known of it.
+/// The body of CreateFunction. Of a request, no more is known than that it has the right shape.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct CreateRequest {
+pub struct Creation {
     pub function_name: Option<String>,
-    pub runtime: Option<String>,
-    pub role: Option<String>,
+    pub code: Option<Code>,
+    pub package_type: Option<String>,
+    pub publish: Option<bool>,
+    pub tags: Option<Tags>,
+    #[serde(flatten)]
+    pub changes: Changes,
+}
+
+/// The body of UpdateFunctionCode.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct CodeUpdate {
+    pub publish: Option<bool>,
+    pub dry_run: Option<bool>,
+    pub revision_id: Option<String>,
+    pub architectures: Option<Vec<String>>,
+    #[serde(flatten)]
+    pub code: Code,
+}
+
+/// The body of UpdateFunctionConfiguration. What is absent stays as it is.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Changes {
     /// The revision that the caller means to replace.
     pub revision_id: Option<String>,
+    pub runtime: Option<String>,
+    pub role: Option<String>,
     handler: Option<String>,
     description: Option<String>,
     timeout: Option<i64>,
     memory_size: Option<i64>,
     environment: Option<Environment>,
-    tags: Option<BTreeMap<String, String>>,
+    layers: Option<Vec<String>>,
+    image_config: Option<ImageConfig>,
+    snap_start: Option<SnapStart>,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -53,31 +67,46 @@ struct Environment {
     variables: Option<BTreeMap<String, String>>,
 }
 
-/// A first look at a request, which passes over everything but the zip.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct SnapStart {
+    apply_on: Option<String>,
+}
+
+/// Where code is to come from.
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Code {
+    zip_file: Option<String>,
+    image_uri: Option<String>,
+}
+
+/// The same, checked.
+pub enum Source {
+    Zip(Vec<u8>),
+    Image(String),
+}
+
+/// A first look at a request, which passes over everything but a zip.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Outline {
+    zip_file: Option<String>,
+    #[serde(alias = "Content")]
     code: Option<Code>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Code {
-    zip_file: Option<String>,
-}
-
-impl CreateRequest {
-    /// Reads a request, and the zip in it.
-    pub fn parse(body: &[u8]) -> Result<(Self, Vec<u8>), ApiError> {
-        let unreadable = |error: serde_json::Error| {
-            let error = error.to_string();
-            Kind::InvalidRequestContent
-                .because(format!("Could not parse request body into json: {}", excerpt(&error)))
-        };
-        let outline: Outline = serde_json::from_slice(body).map_err(unreadable)?;
-        let encoded = required(outline.code, "code")?
-            .zip_file
-            .ok_or_else(|| ApiError::unsupported("Code from anywhere but ZipFile"))?;
+/// Reads a request that may hold a zip, and ignores members that it does not know, as Lambda does.
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
+    let body = if body.is_empty() { b"{}" } else { body };
+    let unreadable = |error: serde_json::Error| {
+        let error = error.to_string();
+        Kind::InvalidRequestContent
+            .because(format!("Could not parse request body into json: {}", excerpt(&error)))
+    };
+    if body.len() > MAX_SETTINGS_BYTES {
+        let Outline { zip_file, code } = serde_json::from_slice(body).map_err(unreadable)?;
+        let encoded = zip_file.or(code.and_then(|code| code.zip_file)).unwrap_or_default();
         // Some encoders escape every slash.
         let slashes = encoded.bytes().filter(|&byte| byte == b'/').count();
         if body.len() > encoded.len() + slashes + MAX_SETTINGS_BYTES {
@@ -85,178 +114,116 @@ impl CreateRequest {
                 "Apart from its ZipFile, a request must be under {MAX_SETTINGS_BYTES} bytes"
             )));
         }
-        let zip = BASE64_STANDARD.decode(encoded).map_err(|error| {
-            Kind::InvalidParameterValue.because(format!("ZipFile is not base64: {error}"))
-        })?;
-        let mut request: Self = serde_json::from_slice(body).map_err(unreadable)?;
-        request.others.remove("Code");
-        Ok((request, zip))
     }
+    serde_json::from_slice(body).map_err(unreadable)
+}
 
-    /// The name, which CreateFunction must give.
-    pub fn take_name(&mut self) -> Result<String, ApiError> {
-        required(self.function_name.take(), "functionName")
-    }
-
-    /// Checks everything but the name and the code.
-    pub fn into_settings(self) -> Result<Settings, ApiError> {
-        if let Some((name, _)) = self.others.iter().find(|(name, value)| !is_met(name, value)) {
-            return Err(ApiError::unsupported(format!("The given {}", excerpt(name))));
+impl Creation {
+    /// Takes its code, which must be of the type that it states.
+    pub fn source(&mut self) -> Result<Source, ApiError> {
+        let source = required(self.code.take(), "code")?.source()?;
+        let stated = self.package_type.as_deref().unwrap_or("Zip");
+        match (one_of(stated, "packageType", &["Zip", "Image"])?, &source) {
+            ("Zip", Source::Zip(_)) | ("Image", Source::Image(_)) => Ok(source),
+            _ => Err(ApiError::invalid("PackageType Zip takes a ZipFile, and Image an ImageUri")),
         }
-        let (Some(runtime), Some(handler)) = (self.runtime, self.handler) else {
-            return Err(Kind::InvalidParameterValue.because(
-                "Runtime and Handler are mandatory parameters for functions created with \
-                 deployment packages.",
-            ));
-        };
-        let runtime: Runtime = excerpt(&runtime)
-            .parse()
-            .map_err(|error| Kind::InvalidParameterValue.because(error))?;
+    }
+}
+
+impl Code {
+    pub fn source(self) -> Result<Source, ApiError> {
+        match (self.zip_file, self.image_uri) {
+            (Some(encoded), None) => BASE64_STANDARD
+                .decode(encoded)
+                .map(Source::Zip)
+                .map_err(|error| ApiError::invalid(format!("ZipFile is not base64: {error}"))),
+            (None, Some(uri)) => no_longer(&uri, "imageUri", 1024).map(|()| Source::Image(uri)),
+            (Some(_), Some(_)) => Err(ApiError::invalid("Give a ZipFile or an ImageUri, not both")),
+            (None, None) => {
+                Err(ApiError::unsupported("Code from S3, or anywhere but ZipFile and ImageUri,"))
+            }
+        }
+    }
+}
+
+impl Source {
+    pub fn is_zip(&self) -> bool {
+        matches!(self, Self::Zip(_))
+    }
+}
+
+impl Changes {
+    /// Lays them over `settings`, and checks the result. `find_layer` takes an ARN.
+    pub fn apply(
+        self,
+        mut settings: Settings,
+        is_zip: bool,
+        find_layer: impl Fn(&str) -> Result<Layer, ApiError>,
+    ) -> Result<Settings, ApiError> {
+        for (name, value) in self.others {
+            settings.noted.set(name, value)?;
+        }
+        if let Some(name) = self.runtime {
+            settings.runtime = Some(excerpt(&name).parse::<Runtime>().map_err(ApiError::invalid)?);
+        }
+        if let Some(seconds) = self.timeout {
+            settings.timeout_s = within(seconds, "timeout", TIMEOUT_S)?;
+        }
+        if let Some(mib) = self.memory_size {
+            settings.memory_mib = within(mib, "memorySize", MEMORY_MIB)?;
+        }
+        if let Some(apply_on) = self.snap_start.and_then(|it| it.apply_on) {
+            let choices = ["PublishedVersions", "None"];
+            settings.snap_start = one_of(&apply_on, "snapStart.applyOn", &choices)? != "None";
+        }
+        if let Some(arns) = self.layers {
+            settings.layers = layers(&arns, &settings.layers, find_layer)?;
+        }
+        if let Some(environment) = self.environment {
+            settings.variables = environment.variables.unwrap_or_default();
+        }
+        let role = self.role.or(Some(settings.role).filter(|role| !role.is_empty()));
         let settings = Settings {
-            runtime,
-            handler,
-            role: required(self.role, "role")?,
-            description: self.description.unwrap_or_default(),
-            timeout_s: within(self.timeout.unwrap_or(3), "timeout", TIMEOUT_S)?,
-            memory_mib: within(self.memory_size.unwrap_or(128), "memorySize", MEMORY_MIB)?,
-            variables: self.environment.and_then(|it| it.variables).unwrap_or_default(),
-            tags: self.tags.unwrap_or_default(),
-            snap_start: self
-                .others
-                .get("SnapStart")
-                .is_some_and(|it| it["ApplyOn"] == "PublishedVersions"),
+            role: required(role, "role")?,
+            handler: self.handler.or(settings.handler),
+            description: self.description.unwrap_or(settings.description),
+            image_config: self.image_config.unwrap_or(settings.image_config),
+            ..settings
         };
-        settings.checked()
+        settings.check(is_zip).and(Ok(settings))
     }
 }
 
-impl Settings {
-    /// Refuses any that Lambda would.
-    pub fn checked(self) -> Result<Self, ApiError> {
-        within(self.timeout_s.into(), "timeout", TIMEOUT_S)?;
-        within(self.memory_mib.into(), "memorySize", MEMORY_MIB)?;
-        no_longer(&self.handler, "handler", 128)?;
-        matching(&self.handler, "handler", &HANDLER)?;
-        no_longer(&self.role, "role", 2048)?;
-        matching(&self.role, "role", &ROLE)?;
-        no_longer(&self.description, "description", 256)?;
-        check_variables(&self.variables)?;
-        check_tags(&self.tags).and(Ok(self))
+/// A function may keep a layer that it `has`, even if that has since been deleted.
+fn layers(
+    arns: &[String],
+    has: &[Layer],
+    find: impl Fn(&str) -> Result<Layer, ApiError>,
+) -> Result<Vec<Layer>, ApiError> {
+    if arns.len() > MAX_LAYERS {
+        return Err(too_many_layers());
     }
-}
-
-/// Whether a setting that cannot be chosen here asks only for what every function gets.
-fn is_met(name: &str, value: &Value) -> bool {
-    match name {
-        _ if is_blank(value) => true,
-        "Architectures" => *value == json!(["x86_64"]),
-        "EphemeralStorage" => *value == json!({"Size": 512}),
-        "LoggingConfig" => *value == json!({"LogFormat": "Text"}),
-        "PackageType" => value == "Zip",
-        "SnapStart" => matches!(value["ApplyOn"].as_str(), Some("None" | "PublishedVersions")),
-        "TracingConfig" => *value == json!({"Mode": "PassThrough"}),
-        _ => false,
+    let kept = |arn: &str| has.iter().find(|layer| layer.arn == arn).cloned();
+    let found = arns.iter().map(|arn| kept(arn).map_or_else(|| find(arn), Ok));
+    let found = found.collect::<Result<Vec<_>, _>>()?;
+    let mut names = Vec::from_iter(found.iter().filter_map(|it| Some(it.arn.rsplit_once(':')?.0)));
+    names.sort_unstable();
+    match names.windows(2).find(|pair| pair[0] == pair[1]) {
+        Some(pair) => Err(ApiError::invalid(format!(
+            "Two different versions of the same layer are not allowed to be referenced in the \
+             same function: {}",
+            pair[0]
+        ))),
+        None => Ok(found),
     }
-}
-
-/// The JSON parser has bounded the depth.
-fn is_blank(value: &Value) -> bool {
-    match value {
-        Value::Null | Value::Bool(false) => true,
-        Value::String(text) => text.is_empty(),
-        Value::Array(items) => items.is_empty(),
-        Value::Object(members) => members.values().all(is_blank),
-        Value::Bool(true) | Value::Number(_) => false,
-    }
-}
-
-fn check_variables(variables: &BTreeMap<String, String>) -> Result<(), ApiError> {
-    let refuse = |why: String| {
-        Err(Kind::InvalidParameterValue.because(format!(
-            "Lambda was unable to configure your environment variables because the environment \
-             variables you have provided {why}"
-        )))
-    };
-    let size = json!(variables).to_string().len();
-    if size > MAX_VARIABLES_BYTES {
-        return refuse(format!("exceeded the 4KB limit. Measured size: {size} bytes"));
-    }
-    let names = || variables.keys().map(String::as_str);
-    let reserved: Vec<&str> = names().filter(|name| is_reserved_variable(name)).collect();
-    if !reserved.is_empty() {
-        return refuse(format!(
-            "contains reserved keys that are currently not supported for modification. \
-             Reserved keys used in this request: {}",
-            reserved.join(", ")
-        ));
-    }
-    names().try_for_each(|name| matching(name, "environment.variables", &VARIABLE))?;
-    match variables.iter().find(|(_, value)| value.contains('\0')) {
-        Some((name, _)) => refuse(format!("have a NUL character in the value of {name}")),
-        None => Ok(()),
-    }
-}
-
-fn check_tags(tags: &BTreeMap<String, String>) -> Result<(), ApiError> {
-    let refuse = |why: String| Err(Kind::InvalidParameterValue.because(why));
-    if tags.len() > MAX_TAGS {
-        return refuse(format!("Number of tags exceeds resource tag limit of {MAX_TAGS}."));
-    }
-    for (key, value) in tags {
-        no_longer(key, "tags", 128)?;
-        no_longer(value, "tags", 256)?;
-        if key.is_empty() {
-            return refuse("A tag's key cannot be empty".into());
-        }
-        // A slip of the keyboard must not quietly cost a function its isolation.
-        let ours = key.to_ascii_lowercase().starts_with("quickmatch:");
-        if ours && !matches!((&**key, &**value), (ISOLATION_TAG, "fresh") | (SNAPSHOT_TAG, "off")) {
-            return refuse(format!(
-                "The tag {key}={value} means nothing. Did you mean {ISOLATION_TAG}=fresh, or \
-                 {SNAPSHOT_TAG}=off?"
-            ));
-        }
-    }
-    Ok(())
-}
-
-fn required<T>(value: Option<T>, field: &str) -> Result<T, ApiError> {
-    value.ok_or_else(|| ApiError::constraint("null", field, "not be null"))
-}
-
-fn within(value: i64, field: &str, range: RangeInclusive<u32>) -> Result<u32, ApiError> {
-    u32::try_from(value).ok().filter(|value| range.contains(value)).ok_or_else(|| {
-        let (side, bound) = match value < i64::from(*range.start()) {
-            true => ("greater", range.start()),
-            false => ("less", range.end()),
-        };
-        ApiError::constraint(value, field, format!("have value {side} than or equal to {bound}"))
-    })
-}
-
-fn no_longer(text: &str, field: &str, max: usize) -> Result<(), ApiError> {
-    if text.chars().count() <= max {
-        return Ok(());
-    }
-    Err(ApiError::constraint(text, field, format!("have length less than or equal to {max}")))
-}
-
-fn matching(text: &str, field: &str, pattern: &Pattern) -> Result<(), ApiError> {
-    let (source, regex) = &**pattern;
-    if regex.is_match(text) {
-        return Ok(());
-    }
-    Err(ApiError::constraint(text, field, format!("satisfy regular expression pattern: {source}")))
-}
-
-fn whole(source: &'static str) -> (&'static str, Regex) {
-    (source, Regex::new(&format!("^(?:{source})$")).expect("the patterns above are valid"))
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use serde_json::json;
 
+    use super::super::Traits;
     use super::*;
 
     /// The settings of a good request with `changes` made to it.
@@ -268,7 +235,10 @@ mod tests {
             "Code": {"ZipFile": "UEs="},
         });
         body.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        CreateRequest::parse(body.to_string().as_bytes())?.0.into_settings()
+        let mut request: Creation = parse(body.to_string().as_bytes())?;
+        let is_zip = request.source()?.is_zip();
+        Traits::check(&request.tags.unwrap_or_default())?;
+        request.changes.apply(Settings::default(), is_zip, |_| Err(ApiError::invalid("no layer")))
     }
 
     fn variables(variables: Value) -> Value {
@@ -293,7 +263,7 @@ mod tests {
     #[test]
     fn each_bad_setting_is_refused_by_name() {
         use Kind::{InvalidParameterValue as Invalid, Validation};
-        let many: Map<_, _> = (0..=MAX_TAGS).map(|n| (n.to_string(), json!(""))).collect();
+        let many: Map<_, _> = (0..=50).map(|n| (n.to_string(), json!(""))).collect();
         for (changes, kind, cause) in [
             (json!({"Timeout": 0}), Validation, "greater than or equal to 1"),
             (json!({"Timeout": "3"}), Kind::InvalidRequestContent, "expected i64"),
@@ -305,11 +275,21 @@ mod tests {
             (json!({"Runtime": "cobol"}), Invalid, "cobol"),
             (json!({"Code": {"S3Bucket": "b"}}), Invalid, "not supported"),
             (json!({"Code": {"ZipFile": "!"}}), Invalid, "base64"),
-            (json!({"Publish": true}), Invalid, "Publish is not supported"),
+            (json!({"Code": {"ImageUri": "a/b"}}), Invalid, "PackageType"),
+            (json!({"Code": {"ImageUri": "a/b"}, "PackageType": "Image"}), Invalid, "Handler or"),
             (json!({"Architectures": ["arm64"]}), Invalid, "Architectures is not supported"),
+            (
+                json!({"CodeSigningConfigArn": "a"}),
+                Invalid,
+                "CodeSigningConfigArn is not supported",
+            ),
+            (json!({"EphemeralStorage": {"Size": 1}}), Validation, "greater than or equal to 512"),
+            (json!({"VpcConfig": [1]}), Validation, "'VpcConfig'"),
+            (json!({"LoggingConfig": "x"}), Validation, "'LoggingConfig'"),
             (json!({"Tags": many}), Invalid, "tag limit"),
             (json!({"Tags": {"quickmatch:isolation": "Fresh"}}), Invalid, "means nothing"),
             (json!({"Tags": {"quickmatch:snapshot": "fresh"}}), Invalid, "means nothing"),
+            (json!({"Layers": vec!["a"; 6]}), Invalid, "more than 5 layers"),
             (json!({"Layers": vec![0; MAX_SETTINGS_BYTES]}), Kind::RequestEntityTooLarge, "Apart"),
             (variables(json!({"AWS_REGION": "x"})), Invalid, "request: AWS_REGION"),
             (variables(json!({"A=B": "x"})), Validation, "'A=B'"),
@@ -320,8 +300,37 @@ mod tests {
         }
     }
 
+    fn any_json() -> impl Strategy<Value = Value> {
+        let text = "JSON|Active|a";
+        let leaf = prop_oneof![
+            any::<bool>().prop_map(Value::from),
+            text.prop_map(Value::from),
+            Just(json!(600))
+        ];
+        leaf.prop_recursive(2, 6, 2, |inner| {
+            let members = prop::collection::btree_map("Size|Mode|LogFormat|a", inner.clone(), 0..3);
+            let items = prop::collection::vec(inner, 0..3);
+            prop_oneof![members.prop_map(Value::from_iter), items.prop_map(Value::from)]
+        })
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn whatever_is_noted_is_echoed_with_one_warning(
+            name in "DeadLetterConfig|EphemeralStorage|KMSKeyArn|LoggingConfig|TracingConfig|VpcConfig",
+            value in any_json(),
+        ) {
+            let noted = settings(json!({&name: value})).map(|it| it.noted);
+            if let Some(noted) = noted.ok().filter(|it| *it != Default::default()) {
+                let mut reply = json!({});
+                noted.echo("f", &mut reply);
+                let members = value.as_object().into_iter().flatten();
+                prop_assert!(reply[&name] == value || members.clone().all(|(key, it)| reply[&name][key] == *it));
+                prop_assert_eq!(noted.warnings().filter(|it| it.starts_with(&name)).count(), 1);
+            }
+        }
 
         #[test]
         fn variables_are_measured_as_compact_json(len in 4080..4095usize) {

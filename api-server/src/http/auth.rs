@@ -3,11 +3,10 @@
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use jiff::Timestamp;
-use subtle::ConstantTimeEq;
 
 use super::sigv4::{self, Signature};
-use crate::account::Account;
 use crate::error::{ApiError, Kind};
+use crate::tenants::{Holder, Tenants};
 
 /// What is left to check once the headers have passed: for a token, nothing.
 #[must_use]
@@ -15,27 +14,26 @@ pub struct Proof<'a>(Option<Signature<'a>>);
 
 /// Checks all that can be checked without the body.
 pub fn begin<'a>(
-    account: &'a Account,
+    tenants: &Tenants,
     request: &'a Parts,
     now: Timestamp,
-) -> Result<Proof<'a>, ApiError> {
+) -> Result<(Holder, Proof<'a>), ApiError> {
     let header = request
         .headers
         .get(AUTHORIZATION)
         .ok_or_else(|| Kind::MissingAuthenticationToken.because("Missing Authentication Token"))?;
-    let known = |given: &str, ours: &str| match given.as_bytes().ct_eq(ours.as_bytes()).into() {
-        true => Ok(()),
-        false => Err(Kind::UnrecognizedClient
-            .because("The security token included in the request is invalid.")),
+    let unknown = || {
+        Kind::UnrecognizedClient.because("The security token included in the request is invalid.")
     };
     match header.to_str().unwrap_or_default().split_once(' ') {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("Bearer") => {
-            known(token.trim(), &account.token).map(|()| Proof(None))
+            Ok((tenants.with_token(token.trim(), now).ok_or_else(unknown)?, Proof(None)))
         }
         Some((sigv4::ALGORITHM, fields)) => {
             let claim = sigv4::Claim::parse(fields)?;
-            known(claim.access_key_id, &account.access_key_id)?;
-            claim.begin(&account.secret_access_key, request, now).map(Some).map(Proof)
+            let holder = tenants.with_key_id(claim.access_key_id, now).ok_or_else(unknown)?;
+            let signature = claim.begin(holder.key().secret_access_key.clone(), request, now)?;
+            Ok((holder, Proof(Some(signature))))
         }
         _ => Err(Kind::IncompleteSignature
             .because(format!("Authorization must be Bearer or {}", sigv4::ALGORITHM))),
@@ -57,13 +55,17 @@ impl Proof<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::{Arc, LazyLock};
+
     use axum::http::Request;
     use jiff::SignedDuration;
     use proptest::prelude::*;
 
     use super::*;
+    use crate::account::{Account, Key};
+    use crate::store::Embedded;
 
-    /// Requests as botocore signed them at [`signed_at`], for [`account`]. The last declares the
+    /// Requests as botocore signed them at [`signed_at`], for [`TENANTS`]. The last declares the
     /// hash of its body, as the JavaScript SDK does.
     const SIGNED: [&str; 3] = [
         "GET /2015-03-31/functions/?MaxItems=2&Marker=a%20b%2F~&Marker-2=\n\
@@ -90,10 +92,22 @@ mod tests {
          Signature=30bb2f4e54880835ee86f879a7aa1e9f7f138fad1ab004e55b2eac8173d76148\n\n{}",
     ];
 
-    fn account() -> Account {
+    static TENANTS: LazyLock<Arc<Tenants>> = LazyLock::new(|| {
         let [access_key_id, secret_access_key, token] = ["KEY", "secret", "token"].map(Into::into);
-        Account { access_key_id, secret_access_key, token, ..Account::generate().unwrap() }
-    }
+        let keys = vec![Key { access_key_id, secret_access_key, token, expires_at: None }];
+        let (dir, runtime) =
+            (tempfile::tempdir().unwrap(), tokio::runtime::Runtime::new().unwrap());
+        runtime.block_on(async {
+            let store = Arc::new(Embedded::open(&dir.path().join("store")).unwrap());
+            let tenants =
+                Tenants::open(store, Default::default(), dir.path().join("key")).await.unwrap();
+            tenants
+                .add(Account { keys, ..Account::generate(None, "a".into()).unwrap() })
+                .await
+                .unwrap();
+            tenants
+        })
+    });
 
     fn signed_at() -> Timestamp {
         "2026-01-02T03:04:05Z".parse().unwrap()
@@ -113,8 +127,8 @@ mod tests {
 
     fn check(text: &str, now: Timestamp) -> Result<(), Kind> {
         let (parts, body) = parse(text).ok_or(Kind::Validation)?;
-        let account = account();
-        let checked = begin(&account, &parts, now).and_then(|proof| proof.finish(body.as_bytes()));
+        let checked =
+            begin(&TENANTS, &parts, now).and_then(|(_, proof)| proof.finish(body.as_bytes()));
         checked.map_err(|error| error.kind)
     }
 
@@ -134,11 +148,12 @@ mod tests {
         for (text, kind) in [
             (SIGNED[1].replace("KEY", "OTHER"), Kind::UnrecognizedClient),
             (SIGNED[1].replace("/lambda/", "/s3/"), Kind::InvalidSignature),
+            (SIGNED[1].replace("/lambda/", "/sts/"), Kind::InvalidSignature),
             (SIGNED[1].replace("=host;", "="), Kind::IncompleteSignature),
             (SIGNED[2].replace("30bb", "30bc"), Kind::InvalidSignature),
         ] {
             let (parts, _) = parse(&text).unwrap();
-            assert_eq!(begin(&account(), &parts, signed_at()).err().unwrap().kind, kind);
+            assert_eq!(begin(&TENANTS, &parts, signed_at()).err().unwrap().kind, kind);
         }
     }
 

@@ -2,12 +2,11 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::header::CONNECTION;
+use axum::http::header::{CONNECTION, HOST};
 use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method};
 use axum::middleware::Next;
@@ -17,6 +16,8 @@ use tokio::runtime::Handle;
 use tokio::time::timeout;
 use uuid::Uuid;
 
+use super::lambda::sts;
+use super::visit::{self, Visit};
 use super::{Shared, auth, in_proportion_to};
 use crate::error::{ApiError, Kind};
 use crate::node::Node;
@@ -24,7 +25,7 @@ use crate::node::Node;
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-amzn-requestid");
 
 /// Lambda's limits on a body, in bytes.
-const MAX_EVENT: usize = 6_291_456;
+pub const MAX_EVENT: usize = 6_291_456;
 const MAX_UPLOAD: usize = 70_167_211;
 
 /// How long a body may take to arrive.
@@ -36,6 +37,8 @@ pub struct Admitted {
     pub id: Uuid,
     /// The sender's domain.
     pub domain: String,
+    /// Whether its key has been replaced, and is in its grace.
+    pub has_old_key: bool,
     pub body: Bytes,
 }
 
@@ -43,14 +46,27 @@ pub struct Admitted {
 pub async fn admit(State(node): Shared, request: Request, next: Next) -> Response {
     let id = Uuid::new_v4();
     let (mut parts, body) = request.into_parts();
-    let mut response = match read(&node, &parts, body).await {
-        Ok((body, stream)) => {
-            parts.extensions.insert(Admitted { id, domain: node.account.id.clone(), body });
-            to_completion(next.run(Request::from_parts(parts, stream))).await
-        }
-        // The body may be unread, and then the connection cannot carry another request.
-        Err(error) => ([(CONNECTION, "close")], error).into_response(),
-    };
+    let (host, path) = (parts.headers.get(HOST).and_then(|it| it.to_str().ok()), parts.uri.path());
+    let mut response =
+        if let Some((url_id, path)) = node.links.visit(host.unwrap_or_default(), path) {
+            let visit = Visit { request_id: id, url_id, path: path.into(), request: parts };
+            to_completion(visit::answer(node, visit, body)).await.into_response()
+        } else if is_open(path) {
+            next.run(Request::from_parts(parts, Body::empty())).await
+        } else {
+            match read(&node, id, &parts, body).await {
+                Ok((admitted, stream)) => {
+                    parts.extensions.insert(admitted);
+                    to_completion(next.run(Request::from_parts(parts, stream))).await
+                }
+                Err(error) => {
+                    let is_sts = parts.method == Method::POST && path == "/";
+                    let refusal = if is_sts { sts::refuse(error) } else { error.into_response() };
+                    // The body may be unread, and then the connection cannot carry another request.
+                    ([(CONNECTION, "close")], refusal).into_response()
+                }
+            }
+        };
     if let Ok(id) = HeaderValue::from_str(id.hyphenated().encode_lower(&mut Uuid::encode_buffer()))
     {
         response.headers_mut().insert(REQUEST_ID, id);
@@ -58,35 +74,53 @@ pub async fn admit(State(node): Shared, request: Request, next: Next) -> Respons
     response
 }
 
+/// Whether anyone may ask for `path`. A link to code carries its own proof.
+fn is_open(path: &str) -> bool {
+    path == "/healthz" || path.starts_with("/code/")
+}
+
 /// Makes every check that the headers allow before it reads the body, which it returns both whole
 /// and as a stream. An upload whose sender is known from its headers is left unread for its route.
-async fn read(node: &Arc<Node>, parts: &Parts, body: Body) -> Result<(Bytes, Body), ApiError> {
-    let proof = auth::begin(&node.account, parts, jiff::Timestamp::now())?;
+async fn read(
+    node: &Node,
+    id: Uuid,
+    parts: &Parts,
+    body: Body,
+) -> Result<(Admitted, Body), ApiError> {
+    let (holder, proof) = auth::begin(&node.tenants, parts, jiff::Timestamp::now())?;
+    let has_old_key = holder.key().expires_at.is_some();
+    let admitted = |body| Admitted { id, domain: holder.tenant.domain().into(), has_old_key, body };
     let is_under = |route| parts.uri.path().starts_with(route);
     let is_upload =
         parts.method == Method::PUT && (is_under("/v1/uploads/") || is_under("/v1/templates/"));
     if is_upload && proof.is_settled(parts) {
-        return Ok((Bytes::new(), body));
+        return Ok((admitted(Bytes::new()), body));
     }
+    let is_call = ["/invocations", "/response-streaming-invocations"]
+        .iter()
+        .any(|it| parts.uri.path().ends_with(it));
     let (limit, kind) = match parts.method {
-        Method::POST if parts.uri.path().ends_with("/invocations") => {
-            (MAX_EVENT, Kind::RequestTooLarge)
-        }
+        Method::POST if is_call => (MAX_EVENT, Kind::RequestTooLarge),
         _ => (MAX_UPLOAD, Kind::RequestEntityTooLarge),
     };
+    let body = collect(body, limit, kind).await?;
+    in_proportion_to(&body, || proof.finish(&body))?;
+    Ok((admitted(body.clone()), body.into()))
+}
+
+/// All of a body, unless it is over `limit`: that is an error of `kind`.
+pub async fn collect(body: Body, limit: usize, kind: Kind) -> Result<Bytes, ApiError> {
     let too_large =
         || kind.because(format!("Request must be smaller than {limit} bytes for this operation"));
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large());
     }
-    let body = match timeout(BODY_LIMIT, Limited::new(body, limit).collect()).await {
-        Ok(Ok(body)) => body.to_bytes(),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => return Err(too_large()),
-        Ok(Err(error)) => return Err(Kind::InvalidRequestContent.because(error)),
-        Err(_) => return Err(Kind::RequestTimeout.because("The request's body took too long")),
-    };
-    in_proportion_to(&body, || proof.finish(&body))?;
-    Ok((body.clone(), body.into()))
+    match timeout(BODY_LIMIT, Limited::new(body, limit).collect()).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(error)) => Err(Kind::InvalidRequestContent.because(error)),
+        Err(_) => Err(Kind::RequestTimeout.because("The request's body took too long")),
+    }
 }
 
 /// Awaits `future` in place. If the client hangs up, and so this is dropped, `future` goes on as a

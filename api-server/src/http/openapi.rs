@@ -11,12 +11,12 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::templates::{self, files, pages, tiers};
-use super::{Json, uploads, v1, vms};
+use super::{Json, accounts, figures, lambda, uploads, v1, vms};
 use crate::node::Node;
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "Quickmatch", description = "MicroVMs, and what Lambda's own API lacks for functions. \
+    info(title = "Quickmatch", description = "MicroVMs, accounts, and what Lambda's own API lacks for functions. \
         A request may be signed with SigV4, for the service `lambda`, in place of the token."),
     security(("token" = [])),
     components(schemas(Refusal)),
@@ -40,9 +40,13 @@ pub struct Refusal {
 #[schema(value_type = String, format = Binary)]
 pub struct Octets(#[expect(dead_code, reason = "it is only described")] Vec<u8>);
 
-pub fn routes(runs_guests: bool) -> Router<Arc<Node>> {
+/// `x-aws-routes` in the description lists those of `lambda`.
+pub fn routes(runs_guests: bool, lambda: &[lambda::Route]) -> Router<Arc<Node>> {
     let (router, mut description) = OpenApiRouter::with_openapi(Outline::openapi())
         .routes(routes!(describe))
+        .routes(routes!(accounts::list_accounts, accounts::add_account))
+        .routes(routes!(accounts::change_account, accounts::remove_account))
+        .routes(routes!(accounts::rotate_key))
         .routes(routes!(templates::list_templates))
         .routes(routes!(
             templates::get_template,
@@ -62,12 +66,17 @@ pub fn routes(runs_guests: bool) -> Router<Arc<Node>> {
         .merge(if runs_guests { for_guests() } else { OpenApiRouter::new() })
         .split_for_parts();
     add_what_all_share(&mut description);
+    let listed = lambda.iter().map(|route| format!("{} {}", route.method, route.path));
+    description.extensions = Some([("x-aws-routes", Vec::from_iter(listed))].into_iter().collect());
     router.layer(Extension(Arc::new(description)))
 }
 
 fn for_guests() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()
+        .routes(routes!(figures::list_functions))
+        .routes(routes!(figures::metrics))
         .routes(routes!(v1::deploy))
+        .routes(routes!(v1::read_log))
         .routes(routes!(v1::instances, v1::end_instances))
         .routes(routes!(v1::template))
         .routes(routes!(uploads::list_uploads))
@@ -92,7 +101,8 @@ fn add_what_all_share(description: &mut openapi::OpenApi) {
     let refusal = refusal.build();
     for (path, item) in &mut description.paths.paths {
         let tag = path.split('/').nth(2).map(|it| vec![it.trim_end_matches(".json").to_owned()]);
-        let operations = [&mut item.get, &mut item.put, &mut item.post, &mut item.delete];
+        let operations =
+            [&mut item.get, &mut item.put, &mut item.post, &mut item.patch, &mut item.delete];
         for operation in operations.into_iter().flatten() {
             operation.responses.responses.insert("default".into(), refusal.clone().into());
             operation.tags.clone_from(&tag);

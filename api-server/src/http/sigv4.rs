@@ -39,7 +39,7 @@ pub struct Claim<'a> {
 /// A claim that is sound as far as the headers show.
 pub struct Signature<'a> {
     claim: Claim<'a>,
-    secret: &'a str,
+    secret: String,
     time: &'a str,
     /// The canonical request, fed in up to the hash of the body.
     request: Sha256,
@@ -66,7 +66,7 @@ impl<'a> Claim<'a> {
     /// signature too.
     pub fn begin(
         self,
-        secret: &'a str,
+        secret: String,
         request: &'a Parts,
         now: Timestamp,
     ) -> Result<Signature<'a>, ApiError> {
@@ -81,7 +81,9 @@ impl<'a> Claim<'a> {
             )));
         }
         let scope: Vec<&str> = self.scope.splitn(4, '/').collect();
-        if !matches!(scope[..], [day, _, SERVICE, "aws4_request"] if time.get(..8) == Some(day)) {
+        let is_ours = |service| service == SERVICE || (service, request.uri.path()) == ("sts", "/");
+        if !matches!(scope[..], [day, _, it, "aws4_request"] if time.get(..8) == Some(day) && is_ours(it))
+        {
             return Err(Kind::InvalidSignature.because(format!(
                 "Credential should be scoped to the day of X-Amz-Date and the service '{SERVICE}'"
             )));
@@ -104,8 +106,10 @@ impl<'a> Claim<'a> {
             return Err(incomplete(&format!("'{name}' must be a 'SignedHeader'")));
         }
 
-        // The path is encoded a second time, as for every service but S3.
-        let path = percent_encode(request.uri.path().as_bytes(), RESERVED_IN_PATH);
+        // The path loses its empty segments and is encoded again, as for every service but S3.
+        let mut path = request.uri.path().as_bytes().to_vec();
+        path.dedup_by(|next, last| [*next, *last] == *b"//");
+        let path = percent_encode(&path, RESERVED_IN_PATH);
         let query = canonical_query(request.uri.query().unwrap_or_default());
         let mut text = format!("{}\n{path}\n{query}\n", request.method).into_bytes();
         for name in names {

@@ -16,8 +16,8 @@ use serde::Serialize;
 use tokio::task::block_in_place;
 use utoipa::ToSchema;
 
-use super::functions::configuration;
 use super::gatekeeper::Admitted;
+use super::lambda::configuration::configuration;
 use super::vms::VmList;
 use super::work::Work;
 use super::{Json, Name, Shared, parameter, parse};
@@ -146,7 +146,7 @@ pub async fn restore_template(
     Extension(Admitted { domain, body, .. }): Extension<Admitted>,
     Name(name): Name<snapshotd::Name>,
 ) -> Result<(StatusCode, Json<VmList>), ApiError> {
-    let vms = node.vms.restore(&domain, &name, parse(&body)?).await?;
+    let vms = node.vms.restore(&*node.tenants.living(&domain)?, &name, parse(&body)?).await?;
     Ok((StatusCode::CREATED, Json(VmList { vms })))
 }
 
@@ -159,7 +159,7 @@ pub async fn restore_function(
     Name(name): Name<snapshotd::Name>,
     _turn: Work,
 ) -> Result<Json, ApiError> {
-    Ok(Json(configuration(&*node.install(&*own.get(&name)?).await?)))
+    Ok(Json(configuration(&*node.install(&*own.get(&name)?).await?, None)))
 }
 
 /// Serves an imported template's memory to Firecracker, until the template is deleted or the server

@@ -56,7 +56,8 @@ pub async fn create_vm(
     State(node): Shared,
     Extension(Admitted { domain, body, .. }): Extension<Admitted>,
 ) -> Result<(StatusCode, Json<VmInfo>), ApiError> {
-    let vm = node.vms.create(&domain, parse(&body)?, &node.preparer).await?;
+    let vm =
+        node.vms.create(&*node.tenants.living(&domain)?, parse(&body)?, &node.preparer).await?;
     Ok((StatusCode::CREATED, Json(vm)))
 }
 

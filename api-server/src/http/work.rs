@@ -13,13 +13,14 @@ use futures_util::stream;
 use quickmatch_snapshotd::Progress;
 use serde::Serialize;
 use serde_json::json;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinError;
 use tokio::time::timeout;
 
 use super::Json;
-use crate::error::{ApiError, Kind};
-use crate::node::{LONG_WORK_AT_ONCE, Node};
+use super::gatekeeper::Admitted;
+use crate::activity::Turn;
+use crate::error::ApiError;
+use crate::node::Node;
 
 const LINES: &str = "application/x-ndjson";
 
@@ -28,7 +29,7 @@ const TICK: Duration = Duration::from_millis(200);
 
 /// A turn at long work. A route that takes one is refused while all are in use.
 pub struct Work {
-    _turn: OwnedSemaphorePermit,
+    _turn: [Turn; 2],
     wants_progress: bool,
 }
 
@@ -36,11 +37,8 @@ impl FromRequestParts<Arc<Node>> for Work {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, node: &Arc<Node>) -> Result<Self, ApiError> {
-        let _turn = node.long_work.clone().try_acquire_owned().map_err(|_| {
-            Kind::TooManyRequests.because(format!(
-                "At most {LONG_WORK_AT_ONCE} long operations on templates may run at once"
-            ))
-        })?;
+        let _turn =
+            node.long_turn(parts.extensions.get::<Admitted>().map_or("", |it| &it.domain))?;
         let accepted = parts.headers.get(ACCEPT).and_then(|value| value.to_str().ok());
         Ok(Self { _turn, wants_progress: accepted.is_some_and(|types| types.contains(LINES)) })
     }

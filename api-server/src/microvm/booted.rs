@@ -16,6 +16,7 @@ use crate::backend::{
 use crate::channel::Channel;
 
 /// What it takes to boot one function.
+#[derive(Clone)]
 pub struct Recipe {
     pub(super) stock: Arc<Stock>,
     pub kernel: Arc<OwnedFd>,
@@ -40,15 +41,24 @@ impl Recipe {
 pub struct Uncloned {
     recipe: Recipe,
     spec: Spec,
-    /// The peer of the connection that is the reason, unless the owner asked for this.
-    connection: Option<SocketAddr>,
+    obstacle: Obstacle,
+}
+
+/// Why a function has no template.
+pub enum Obstacle {
+    /// Its owner has asked for none.
+    Choice,
+    /// Its initialisation leaves a connection to this peer open.
+    Connection(SocketAddr),
+    /// Its initialisation fetches its role's credentials.
+    Credentials,
 }
 
 impl Uncloned {
-    pub fn new(recipe: Recipe, spec: &Spec, connection: Option<SocketAddr>) -> Self {
+    pub fn new(recipe: Recipe, spec: &Spec, obstacle: Obstacle) -> Self {
         let mut spec = spec.clone();
         spec.set_on_demand();
-        Self { recipe, spec, connection }
+        Self { recipe, spec, obstacle }
     }
 }
 
@@ -64,14 +74,22 @@ impl Template for Uncloned {
     }
 
     fn warning(&self) -> Option<String> {
-        self.connection.map(|peer| {
-            format!(
-                "Init leaves a connection to {peer} open, so each instance runs init itself and \
-                 cold starts are slower. To start from a snapshot, connect in the handler, or set \
-                 SnapStart's ApplyOn to PublishedVersions and reconnect when the connection is \
-                 reset. The tag quickmatch:snapshot=off silences this warning."
-            )
-        })
+        let (cause, cure) = match self.obstacle {
+            Obstacle::Choice => return None,
+            Obstacle::Connection(peer) => (
+                format!("leaves a connection to {peer} open"),
+                "connect in the handler, or set SnapStart's ApplyOn to PublishedVersions and \
+                 reconnect when the connection is reset",
+            ),
+            Obstacle::Credentials => (
+                "fetches its role's credentials, which no template may hold".into(),
+                "make the first call to AWS in the handler",
+            ),
+        };
+        Some(format!(
+            "Init {cause}, so each instance runs init itself and cold starts are slower. To start \
+             from a snapshot, {cure}. The tag quickmatch:snapshot=off silences this warning."
+        ))
     }
 }
 

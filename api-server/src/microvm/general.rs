@@ -1,10 +1,8 @@
-//! What general VMs share with functions: the sandboxes, the kernel and the policy.
+//! What general VMs share with functions: the sandboxes and the kernel.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 
-use quickmatch_gateway::Policy;
 use quickmatch_protocol::{self as protocol, Request};
 
 use super::{MicroVms, Sandbox, Size};
@@ -21,10 +19,5 @@ impl MicroVms {
 
     pub(crate) fn unikernel(&self) -> BorrowedFd<'_> {
         self.kernel.as_fd()
-    }
-
-    /// The operator's rules that name no function.
-    pub(crate) fn policy(&self) -> Arc<Policy> {
-        self.egress.policy(None)
     }
 }

@@ -229,7 +229,7 @@ impl Sandbox {
         match ended {
             Ended::Lost(error) => Ended::Lost(self.last_words().unwrap_or(error)),
             Ended::Undelivered(error) => Ended::Undelivered(self.last_words().unwrap_or(error)),
-            Ended::Exit { .. } => ended,
+            Ended::Exit { .. } | Ended::Overflow => ended,
         }
     }
 

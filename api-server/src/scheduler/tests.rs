@@ -85,6 +85,21 @@ fn one_request_waits_for_an_instance_that_has_only_just_replied() {
 }
 
 #[test]
+fn a_floor_outlasts_the_keep_alive_and_gives_way_to_nobody() {
+    let (mut scheduler, now) = (Pids::new(2, KEEP_ALIVE), Instant::now());
+    scheduler.floors.insert(A, 1);
+    assert_eq!(scheduler.surplus(A), -1);
+    for (seat, pid) in [1, 2].map(|pid| (start(&mut scheduler, A, pid, now), pid)) {
+        scheduler.release(seat, pid, now);
+    }
+    assert_eq!(scheduler.age(now + KEEP_ALIVE, |_| true), [1]);
+    start(&mut scheduler, B, 3, now);
+    assert_eq!(scheduler.acquire(B, now), Grant::Full);
+    scheduler.floors.clear();
+    assert_eq!(scheduler.age(now + KEEP_ALIVE, |_| true), [2]);
+}
+
+#[test]
 fn clearing_ends_busy_instances_with_their_requests() {
     let (mut scheduler, now) = (Pids::new(9, KEEP_ALIVE), Instant::now());
     let [busy, idle] = [1, 2].map(|pid| start(&mut scheduler, A, pid, now));

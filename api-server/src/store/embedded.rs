@@ -1,24 +1,19 @@
 //! The store of a single node: one redb file.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
-use super::{Change, Revision, Store, SwapError, Watch};
-use crate::versioned::check_format;
+use super::{Change, Revision, Store, SwapError, Watch, Write};
+use crate::database::{Database, META};
 
 const FORMAT: u64 = 1;
-
-/// `format`, and the last `revision`.
-const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 
 /// Each key's revision and value.
 const ENTRIES: TableDefinition<&str, (u64, &[u8])> = TableDefinition::new("entries");
@@ -29,104 +24,117 @@ pub struct Embedded(Arc<Mutex<Inner>>);
 /// One lock covers both, so that a watcher neither misses a write nor sees it out of order.
 struct Inner {
     database: Database,
-    watchers: Vec<(String, mpsc::UnboundedSender<Change>)>,
+    watchers: Vec<(String, mpsc::UnboundedSender<Vec<Change>>)>,
+    /// The last swap, if it failed and yet may have been made, with the revision that it would have.
+    in_doubt: Option<(Revision, Vec<Write>)>,
 }
 
 impl Embedded {
     /// Opens the store at `path`, making it if there is none.
     pub fn open(path: &Path) -> io::Result<Self> {
-        // Functions' environments hold secrets.
-        let mut options = File::options();
-        let file = options.read(true).write(true).create(true).mode(0o600).open(path)?;
-        let name = path.display().to_string();
-        let (database, format) = Self::initialise(file)
-            .map_err(|error| io::Error::other(format!("cannot open {name}: {error}")))?;
-        check_format(&name, format, FORMAT)?;
-        Ok(Self(Arc::new(Mutex::new(Inner { database, watchers: Vec::new() }))))
-    }
-
-    fn initialise(file: File) -> Result<(Database, u64), redb::Error> {
-        let database = Database::builder().create_file(file)?;
-        let transaction = database.begin_write()?;
-        let found = transaction.open_table(META)?.get("format")?.map(|format| format.value());
-        if found.is_none() {
-            transaction.open_table(META)?.insert("format", FORMAT)?;
-            transaction.open_table(ENTRIES)?;
-            transaction.commit()?;
-        }
-        Ok((database, found.unwrap_or(FORMAT)))
+        let database =
+            Database::open(path, FORMAT, |transaction| transaction.open_table(ENTRIES).map(drop))?;
+        Ok(Self(Arc::new(Mutex::new(Inner { database, watchers: Vec::new(), in_doubt: None }))))
     }
 }
 
 impl Inner {
-    /// Returns `None` on a conflict.
-    fn write(
-        &self,
-        key: &str,
+    fn swap(
+        &mut self,
         expected: Option<Revision>,
-        value: Option<&[u8]>,
-    ) -> Result<Option<Revision>, redb::Error> {
-        let transaction = self.database.begin_write()?;
-        let revision = {
-            let mut entries = transaction.open_table(ENTRIES)?;
-            if entries.get(key)?.map(|entry| Revision(entry.value().0)) != expected {
-                return Ok(None);
+        writes: Vec<Write>,
+    ) -> Result<Revision, SwapError> {
+        let Revision(last) = self.settle()?;
+        let revision = Revision(last + 1);
+        match self.database.with(|database| write(database, expected, &writes, revision)) {
+            Ok(true) => self.tell(revision, &writes),
+            Ok(false) => return Err(SwapError::Conflict),
+            Err(error) => {
+                self.in_doubt = Some((revision, writes));
+                return Err(error.into());
             }
-            let mut meta = transaction.open_table(META)?;
-            let revision = meta.get("revision")?.map_or(0, |last| last.value()) + 1;
-            meta.insert("revision", revision)?;
-            match value {
-                Some(value) => entries.insert(key, (revision, value))?,
-                None => entries.remove(key)?,
-            };
-            revision
-        };
-        transaction.commit()?;
-        Ok(Some(Revision(revision)))
+        }
+        Ok(revision)
     }
 
-    fn read(&self, prefix: &str) -> Result<Vec<Change>, redb::Error> {
-        let mut present = Vec::new();
-        for entry in self.database.begin_read()?.open_table(ENTRIES)?.range(prefix..)? {
-            let (key, stored) = entry?;
-            let (key, (revision, value)) = (key.value(), stored.value());
-            if !key.starts_with(prefix) {
-                break;
-            }
-            let revision = Revision(revision);
-            present.push(Change { key: key.into(), value: Some(value.into()), revision });
+    /// Gives the last revision, once the watchers have heard of it.
+    fn settle(&mut self) -> io::Result<Revision> {
+        let last = Revision(self.database.with(|database| {
+            Ok(database.begin_read()?.open_table(META)?.get("revision")?.map_or(0, |it| it.value()))
+        })?);
+        if let Some((revision, writes)) = self.in_doubt.take().filter(|it| it.0 == last) {
+            self.tell(revision, &writes);
         }
-        Ok(present)
+        Ok(last)
     }
+
+    fn tell(&mut self, revision: Revision, writes: &[Write]) {
+        self.watchers.retain(|(prefix, watcher)| {
+            let watched = writes.iter().filter(|(key, _)| key.starts_with(prefix)).cloned();
+            let changes =
+                Vec::from_iter(watched.map(|(key, value)| Change { key, value, revision }));
+            changes.is_empty() || watcher.send(changes).is_ok()
+        });
+    }
+}
+
+/// Returns false on a conflict.
+fn write(
+    database: &redb::Database,
+    expected: Option<Revision>,
+    writes: &[Write],
+    Revision(revision): Revision,
+) -> Result<bool, redb::Error> {
+    let Some((key, _)) = writes.first() else { return Ok(false) };
+    let transaction = database.begin_write()?;
+    let mut entries = transaction.open_table(ENTRIES)?;
+    if entries.get(key.as_str())?.map(|entry| Revision(entry.value().0)) != expected {
+        return Ok(false);
+    }
+    transaction.open_table(META)?.insert("revision", revision)?;
+    for (key, value) in writes {
+        match value {
+            Some(value) => entries.insert(key.as_str(), (revision, &value[..]))?,
+            None => entries.remove(key.as_str())?,
+        };
+    }
+    drop(entries);
+    Ok(transaction.commit().and(Ok(true))?)
+}
+
+fn read(database: &redb::Database, prefix: &str) -> Result<Vec<Change>, redb::Error> {
+    let mut present = Vec::new();
+    for entry in database.begin_read()?.open_table(ENTRIES)?.range(prefix..)? {
+        let (key, stored) = entry?;
+        let (key, (revision, value)) = (key.value(), stored.value());
+        if !key.starts_with(prefix) {
+            break;
+        }
+        let revision = Revision(revision);
+        present.push(Change { key: key.into(), value: Some(value.into()), revision });
+    }
+    Ok(present)
 }
 
 #[async_trait]
 impl Store for Embedded {
     async fn swap(
         &self,
-        key: &str,
         expected: Option<Revision>,
-        value: Option<Vec<u8>>,
+        writes: Vec<Write>,
     ) -> Result<Revision, SwapError> {
-        let (inner, key) = (self.0.clone(), key.to_owned());
-        let swap = move || {
-            let mut inner = inner.lock();
-            let written = inner.write(&key, expected, value.as_deref());
-            let revision = written.map_err(io::Error::other)?.ok_or(SwapError::Conflict)?;
-            let change = Change { key, value, revision };
-            inner.watchers.retain(|(prefix, watcher)| {
-                !change.key.starts_with(prefix) || watcher.send(change.clone()).is_ok()
-            });
-            Ok(revision)
-        };
-        spawn_blocking(swap).await.map_err(io::Error::from)?
+        let inner = self.0.clone();
+        spawn_blocking(move || inner.lock().swap(expected, writes))
+            .await
+            .map_err(io::Error::from)?
     }
 
     async fn watch(&self, prefix: &str) -> io::Result<Watch> {
         let (inner, prefix) = (self.0.clone(), prefix.to_owned());
         let watch = move || {
             let mut inner = inner.lock();
-            let present = inner.read(&prefix).map_err(io::Error::other)?;
+            inner.settle()?;
+            let present = inner.database.with(|database| read(database, &prefix))?;
             let (watcher, changes) = mpsc::unbounded_channel();
             inner.watchers.push((prefix, watcher));
             Ok(Watch { present, changes })
@@ -154,7 +162,9 @@ mod tests {
         let mut racers = tokio::task::JoinSet::new();
         for racer in 0..8 {
             let store = store.clone();
-            racers.spawn(async move { store.swap("key", None, Some(vec![racer])).await });
+            racers.spawn(
+                async move { store.swap(None, vec![("key".into(), Some(vec![racer]))]).await },
+            );
         }
         assert_eq!(racers.join_all().await.iter().flatten().count(), 1);
     }
@@ -164,7 +174,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("db");
         {
-            let database = Database::create(&path).unwrap();
+            let database = redb::Database::create(&path).unwrap();
             let transaction = database.begin_write().unwrap();
             transaction.open_table(META).unwrap().insert("format", FORMAT + 1).unwrap();
             transaction.commit().unwrap();
@@ -184,15 +194,15 @@ mod tests {
             let value = value.map(|byte| vec![byte]);
             let actual = model.get(key).map(|change| change.revision);
             if !rightly {
-                let refused = store.swap(key, actual.xor(Some(last)), value).await;
+                let refused = store.swap(actual.xor(Some(last)), vec![(key.into(), value)]).await;
                 assert!(matches!(refused, Err(SwapError::Conflict)));
                 continue;
             }
-            let revision = store.swap(key, actual, value.clone()).await.unwrap();
+            let revision = store.swap(actual, vec![(key.into(), value.clone())]).await.unwrap();
             assert!(revision > std::mem::replace(&mut last, revision));
             let change = Change { key: key.into(), value, revision };
             let seen = watch.changes.try_recv().ok();
-            assert_eq!(seen.as_ref(), key.starts_with("a/").then_some(&change));
+            assert_eq!(seen, key.starts_with("a/").then(|| vec![change.clone()]));
             model.insert(key, change);
             model.retain(|_, change| change.value.is_some());
         }

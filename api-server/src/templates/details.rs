@@ -56,6 +56,8 @@ pub struct SavedFunction {
     pub runtime_image: Option<String>,
     /// The flows that were open.
     pub held: Vec<Held>,
+    /// Whether its environment says where to ask for credentials.
+    pub has_credentials: bool,
 }
 
 impl Details {

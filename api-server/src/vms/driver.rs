@@ -140,6 +140,7 @@ impl Machine {
                     }
                 }
                 Err(Ended::Lost(error) | Ended::Undelivered(error)) => return error.into(),
+                Err(ended @ Ended::Overflow) => return io::Error::other(ended).into(),
             }
         }
     }

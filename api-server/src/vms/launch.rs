@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use quickmatch_abi::frame;
-use quickmatch_gateway::Link;
-use quickmatch_image::{MAX_ZIP_BYTES, MOUNTS, Runtime, TASK_ROOT};
+use quickmatch_gateway::{Link, Policy};
+use quickmatch_image::{MAX_ZIP_BYTES, Runtime, TASK_ROOT};
 use quickmatch_protocol::{Disk, GUEST_MAC, MicroVm, Origin, WorkingSet};
 use quickmatch_snapshotd::{Loan, Material, Name, Part, Regions, Resident, Store, Template};
 use tokio::net::UnixStream;
@@ -21,7 +21,7 @@ use super::scratch::Scratch;
 use super::uploads::Uploads;
 use super::vm::{Flavour, Shape};
 use super::vsock::Vsock;
-use crate::backend::Ended;
+use crate::backend::{Ended, Layout};
 use crate::channel::{self, Channel, Loose};
 use crate::error::{ApiError, Kind};
 use crate::microvm::{MicroVms, Size};
@@ -34,6 +34,7 @@ const SECTOR: u64 = 512;
 pub struct Launcher<'a> {
     pub host: &'a MicroVms,
     pub domain: &'a str,
+    pub policy: Arc<Policy>,
     pub templates: &'a Arc<Store>,
     pub scratch: &'a Arc<Scratch>,
 }
@@ -231,7 +232,7 @@ impl Launcher<'_> {
         variables.extend(env.iter().map(|(name, value)| format!("{name}={value}")));
         let program = frame::Boot {
             refresh: channel::refresh().map_err(failed)?,
-            mounts: MOUNTS[..pooled.len()].to_vec(),
+            mounts: Layout::Zip.mounts()[..pooled.len()].to_vec(),
             argv: command.iter().map(String::as_str).collect(),
             env: variables.iter().map(String::as_str).collect(),
             cwd: if code.is_some() { TASK_ROOT } else { "/tmp" },
@@ -272,7 +273,7 @@ impl Launcher<'_> {
         let (serial, console) = UnixStream::pair()?;
         let own = disk.as_ref().map(|_| tempfile::tempfile_in(&self.scratch.path)).transpose()?;
         let card =
-            (shape.kind == Flavour::Linux).then(|| Link::pair(self.host.policy(), GUEST_MAC));
+            (shape.kind == Flavour::Linux).then(|| Link::pair(self.policy.clone(), GUEST_MAC));
         let (link, frames) = card.transpose()?.unzip();
         let vm = MicroVm {
             origin,
@@ -302,7 +303,7 @@ impl Launcher<'_> {
                 let stream = dial_channel(&vsock).await;
                 let stream =
                     stream.map_err(|it| io::Error::other(sandbox.explain(Ended::Lost(it))))?;
-                let mut channel = Channel::new(stream).with_network(self.host.policy());
+                let mut channel = Channel::new(stream).with_network(self.policy.clone());
                 let (input, stdin) = tokio::io::duplex(MAX_INPUT);
                 match greeting {
                     Greeting::Nothing => {}

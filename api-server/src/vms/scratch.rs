@@ -1,13 +1,13 @@
 //! The place for all that a restart may throw away. Every call blocks.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::data_dir::create_private_dir;
+use crate::data_dir::{create_private_dir, remove_dir};
 
 pub struct Scratch {
     pub path: PathBuf,
@@ -21,10 +21,7 @@ pub struct Folder {
 
 impl Scratch {
     pub fn open(path: PathBuf) -> io::Result<Self> {
-        match fs::remove_dir_all(&path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-            _ => create_private_dir(&path)?,
-        }
+        remove_dir(&path).and_then(|()| create_private_dir(&path))?;
         Ok(Self { path })
     }
 

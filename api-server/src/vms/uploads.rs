@@ -16,7 +16,7 @@ use utoipa::ToSchema;
 
 use super::scratch::Scratch;
 use super::{Label, rfc3339};
-use crate::data_dir::{create_private_dir, sync_parent};
+use crate::data_dir::{create_private_dir, remove_dir, sync_parent};
 use crate::error::{ApiError, Kind};
 use crate::inflow::{BATCH, Inflow};
 
@@ -50,10 +50,8 @@ pub struct Uploads {
 }
 
 impl Uploads {
-    pub(super) fn open(root: &Path, domain: &str, scratch: Arc<Scratch>) -> io::Result<Self> {
-        let uploads = Self { root: root.into(), scratch, turns: Semaphore::new(AT_ONCE) };
-        create_private_dir(&uploads.dir(domain))?;
-        Ok(uploads)
+    pub(super) fn new(root: &Path, scratch: Arc<Scratch>) -> Self {
+        Self { root: root.into(), scratch, turns: Semaphore::new(AT_ONCE) }
     }
 
     /// Stores `body` durably, in place of any upload of that name, and says whether there was one.
@@ -83,6 +81,8 @@ impl Uploads {
         }
         block_in_place(|| {
             let replaces = self.check_room(domain, name)?;
+            let folders = [self.root.join(domain), self.dir(domain)];
+            folders.iter().try_for_each(|it| create_private_dir(it)).map_err(failed)?;
             let stored = draft.keep(&self.dir(domain).join(name)).map_err(failed)?;
             Ok((describe(name.clone(), &stored), replaces))
         })
@@ -91,7 +91,10 @@ impl Uploads {
     /// In order of name.
     pub fn list(&self, domain: &str) -> Result<Vec<UploadInfo>, ApiError> {
         let list = || {
-            let entries = fs::read_dir(self.dir(domain))?.collect::<io::Result<Vec<_>>>()?;
+            let entries = match fs::read_dir(self.dir(domain)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+                entries => entries?.collect::<io::Result<_>>()?,
+            };
             let describe = |entry: &fs::DirEntry| {
                 Some(describe(Label::of_file(&entry.path())?, &entry.metadata().ok()?))
             };
@@ -111,7 +114,12 @@ impl Uploads {
         self.with(domain, name, |path| fs::remove_file(path).and_then(|()| sync_parent(path)))
     }
 
-    pub(super) fn read(&self, domain: &str, name: &Label) -> Result<File, ApiError> {
+    pub(super) fn clear(&self, domain: &str) -> Result<(), ApiError> {
+        let removed = block_in_place(|| remove_dir(&self.root.join(domain)));
+        removed.map_err(|error| ApiError::host("delete uploads", error))
+    }
+
+    pub fn read(&self, domain: &str, name: &Label) -> Result<File, ApiError> {
         self.with(domain, name, |path| File::open(path))
     }
 

@@ -115,7 +115,9 @@ fn a_deploy_replaces_a_function_only_if_it_initialises() {
 fn a_restart_keeps_functions_sweeps_litter_and_notices_damaged_code() {
     let rig = Rig::new();
     rig.create("f", json!({"Environment": {"Variables": {"KEY": "value"}}, "Tags": {"a": "b"}}));
-    let damaged = rig.create("g", json!({})).body["RevisionId"].as_str().unwrap().to_owned();
+    let first = rig.code_files();
+    rig.create("g", json!({"Code": code("other")}));
+    let damaged = rig.code_files().into_iter().find(|path| !first.contains(path)).unwrap();
     rig.invoke("f", "");
     let before = rig.configuration("f");
     let Rig { server, strings, dir } = rig;
@@ -123,7 +125,7 @@ fn a_restart_keeps_functions_sweeps_litter_and_notices_damaged_code() {
     assert_eq!(strings.alive.load(SeqCst), 0);
     let code = dir.path().join("code/000000000000");
     fs::write(code.join("litter.zip"), "").unwrap();
-    fs::write(code.join(damaged + ".zip"), "rot").unwrap();
+    fs::write(damaged, "rot").unwrap();
 
     let rig = Rig::with(dir, |_| {});
     assert_eq!((rig.configuration("f"), rig.code_files().len()), (before, 2));

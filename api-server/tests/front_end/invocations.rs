@@ -35,7 +35,7 @@ fn a_call_is_checked_before_any_instance_hears_of_it() {
     let huge = format!("\"{}\"", "x".repeat(20 << 20));
     for (header, event, refusal) in [
         ((kind, "DryRun"), "{}", (204, "")),
-        ((kind, "Event"), "{}", (400, "InvalidParameterValueException")),
+        ((kind, "Event"), "{", (400, "InvalidRequestContentException")),
         ((kind, "Later"), "{}", (400, "ValidationException")),
         ((context, "W10="), "{}", (400, "InvalidRequestContentException")),
         ((context, "e30="), "{", (400, "InvalidRequestContentException")),

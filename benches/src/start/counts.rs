@@ -89,6 +89,7 @@ async fn invoke(vm: &mut impl Instance, greeting: &Greeting, last: bool) -> Resu
         client_context: "",
         last,
         payload: &greeting.event,
+        sink: None,
     };
     let reply = timeout(PATIENCE, vm.invoke(&invocation, &mut Log::default())).await??;
     let replied = Instant::now();

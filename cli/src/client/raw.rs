@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -20,9 +21,12 @@ const MAX_HEAD: u64 = 16 * 1024;
 /// How much of a file is sent between two looks for a refusal.
 const CHUNK: u64 = 8 << 20;
 
+/// A connection that carries plain HTTP: to the server, or to the thread that encrypts it.
+type Socket = File;
+
 impl Client {
     /// Turns a new connection into one that speaks `protocol`.
-    pub fn upgrade(&self, uri: &Uri, protocol: &str) -> Result<BufReader<TcpStream>> {
+    pub fn upgrade(&self, uri: &Uri, protocol: &str) -> Result<BufReader<Socket>> {
         let stream =
             self.begin(Method::GET, uri, &format!("connection: upgrade\r\nupgrade: {protocol}"))?;
         let mut stream = BufReader::new(stream);
@@ -53,13 +57,21 @@ impl Client {
         Ok(serde_json::from_slice(&self.finish(&mut BufReader::new(stream), 201)?)?)
     }
 
-    fn begin(&self, method: Method, uri: &Uri, headers: &str) -> Result<TcpStream> {
-        let host = uri.authority().filter(|_| uri.scheme_str() == Some("http"));
-        let host = host.with_context(|| format!("{} is not an http: URL", self.endpoint))?;
+    fn begin(&self, method: Method, uri: &Uri, headers: &str) -> Result<Socket> {
+        let host = uri.authority().with_context(|| format!("{} names no host", self.endpoint))?;
+        let connect = || {
+            let Some(tls) = &self.tls else {
+                let stream = TcpStream::connect(format!(
+                    "{}:{}",
+                    host.host(),
+                    host.port_u16().unwrap_or(80)
+                ))?;
+                return stream.set_nodelay(true).map(|()| OwnedFd::from(stream));
+            };
+            tls.open(uri).map(OwnedFd::from)
+        };
         let mut stream =
-            TcpStream::connect(format!("{}:{}", host.host(), host.port_u16().unwrap_or(80)))
-                .with_context(|| format!("no reply from {}", self.endpoint))?;
-        stream.set_nodelay(true)?;
+            Socket::from(connect().with_context(|| format!("no reply from {}", self.endpoint))?);
         let (path, token) = (uri.path_and_query().map_or("/", |it| it.as_str()), &self.token);
         let head = format!(
             "{method} {path} HTTP/1.1\r\nhost: {host}\r\nauthorization: Bearer {token}\r\n{headers}\r\n\r\n"
@@ -93,7 +105,7 @@ pub fn read_reply(stream: &mut impl BufRead) -> Option<(u16, Vec<u8>)> {
 fn send(
     file: &File,
     mut left: Option<u64>,
-    mut stream: &TcpStream,
+    mut stream: &Socket,
     progress: &ProgressBar,
 ) -> io::Result<()> {
     loop {

@@ -30,7 +30,7 @@ async fn connected() -> (Gateway, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let rules = vec![address.to_string().parse().unwrap()];
-    let mut gateway = Gateway::new(Egress { rules, resolver: None }.policy(None));
+    let mut gateway = Gateway::new(Egress { rules, ..Egress::default() }.policy(None));
     assert_eq!(gateway.receive(1, Flow::Connect(Transport::Tcp, address)), Ok(None));
     assert!(matches!(next(&mut gateway).await, News::Connected));
     (gateway, listener.accept().await.unwrap().0)
@@ -69,7 +69,7 @@ async fn a_connection_that_is_given_up_before_it_is_made_frees_its_socket() {
     let listener = listener.listen(0).unwrap();
     let address = listener.local_addr().unwrap();
     let rules = vec![address.to_string().parse().unwrap()];
-    let mut gateway = Gateway::new(Egress { rules, resolver: None }.policy(None));
+    let mut gateway = Gateway::new(Egress { rules, ..Egress::default() }.policy(None));
     for id in 1..=20 {
         gateway.receive(id, Flow::Connect(Transport::Tcp, address)).unwrap();
         tokio::task::yield_now().await;

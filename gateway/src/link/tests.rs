@@ -25,7 +25,7 @@ const MAC: [u8; 6] = [6, 0, 0, 0, 0, 2];
 
 fn policy(open: &[SocketAddr]) -> Arc<Policy> {
     let rules = open.iter().map(|address| address.to_string().parse().unwrap()).collect();
-    Egress { rules, resolver: open.first().copied() }.policy(None)
+    Egress { rules, resolver: open.first().copied(), is_sealed: false }.policy(None)
 }
 
 fn v4(address: SocketAddr) -> SocketAddrV4 {

@@ -22,7 +22,7 @@ const CLOSED: [&str; 12] = [
 
 fn policy(rules: &[&str], function: Option<&str>) -> Arc<Policy> {
     let rules = rules.iter().map(|rule| rule.parse().unwrap()).collect();
-    Egress { rules, resolver: Some(at("10.9.9.9:5353")) }.policy(function)
+    Egress { rules, resolver: Some(at("10.9.9.9:5353")), is_sealed: false }.policy(function)
 }
 
 fn at(address: &str) -> SocketAddr {
@@ -43,6 +43,23 @@ fn each_closed_range_ends_exactly_where_it_should() {
             assert_eq!(judge(&policy, (ip, 80)).is_err(), is_closed, "{ip}");
         }
     }
+}
+
+#[test]
+fn sealing_closes_all_but_the_rules_to_a_policy_that_is_in_use() {
+    let (egress, resolver) = (SharedEgress::default(), Some(at("10.9.9.9:53")));
+    let policy = egress.policy(Some("f"));
+    let open = || ["198.51.100.1:80", "198.51.100.2:80"].map(|to| judge(&policy, at(to)).is_ok());
+    assert_eq!(open(), [true, true]);
+    egress.set(Egress {
+        rules: vec!["f=198.51.100.2".parse().unwrap()],
+        resolver,
+        is_sealed: true,
+    });
+    assert_eq!(open(), [false, true]);
+    assert!(judge(&policy, RESOLVER).is_err());
+    egress.set(Egress { rules: vec!["169.254.100.5".parse().unwrap()], resolver, is_sealed: true });
+    assert_eq!(judge(&policy, RESOLVER).ok(), resolver);
 }
 
 #[test]

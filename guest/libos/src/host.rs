@@ -19,6 +19,11 @@ impl Host {
         frame::write(message, |bytes| self.0.send(bytes)).expect("the guest's frames fit");
     }
 
+    /// Has the host take what has been sent, which otherwise waits until the guest does.
+    pub fn flush(self) {
+        self.0.wait(Some(0));
+    }
+
     /// Writes a line to the function's log.
     pub fn log(self, line: fmt::Arguments) {
         self.send(&ToHost::Output(Stream::Kernel, format!("{line}\n").as_bytes()));

@@ -52,8 +52,8 @@ impl Kernel {
         boot: &Boot,
     ) -> Result<Rc<Self>> {
         let clock = Rc::new(Clock::new(machine, &boot.refresh));
-        let mounts: Vec<_> = boot.mounts.iter().copied().zip(resources.images.clone()).collect();
-        let tree = Tree::new(&mounts, clock.clone(), NAMES_PER_MIB * boot.memory_mib as usize)?;
+        let names = NAMES_PER_MIB * boot.memory_mib as usize;
+        let tree = Tree::new(&resources.images, &boot.mounts, clock.clone(), names)?;
         let kernel = Rc::new(Self {
             machine,
             gate: resources.gate,

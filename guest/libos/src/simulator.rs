@@ -126,7 +126,7 @@ impl Simulator {
     pub fn boot(&'static self) -> Rc<Kernel> {
         let boot = Boot {
             refresh: REFRESH,
-            mounts: vec!["/"],
+            mounts: vec![quickmatch_abi::frame::Mount::ROOT],
             argv: vec!["/program"],
             env: vec![],
             cwd: "/tmp",

@@ -22,8 +22,8 @@ pub const MAX_ZIP_BYTES: u64 = 52_428_800;
 pub const MAX_UNZIPPED_BYTES: u64 = 262_144_000;
 
 /// The folders of an image with layers.
-const TASK: &str = "task";
-const OPT: &str = "opt";
+pub(crate) const TASK: &str = "task";
+pub(crate) const OPT: &str = "opt";
 
 /// Why a zip did not become an image. All but [`CodeError::Output`] are the zip's fault.
 ///

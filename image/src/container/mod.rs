@@ -79,7 +79,7 @@ pub enum ContainerError {
     Settings { host: String, cause: &'static str },
     #[error("Images may not be fetched from {host}, unless the operator lists it as a registry")]
     Forbidden { host: String },
-    #[error("{host} may not be reached without TLS, unless the operator sets plain_http for it")]
+    #[error("{host} may not be reached without TLS, unless the operator sets plain-http for it")]
     PlainHttp { host: String },
     #[error("Could not fetch the image from {host}: {cause}")]
     Fetch { host: String, cause: String },

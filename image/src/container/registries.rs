@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use base64::prelude::*;
-use serde::Deserialize;
 use url::Url;
 
 use super::ContainerError;
@@ -13,13 +12,11 @@ use super::ContainerError;
 pub const DOCKER_HUB: &str = "docker.io";
 
 /// A host that the operator trusts, whatever its address.
-#[derive(Clone, Default, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct Registry {
     /// `HOST` or `HOST:PORT`, as references name it.
     pub host: String,
     /// Whether it is reached without TLS.
-    #[serde(default)]
     pub plain_http: bool,
     /// Who to sign in as.
     pub username: Option<String>,

@@ -190,16 +190,16 @@ fn a_registry_that_misbehaves_is_given_up_on() {
 
 #[test]
 fn the_operators_list_is_checked_and_never_shows_a_password() {
-    let parse = |value| serde_json::from_value::<Vec<Registry>>(value);
-    assert!(parse(json!([{"host": "a.test", "pasword": "x"}])).is_err());
+    let open = |host: &str| Registry { host: host.into(), ..Registry::default() };
+    let named = Registry { username: Some("u".into()), ..open("a.test") };
     for (list, cause) in [
-        (json!([{"host": "https://a.test"}]), "HOST or HOST:PORT"),
-        (json!([{"host": "a.test", "username": "u"}]), "both a username and a password"),
-        (json!([{"host": "a.test"}, {"host": "A.test:443"}]), "twice"),
+        (vec![open("https://a.test")], "HOST or HOST:PORT"),
+        (vec![named.clone()], "both a username and a password"),
+        (vec![open("a.test"), open("A.test:443")], "twice"),
     ] {
-        let error = Registries::new(parse(list).unwrap(), |_| false).unwrap_err().to_string();
+        let error = Registries::new(list, |_| false).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
-    let list = parse(json!([{"host": "a.test", "username": "u", "password": "secret"}])).unwrap();
+    let list = vec![Registry { password: Some("secret".into()), ..named }];
     assert!(!format!("{:?}", Registries::new(list, |_| false)).contains("secret"));
 }

@@ -13,7 +13,7 @@ use crate::error::{ApiError, Kind};
 use crate::http::gatekeeper::Admitted;
 use crate::http::work::Work;
 use crate::http::{Json, Name, Shared, parse};
-use crate::templates::{Details, SavedFunction, TemplateInfo, function_of, refusal};
+use crate::templates::{Details, SavedFunction, TemplateInfo, function_of, name_for, refusal};
 
 #[derive(Serialize, ToSchema)]
 pub struct TierList {
@@ -102,7 +102,8 @@ pub async fn pull_template(
         let manifest = block_in_place(|| store.look_up(domain, &from)).map_err(&failed)?;
         Details::of(&manifest).map_err(&failed)?;
         let function = SavedFunction::of(&manifest).and_then(|saved| saved.function().ok());
-        if function_of(&name).is_some_and(|named| function.is_none_or(|it| it.name != named)) {
+        let is_its_name = function.is_some_and(|it| name_for(&it).is_ok_and(|own| own == name));
+        if function_of(&name).is_some() && !is_its_name {
             return Err(Kind::ResourceConflict
                 .because(format!("The template {name} is not of that function")));
         }

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use core::cell::RefCell;
 
 use linux_raw_sys::general::{IN_MODIFY, X_OK};
+use quickmatch_abi::frame;
 
 use super::tmpfs::Store;
 use super::{Body, Device, Generated, Inode, Kind, NAME_MAX, Node, PATH_MAX, erofs};
@@ -120,14 +121,23 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// Mounts each image at its path, the first at the root, and adds `/tmp` and `/dev`. At most
+    /// Makes `mounts` of `images`, the first at the root, and adds `/tmp` and `/dev`. At most
     /// `max_names` files and directories can be made.
-    pub fn new(images: &[(&str, Image)], clock: Rc<Clock>, max_names: usize) -> Result<Self> {
-        let ((_, first), others) = images.split_first().ok_or(Errno::ENODEV)?;
-        let root = Place::detached(Node::Image(erofs::Inode::root(*first, 1)?));
-        let tree = Self { root, mounts: RefCell::default() };
-        for (path, image) in others {
-            tree.mount(path, Node::Image(erofs::Inode::root(*image, tree.next_volume())?))?;
+    pub fn new(
+        images: &[Image],
+        mounts: &[frame::Mount],
+        clock: Rc<Clock>,
+        max_names: usize,
+    ) -> Result<Self> {
+        let open = |mount: &frame::Mount, volume| {
+            let image = images.get(usize::from(mount.image)).ok_or(Errno::ENODEV)?;
+            let root = Node::Image(erofs::Inode::root(*image, volume)?);
+            if mount.folder.is_empty() { Ok(root) } else { root.lookup(mount.folder.as_bytes()) }
+        };
+        let (first, others) = mounts.split_first().ok_or(Errno::ENODEV)?;
+        let tree = Self { root: Place::detached(open(first, 1)?), mounts: RefCell::default() };
+        for mount in others {
+            tree.mount(mount.at, open(mount, tree.next_volume())?)?;
         }
 
         let store = Store::new(clock, max_names);

@@ -47,6 +47,11 @@ impl Connection {
         }
     }
 
+    /// The request whose body is arriving.
+    pub fn partial(&mut self) -> Option<&mut Request> {
+        self.parser.partial()
+    }
+
     fn pump(&mut self) -> crate::Result<Request> {
         loop {
             self.flush()?;

@@ -3,12 +3,15 @@
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
+use base64::prelude::*;
+use httparse::Header;
 use httparse::Status::{Complete, Partial};
 use quickmatch_abi::frame::MAX_PAYLOAD;
 
 /// The longest head, chunk line or trailer. A client may put 1 MiB of stack trace in a header.
 const MAX_LINES: usize = 1088 * 1024;
 const MAX_HEADERS: usize = 32;
+const MAX_CONTENT_TYPE: usize = 256;
 
 pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
@@ -50,8 +53,11 @@ pub struct Request {
     pub path: String,
     /// Whether the client wants the connection closed after the answer.
     pub close: bool,
-    /// Absent if it was over [`MAX_PAYLOAD`].
+    pub content_type: String,
+    /// Absent if it grew over [`MAX_PAYLOAD`].
     pub body: Option<Vec<u8>>,
+    /// The error that its trailers carry.
+    pub error: Option<Vec<u8>>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -112,6 +118,11 @@ impl Parser {
         Ok(event)
     }
 
+    /// The request whose body is arriving. What is taken from that makes room for more.
+    pub fn partial(&mut self) -> Option<&mut Request> {
+        (!matches!(self.stage, Stage::Head)).then_some(&mut self.request)
+    }
+
     /// Parses one part of a request, and says how long it was.
     fn step(&mut self, input: &[u8]) -> Result<Option<usize>, Malformed> {
         let (len, stage) = match self.stage {
@@ -122,6 +133,7 @@ impl Parser {
             Stage::Head => return self.head(input),
             Stage::Data { left, chunked } => {
                 let len = left.min(input.len());
+                self.request.body.take_if(|body| len > MAX_PAYLOAD - body.len());
                 self.request.body.iter_mut().for_each(|body| body.extend_from_slice(&input[..len]));
                 (len, Stage::Data { left: left - len, chunked })
             }
@@ -138,7 +150,10 @@ impl Parser {
             Stage::Trailers => {
                 let mut trailers = [httparse::EMPTY_HEADER; MAX_HEADERS];
                 match httparse::parse_headers(input, &mut trailers).or(Err(Malformed))? {
-                    Complete((len, _)) => (len, Stage::Done),
+                    Complete((len, trailers)) => {
+                        self.request.error = error_in(trailers);
+                        (len, Stage::Done)
+                    }
                     Partial => return Ok(None),
                 }
             }
@@ -152,19 +167,23 @@ impl Parser {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut head = httparse::Request::new(&mut headers);
         let Complete(len) = head.parse(input).or(Err(Malformed))? else { return Ok(None) };
-        let header = |name| {
-            let found = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
-            found.map(|header| header.value.trim_ascii())
-        };
+        let header = |name| find(head.headers, name);
         let says = |name, value: &str| {
             header(name).is_some_and(|found| found.eq_ignore_ascii_case(value.as_bytes()))
         };
+        const MODE: &str = "lambda-runtime-function-response-mode";
+        if header(MODE).is_some() && !says(MODE, "streaming") {
+            return Err(Malformed);
+        }
+        let content_type = header("content-type").filter(|it| it.len() <= MAX_CONTENT_TYPE);
         self.wants_continue = says("expect", "100-continue");
         self.request = Request {
             is_post: head.method != Some("GET"),
             path: head.path.unwrap_or_default().into(),
             close: head.version == Some(0) || says("connection", "close"),
+            content_type: String::from_utf8_lossy(content_type.unwrap_or_default()).into(),
             body: Some(Vec::new()),
+            error: None,
         };
         self.stage = if says("transfer-encoding", "chunked") {
             Stage::ChunkSize
@@ -175,10 +194,22 @@ impl Parser {
         Ok(Some(len))
     }
 
-    /// Makes room for `size` more bytes of body, or gives the body up as too large.
+    /// Makes room for `size` more bytes of body, unless they can only be streamed.
     fn expect(&mut self, size: usize, chunked: bool) -> Stage {
-        self.request.body.take_if(|body| size > MAX_PAYLOAD - body.len());
-        self.request.body.iter_mut().for_each(|body| body.reserve(size));
+        let body = self.request.body.iter_mut().filter(|body| size <= MAX_PAYLOAD - body.len());
+        body.for_each(|body| body.reserve(size));
         Stage::Data { left: size, chunked }
     }
+}
+
+fn find<'a>(headers: &[Header<'a>], name: &str) -> Option<&'a [u8]> {
+    let found = headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
+    found.map(|header| header.value.trim_ascii())
+}
+
+/// Go's client sends both trailers, empty, when all is well.
+fn error_in(trailers: &[Header]) -> Option<Vec<u8>> {
+    find(trailers, "lambda-runtime-function-error-type").filter(|kind| !kind.is_empty())?;
+    let body = find(trailers, "lambda-runtime-function-error-body").unwrap_or_default();
+    Some(BASE64_STANDARD.decode(body).unwrap_or_else(|_| body.into()))
 }

@@ -30,6 +30,8 @@ use crate::memory::Physical;
 use crate::net::{Address, Family, Socket, Style};
 use crate::wait::Waker;
 
+const PREFIX: &str = "/2018-06-01/runtime/";
+
 /// The most connections that are served at once. More wait to be accepted.
 const MAX_CONNECTIONS: usize = 32;
 
@@ -39,6 +41,16 @@ struct Invocation {
     last: bool,
     /// The reply to `next`, until the runtime asks for it.
     undelivered: Option<Vec<u8>>,
+    delivery: Delivery,
+}
+
+/// How the result goes to the host.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Delivery {
+    Whole,
+    Stream,
+    /// The host has been sent `Begin`.
+    Streaming,
 }
 
 enum Phase {
@@ -98,8 +110,9 @@ impl RuntimeApi {
             ("Lambda-Runtime-Client-Context", invoke.client_context),
         ];
         let undelivered = Some(http::response(Status::OK, &headers, invoke.payload));
-        let id = invoke.request_id.into();
-        self.phase = Phase::Invoking(Invocation { id, last: invoke.last, undelivered });
+        let (id, last) = (invoke.request_id.into(), invoke.last);
+        let delivery = if invoke.streams { Delivery::Stream } else { Delivery::Whole };
+        self.phase = Phase::Invoking(Invocation { id, last, undelivered, delivery });
         self.waker.wake();
     }
 
@@ -127,21 +140,51 @@ impl RuntimeApi {
                 connection.resume(&mut invocation.undelivered);
             }
             match connection.next_request(&self.waker) {
-                Ok(Some(request)) => match self.route(&request) {
+                Ok(Some(mut request)) => match self.route(&mut request) {
                     Ok(Answer::Later(parked)) => connection.park(parked),
                     Ok(Answer::Accepted) => {
                         connection.reply(Status::ACCEPTED, r#"{"status":"OK"}"#)
                     }
                     Err(refusal) => connection.refuse(refusal),
                 },
-                Ok(None) => return true,
+                Ok(None) => {
+                    if connection.partial().is_some_and(|request| self.stream(request)) {
+                        self.host.flush();
+                    }
+                    return true;
+                }
                 Err(connection::Closed) => return false,
             }
         }
     }
 
-    fn route(&mut self, request: &Request) -> Result<Answer, Refusal> {
-        let path = request.path.strip_prefix("/2018-06-01/runtime/").ok_or(Refusal::NO_ROUTE)?;
+    /// Passes on what there is of `request`, if it is a result that the caller takes as a stream.
+    fn stream(&mut self, request: &mut Request) -> bool {
+        let Phase::Invoking(Invocation { id, undelivered: None, delivery, .. }) = &mut self.phase
+        else {
+            return false;
+        };
+        let answers = || {
+            let rest = request.path.strip_prefix(PREFIX)?.strip_prefix("invocation/")?;
+            rest.strip_suffix("/response")
+        };
+        if *delivery == Delivery::Whole || !request.is_post || answers() != Some(id) {
+            return false;
+        }
+        let Some(body) = request.body.as_mut().filter(|body| !body.is_empty()) else {
+            return false;
+        };
+        if core::mem::replace(delivery, Delivery::Streaming) == Delivery::Stream {
+            self.host.send(&ToHost::Begin(&request.content_type));
+        }
+        self.host.send(&ToHost::Chunk(body));
+        body.clear();
+        true
+    }
+
+    fn route(&mut self, request: &mut Request) -> Result<Answer, Refusal> {
+        self.stream(request);
+        let path = request.path.strip_prefix(PREFIX).ok_or(Refusal::NO_EXTENSIONS)?;
         let mut parts = path.splitn(3, '/');
         let route = (request.is_post, parts.next(), parts.next(), parts.next());
         let undelivered =
@@ -177,9 +220,10 @@ impl RuntimeApi {
     }
 
     fn report(&mut self, outcome: Outcome, request: &Request) -> Result<Answer, Refusal> {
-        let (outcome, body) = match &request.body {
-            Some(body) => (outcome, &body[..]),
-            None => (Outcome::TooLarge, &[][..]),
+        let (outcome, body) = match (&request.body, &request.error) {
+            (Some(_), Some(error)) if outcome == Outcome::Result => (Outcome::Error, &error[..]),
+            (Some(body), _) => (outcome, &body[..]),
+            (None, _) => (Outcome::TooLarge, &[][..]),
         };
         self.host.send(&ToHost::Reply { outcome, peak_mib: self.physical.peak_mib(), body });
         self.phase = match self.phase {
@@ -209,6 +253,8 @@ impl Refusal {
     const OUT_OF_ORDER: Self =
         Self::new(Status::FORBIDDEN, "InvalidStateTransition", "This call is out of order");
     const NO_ROUTE: Self = Self::new(Status::NOT_FOUND, "NotFound", "This route is not supported");
+    const NO_EXTENSIONS: Self =
+        Self::new(Status::NOT_FOUND, "NotFound", "Extensions and telemetry are not supported");
     const TOO_LARGE: Self =
         Self::new(Status::TOO_LARGE, "RequestEntityTooLarge", "The body is over 6291556 bytes");
 

@@ -10,6 +10,7 @@ struct Guest {
     machine: &'static Simulator,
     kernel: Rc<Kernel>,
     api: RuntimeApi,
+    streams: bool,
 }
 
 impl Guest {
@@ -17,7 +18,7 @@ impl Guest {
         let machine = Simulator::new();
         let kernel = machine.boot();
         let api = RuntimeApi::new(&kernel).unwrap();
-        Self { machine, kernel, api }
+        Self { machine, kernel, api, streams: false }
     }
 
     fn connect(&self) -> Socket {
@@ -56,18 +57,22 @@ impl Guest {
             trace_id: "",
             client_context,
             last,
+            streams: self.streams,
             payload: b"[1]",
         });
     }
 
     /// A guest whose runtime has just been handed an invocation, and the runtime's socket.
     fn invoked(last: bool) -> (Self, Socket) {
-        let mut guest = Self::new();
-        let socket = guest.connect();
-        guest.call(&socket, "GET", "invocation/next", b"");
-        guest.invoke("", last);
-        guest.answer(&socket);
-        (guest, socket)
+        Self::new().handed(last)
+    }
+
+    fn handed(mut self, last: bool) -> (Self, Socket) {
+        let socket = self.connect();
+        self.call(&socket, "GET", "invocation/next", b"");
+        self.invoke("", last);
+        self.answer(&socket);
+        (self, socket)
     }
 
     fn replies(&self) -> Vec<(Outcome, Vec<u8>)> {
@@ -140,6 +145,36 @@ fn a_guest_that_will_be_rewound_stops_at_its_answer() {
     assert!(guest.api.is_idle() && !guest.api.is_ready());
 }
 
+const STREAM: &str = "POST /2018-06-01/runtime/invocation/id/response HTTP/1.1\r\n\
+    transfer-encoding: chunked\r\ncontent-type: text/plain\r\n\r\n3\r\none\r\n";
+const FAILURE: &str = "0\r\nLambda-Runtime-Function-Error-Type: Oops\r\n\
+    Lambda-Runtime-Function-Error-Body: e30=\r\n\r\n";
+
+#[test]
+fn a_stream_is_passed_on_before_it_ends() {
+    let (mut guest, socket) = Guest { streams: true, ..Guest::new() }.handed(false);
+    socket.write(&mut STREAM.as_bytes()).unwrap();
+    assert_eq!(guest.answer(&socket), "");
+    let first = [ToHost::Begin("text/plain"), ToHost::Chunk(b"one")];
+    guest.machine.with_sent(|sent| assert_eq!(sent, first));
+    socket.write(&mut ["3\r\ntwo\r\n", FAILURE].concat().as_bytes()).unwrap();
+    assert!(guest.answer(&socket).starts_with("HTTP/1.1 202"));
+    guest.machine.with_sent(|sent| {
+        use ToHost::{Chunk, Reply};
+        let ends =
+            matches!(sent, [.., Chunk(b"two"), Reply { outcome: Outcome::Error, body: b"{}", .. }]);
+        assert!(ends, "{sent:?}");
+    });
+}
+
+#[test]
+fn a_failure_in_the_trailers_takes_the_place_of_a_whole_result() {
+    let (mut guest, socket) = Guest::invoked(false);
+    socket.write(&mut [STREAM, FAILURE].concat().as_bytes()).unwrap();
+    guest.answer(&socket);
+    assert_eq!(guest.replies(), [(Outcome::Error, b"{}".to_vec())]);
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -160,7 +195,7 @@ proptest! {
             events.extend(std::iter::from_fn(|| parser.next().unwrap()));
         }
         let body = Some(chunks.concat());
-        let request = Request { is_post: true, path: "/p".into(), close: false, body };
+        let request = Request { is_post: true, path: "/p".into(), body, ..Request::default() };
         prop_assert_eq!(events, [Event::Continue, Event::Request(request)]);
     }
 

@@ -1,0 +1,158 @@
+//! What functions are doing, as JSON and for Prometheus.
+
+use std::fmt::Write;
+
+use axum::Extension;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::gatekeeper::Admitted;
+use super::{Json, Shared};
+use crate::account::OPERATOR;
+use crate::activity::{BOUNDS_US, Count};
+use crate::catalog::Entry;
+use crate::instances::Start;
+use crate::node::Node;
+use crate::scheduler;
+
+/// A function's figures, of all its versions. Counts begin when the server does.
+#[derive(Serialize, ToSchema)]
+#[schema(as = FunctionFigures)]
+pub struct Figures {
+    name: String,
+    /// Calls under way.
+    busy: u64,
+    /// Instances that are idle or frozen.
+    idle: u64,
+    /// Events that wait or run.
+    queued: u64,
+    /// Calls that have reached the function, by kind of start.
+    cold: u64,
+    warm: u64,
+    rewind: u64,
+    /// Those of them that failed.
+    errors: u64,
+    throttles: u64,
+    /// Events that were given up on.
+    failed_events: u64,
+    /// The time of all its calls together.
+    latency_us: u64,
+    /// The calls within each of `bounds_us`, and not within the one before.
+    latencies: Vec<u64>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct FunctionList {
+    functions: Vec<Figures>,
+    bounds_us: Vec<u64>,
+}
+
+/// A metric's name, type and meaning, and how to read it.
+type Metric = (&'static str, &'static str, &'static str, fn(&Figures) -> u64);
+
+/// What follows its name, what follows the function's labels, and a value.
+type Sample = (&'static str, String, f64);
+
+const METRICS: [Metric; 6] = [
+    ("errors_total", "counter", "Calls that the function failed.", |it| it.errors),
+    ("throttles_total", "counter", "Calls refused for want of concurrency.", |it| it.throttles),
+    ("failed_events_total", "counter", "Events that were given up on.", |it| it.failed_events),
+    ("concurrent_executions", "gauge", "Calls under way.", |it| it.busy),
+    ("idle_instances", "gauge", "Instances that are idle or frozen.", |it| it.idle),
+    ("queued_events", "gauge", "Events that wait or run.", |it| it.queued),
+];
+
+/// Lists functions, with their figures.
+#[utoipa::path(get, path = "/v1/functions",
+    responses((status = 200, description = "All, in order of name", body = FunctionList)))]
+pub async fn list_functions(
+    State(node): Shared,
+    Extension(Admitted { domain, .. }): Extension<Admitted>,
+) -> Json<FunctionList> {
+    let functions =
+        node.catalog.list(&domain, "", usize::MAX).iter().map(|it| figures(&node, it)).collect();
+    Json(FunctionList { functions, bounds_us: BOUNDS_US.into() })
+}
+
+/// The same for Prometheus. The operator is given those of every account.
+#[utoipa::path(get, path = "/v1/metrics",
+    responses((status = 200, description = "Its text format", body = String, content_type = "text/plain")))]
+pub async fn metrics(
+    State(node): Shared,
+    Extension(Admitted { domain, .. }): Extension<Admitted>,
+) -> impl IntoResponse {
+    let mut all = Vec::new();
+    for tenant in
+        node.tenants.all().iter().filter(|it| [it.domain(), OPERATOR.0].contains(&&*domain))
+    {
+        for entry in node.catalog.list(tenant.domain(), "", usize::MAX) {
+            // Neither name can hold anything that needs escaping.
+            let labels = format!(
+                r#"account="{}",function="{}""#,
+                tenant.account.name, entry.family.latest.name
+            );
+            all.push((labels, figures(&node, &entry)));
+        }
+    }
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], expose(&all))
+}
+
+fn figures(node: &Node, entry: &Entry) -> Figures {
+    let (activity, instances) =
+        (&entry.activity, entry.versions.values().flat_map(|it| node.instances.list(it)));
+    let [cold, warm, rewind] = activity.starts.each_ref().map(Count::get);
+    Figures {
+        name: entry.family.latest.name.clone(),
+        busy: activity.busy.load(std::sync::atomic::Ordering::Relaxed).into(),
+        idle: instances.filter(|it| it.state != scheduler::State::Busy).count() as u64,
+        queued: node.events.len(entry) as u64,
+        cold,
+        warm,
+        rewind,
+        errors: activity.errors.get(),
+        throttles: activity.throttles.get(),
+        failed_events: activity.failed_events.get(),
+        latency_us: activity.latency_us.get(),
+        latencies: activity.latencies.iter().map(Count::get).collect(),
+    }
+}
+
+fn expose(all: &[(String, Figures)]) -> String {
+    let mut text = String::new();
+    let mut family =
+        |name: &str, kind: &str, help: &str, samples: &dyn Fn(&Figures) -> Vec<Sample>| {
+            _ = writeln!(text, "# HELP quickmatch_{name} {help}\n# TYPE quickmatch_{name} {kind}");
+            for (labels, figures) in all {
+                for (suffix, label, value) in samples(figures) {
+                    _ = writeln!(text, "quickmatch_{name}{suffix}{{{labels}{label}}} {value}");
+                }
+            }
+        };
+    family("invocations_total", "counter", "Calls that reached the function.", &|it| {
+        let sample = |(start, count): (Start, u64)| {
+            ("", format!(r#",start="{}""#, start.as_str()), count as f64)
+        };
+        Start::ALL.into_iter().zip([it.cold, it.warm, it.rewind]).map(sample).collect()
+    });
+    for (name, kind, help, read) in METRICS {
+        family(name, kind, help, &|it| vec![("", String::new(), read(it) as f64)]);
+    }
+    family("latency_seconds", "histogram", "From a call's admission to its result.", &|it| {
+        let (mut samples, mut within) = (Vec::new(), 0);
+        for (bound, count) in BOUNDS_US.iter().zip(&it.latencies) {
+            within += count;
+            samples.push(("_bucket", format!(r#",le="{}""#, *bound as f64 / 1e6), within as f64));
+        }
+        let count = within.max(it.cold + it.warm + it.rewind) as f64;
+        samples.push(("_bucket", r#",le="+Inf""#.into(), count));
+        samples.extend([
+            ("_sum", String::new(), it.latency_us as f64 / 1e6),
+            ("_count", String::new(), count),
+        ]);
+        samples
+    });
+    text
+}

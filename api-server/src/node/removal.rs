@@ -1,0 +1,53 @@
+//! Removing an account, with all that it owns on this host.
+
+use quickmatch_snapshotd::Tier;
+use tokio::task::block_in_place;
+
+use super::Node;
+use crate::error::{ApiError, Kind};
+use crate::templates::{self, refusal};
+use crate::tenants::Tenant;
+
+impl Node {
+    /// Refuses one that owns anything, unless `force`. Its keys go first, so a removal that is cut
+    /// short leaves an account that can do nothing but be removed again.
+    pub async fn remove_account(&self, tenant: &Tenant, force: bool) -> Result<(), ApiError> {
+        let (id, failed) = (tenant.domain(), refusal("delete the account's templates"));
+        if tenant.account.is_operator() {
+            return Err(ApiError::invalid("The operator's account cannot be removed"));
+        }
+        let (domain, disk) = (templates::domain(id).map_err(&failed)?, self.templates.disk());
+        let layers = self.layers.list(id).into_iter().filter(|it| !it.1.versions.is_empty());
+        let owned = [
+            ("functions", self.catalog.usage(id).functions as usize),
+            ("layers", layers.count()),
+            ("VMs", self.vms.list(id).len()),
+            ("uploads", self.vms.uploads.list(id)?.len()),
+            ("templates", disk.list(&domain).len()),
+        ];
+        let owned =
+            owned.iter().filter(|it| it.1 > 0).map(|(kind, count)| format!("{kind}: {count}"));
+        let (owned, is_living) = (Vec::from_iter(owned), self.tenants.living(id).is_ok());
+        if is_living && !force && !owned.is_empty() {
+            return Err(Kind::ResourceConflict.because(format!(
+                "The account {} is in use ({}). To delete all that with it, force the removal",
+                tenant.account.name,
+                owned.join(", ")
+            )));
+        }
+        if is_living {
+            let disable = |account: &mut crate::account::Account| {
+                account.keys.clear();
+                Ok(())
+            };
+            self.tenants.change(id, disable).await?;
+        }
+        self.catalog.clear(id).await?;
+        self.layers.clear(id).await?;
+        self.vms.clear(id).await?;
+        let remove_all =
+            || disk.list(&domain).iter().try_for_each(|it| disk.remove(&domain, &it.0).map(drop));
+        block_in_place(remove_all).map_err(failed)?;
+        self.tenants.delete(id).await
+    }
+}

@@ -10,6 +10,9 @@ CLIENT := --manifest-path tests/firecracker/client/Cargo.toml
 # The S3-compatible server that the tests start.
 S3_SERVER := github.com/versity/versitygw/cmd/versitygw@v1.8.0
 
+# OpenTofu and the real AWS provider, from conda-forge.
+TOFU := opentofu=1.11.5 terraform-provider-aws=6.46.0
+
 HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
 # The crates whose own tests run VMs.
 VM_CRATES := quickmatch quickmatch-vmm
@@ -29,7 +32,19 @@ demo: build
 bench: build
 	"$(BIN)/quickmatch-bench" start $(ARGS)
 
-test: lint unit e2e
+# $(call beside,FIRST,SECOND) makes both at once, and shows SECOND's output when both have ended.
+beside = log=$$(mktemp); $(MAKE) $(2) >"$$log" 2>&1 & $(MAKE) $(1); first=$$?; wait $$!; second=$$?; \
+	cat "$$log"; rm "$$log"; exit $$((first | second))
+
+# Downloads and end-to-end cases both leave a core idle.
+test:
+	@.ci/setup test
+	@$(call beside,build,tools)
+ifdef HAS_KVM
+	@$(call beside,e2e,lint unit)
+else
+	@$(MAKE) lint unit e2e
+endif
 
 lint: tools
 	cargo fmt --check --all
@@ -67,4 +82,10 @@ tools:
 		cp tests/requirements.txt "$(VENV)"; }
 	@grep -qsxF $(S3_SERVER) "$(TARGET)/s3/version" || { \
 		GOBIN="$(TARGET)/s3" go install $(S3_SERVER) && echo $(S3_SERVER) >"$(TARGET)/s3/version"; }
+	@grep -qsxF "$(TOFU)" "$(TARGET)/tofu/version" || { \
+		micromamba create -qy -p "$(TARGET)/tofu" -c conda-forge $(TOFU) && echo "$(TOFU)" >"$(TARGET)/tofu/version"; }
+	@cmp -s tests/sdk/package.json "$(TARGET)/sdk/installed.json" || { \
+		mkdir -p "$(TARGET)/sdk" && cp tests/sdk/package.json "$(TARGET)/sdk" && \
+		npm install --prefix "$(TARGET)/sdk" --silent --no-audit --no-fund --ignore-scripts && \
+		cp tests/sdk/package.json "$(TARGET)/sdk/installed.json"; }
 	@CARGO_TARGET_DIR="$(TARGET)" tests/lab/run

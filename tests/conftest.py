@@ -87,12 +87,12 @@ def own_server(tmp_path, _shared_server):
     """Starts a server, with the given flags, that the test may stop or kill."""
     started = []
 
-    def start(*flags):
+    def start(*flags, **options):
         data_dir, image = new_data_dir(tmp_path / f"data-{len(started)}"), f"runtimes/{PYTHON}"
         # Linking to an image that exists is much quicker than building another.
         if not lab.INSIDE and (built := _shared_server.data_dir / image).exists():
             shutil.copytree(built, data_dir / image, copy_function=os.link)
-        started.append(Server(data_dir, *flags))
+        started.append(Server(data_dir, *flags, **options))
         return started[-1]
 
     yield start

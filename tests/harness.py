@@ -1,10 +1,12 @@
 """A real server, and its functions as boto3 sees them."""
 
 import base64
+import copy
 import io
 import json
 import os
 import select
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -169,10 +171,23 @@ class Server:
             "Timeout": 60,
             "Code": {"ZipFile": source_zip(handler) if code is None else code},
         }
-        name = self.client.create_function(**request | settings)["FunctionName"]
-        waiter = self.client.get_waiter("function_active_v2")
-        waiter.wait(FunctionName=name, WaiterConfig={"Delay": 0.1, "MaxAttempts": PATIENCE * 10})
-        return Function(self, name)
+        function = Function(self, self.client.create_function(**request | settings)["FunctionName"])
+        function.wait("function_active_v2")
+        return function
+
+    def account(self, name, *flags, action="add"):
+        """This server, as it is to the holder of the key that `quickmatch account` prints."""
+        done = self.quickmatch("account", action, name, *flags)
+        assert done.returncode == 0, done.stderr
+        tenant = copy.copy(self)
+        tenant.env = dict(word.split("=", 1) for word in shlex.split(done.stdout)[1::2])
+        tenant.client = tenant.connect()
+        return tenant
+
+    @property
+    def id(self):
+        identity = self.http("POST", "/", b"Action=GetCallerIdentity")[2].decode()
+        return identity.partition("<Account>")[2][:12]
 
     def names(self):
         pages = self.client.get_paginator("list_functions").paginate()
@@ -272,6 +287,21 @@ class Function:
         reply = self.invoke(event)
         assert reply.start == "cold"
         return reply
+
+    def wait(self, waiter, **request):
+        pace = {"Delay": 0.1, "MaxAttempts": PATIENCE * 10}
+        self.server.client.get_waiter(waiter).wait(
+            FunctionName=self.name, WaiterConfig=pace, **request
+        )
+
+    def log(self):
+        """The text of each line that is kept."""
+        lines = self.server.quickmatch("logs", self.name, "--json", check=True).stdout.splitlines()
+        return [json.loads(line)["text"] for line in lines]
+
+    def figures(self):
+        functions = json.loads(self.server.http("GET", "/v1/functions")[2])["functions"]
+        return next(each for each in functions if each["name"] == self.name)
 
     def pids(self, *states):
         """The VMM processes of the instances in `states`, or of all."""

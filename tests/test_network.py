@@ -1,9 +1,11 @@
-"""Runs network_cases.py in a network namespace of its own, which has no route out."""
+"""Runs cases in a network namespace of their own, which has no route out."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from harness import PATIENCE, Server, make_zip, run
 
@@ -18,7 +20,9 @@ def make_certificates(folder):
         run(*new.split(), *rest.split(), cwd=folder, check=True)
 
 
-def test_functions_use_the_network_as_the_operator_allows(tmp_path):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("network")
     make_certificates(tmp_path)
     # The runtimes' images are built out here, where pip and npm can reach their registries.
     builder = Server(tmp_path / "data", "--ca-certificate", tmp_path / "ca.pem")
@@ -32,9 +36,13 @@ def test_functions_use_the_network_as_the_operator_allows(tmp_path):
         )
     finally:
         builder.stop()
+    return tmp_path
 
+
+@pytest.mark.parametrize("file", ["network_cases.py", "tenant_cases.py"])
+def test_functions_reach_what_the_operator_allows(folder, file, tmp_path):
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    cases = Path(__file__).with_name("network_cases.py")
-    pytest = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "cases", cases]
-    env = os.environ | {"NETWORK_CASES_FOLDER": str(tmp_path)}
-    assert subprocess.run([*unshare, *pytest], env=env, timeout=5 * PATIENCE).returncode == 0
+    cases = Path(__file__).with_name(file)
+    command = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "cases", cases]
+    env = os.environ | {"NETWORK_CASES_FOLDER": str(folder)}
+    assert subprocess.run([*unshare, *command], env=env, timeout=5 * PATIENCE).returncode == 0

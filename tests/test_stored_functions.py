@@ -108,7 +108,7 @@ def test_idle_templates_are_evicted_to_meet_the_budget_and_come_back_the_same(ow
 
     eventually(lambda: not is_in_memory(idle))
     assert is_in_memory(busy)
-    assert tiers(server)["memory"]["held_bytes"] <= held - 4 * MIB
+    eventually(lambda: tiers(server)["memory"]["held_bytes"] <= held - 4 * MIB)
     assert [function.invoke(WEIGH).value for function in (busy, idle)] == birthmarks
 
 

@@ -265,6 +265,9 @@ fn a_restore_ends_every_stream_and_new_ones_wait_for_the_guest_to_know() {
     let old = guest.accept();
 
     let state = guest.driver.mmio.save();
+    // Its count of calls must come from the state, as it does in a new process.
+    let _later = guest.listener.call(b"CONNECT 52\n");
+    assert_eq!(guest.next_op(), Some(REQUEST));
     guest.driver.mmio.restore(&state).unwrap();
     assert!(is_closed(old));
     let _new = guest.listener.call(b"CONNECT 52\n");
@@ -272,7 +275,7 @@ fn a_restore_ends_every_stream_and_new_ones_wait_for_the_guest_to_know() {
     assert_eq!(guest.driver.collect(EVENTS), Some((0, 4)));
     assert_eq!(guest.driver.get(event, 4), [0; 4]);
     guest.driver.write(VIRTIO_MMIO_QUEUE_NOTIFY, EVENTS as u32).unwrap();
-    assert_eq!(guest.next_op(), Some(REQUEST));
+    assert_eq!(guest.receive().map(|it| (it.op, it.host_port)), Some((REQUEST, FIRST_PORT + 1)));
 }
 
 #[test]

@@ -324,8 +324,14 @@ impl Device for Vsock {
         self.transport_reset = TransportReset::Done;
     }
 
-    fn restore(&mut self, _: &[u8]) -> Result<(), StateError> {
+    /// Linux keeps a closed stream's ports for some seconds, and resets a call that has the same.
+    fn save(&self) -> Vec<u8> {
+        self.calls.to_le_bytes().into()
+    }
+
+    fn restore(&mut self, saved: &[u8]) -> Result<(), StateError> {
         self.reset();
+        self.calls = saved.try_into().map_or(0, u32::from_le_bytes);
         self.transport_reset = TransportReset::Due;
         Ok(())
     }

@@ -235,4 +235,5 @@ def test_snapshotd_says_that_it_runs_no_guest(server):
     assert "only keeps templates" in refused(server, "GET", "/v1/vms", expect=404)
     assert "only keeps templates" in refused(server, "GET", "/2015-03-31/functions", expect=404)
     described = call(server, "GET", "/v1/openapi.json")["paths"]
-    assert {path.split("/")[2] for path in described} == {"openapi.json", "templates", "tiers"}
+    families = {path.split("/")[2] for path in described}
+    assert families == {"accounts", "openapi.json", "templates", "tiers"}

@@ -117,6 +117,8 @@ fn a_restart_keeps_functions_sweeps_litter_and_notices_damaged_code() {
     rig.create("f", json!({"Environment": {"Variables": {"KEY": "value"}}, "Tags": {"a": "b"}}));
     let first = rig.code_files();
     rig.create("g", json!({"Code": code("other")}));
+    // Until it is initialised, its scratch files lie beside its zip.
+    rig.invoke("g", "");
     let damaged = rig.code_files().into_iter().find(|path| !first.contains(path)).unwrap();
     rig.invoke("f", "");
     let before = rig.configuration("f");

@@ -40,6 +40,13 @@ pub const RING_SIZE: usize = 64 * 1024;
 /// The size of the ring area, in bytes.
 pub const AREA_SIZE: usize = PAGE_SIZE + 2 * RING_SIZE;
 
+/// Where the area holds the address of a map with a bit for each page, from address zero on and
+/// lowest bit first. While the guest is parked, the VMM may replace any page whose bit is set.
+pub const STALE_MAP_ADDRESS: usize = 256;
+
+/// Where it holds the length of that map in bytes, which is zero if there is none.
+pub const STALE_MAP_LEN: usize = 260;
+
 /// Where one ring's parts lie, in bytes from the start of the area.
 #[derive(Clone, Copy, Debug)]
 pub struct Ring {

@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 use core::arch::asm;
 use core::arch::x86_64::_rdtsc;
+use core::cell::Cell;
 use core::ptr::{copy_nonoverlapping, with_exposed_provenance, with_exposed_provenance_mut};
 
 use quickmatch_abi::PAGE_SIZE;
@@ -10,7 +11,7 @@ use quickmatch_libos::machine::{
     Context, Fault, Frame, Machine, TICK_NS, TimeBase, Trap, USER_END, XSAVE_COMPONENTS,
 };
 
-use crate::layout::{Layout, pointer};
+use crate::layout::{Layout, physical, pointer};
 use crate::{apic, channel, gate, stub, vdso, window};
 
 pub struct Cpu {
@@ -85,6 +86,10 @@ impl Machine for Cpu {
         let to = self.in_frame(frame, offset, bytes.len());
         // SAFETY: as for `read_frame`.
         unsafe { copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) }
+    }
+
+    fn publish_stale(&self, bits: &[Cell<u64>]) {
+        channel::publish_stale(physical(bits.as_ptr()), size_of_val(bits));
     }
 
     fn entry(&self, table: Frame, index: usize) -> u64 {

@@ -148,9 +148,9 @@ impl Executive {
         let mut generators = Generators::default();
         if !core::mem::replace(&mut self.has_served, true) {
             generators = Generators::find(&kernel);
-            let spaces =
-                kernel.processes.matching(|_| true).into_iter().filter_map(|it| it.try_space());
-            spaces.for_each(|space| space.settle());
+            let serving = kernel.scheduler.running().and_then(|thread| thread.process.try_space());
+            let is_serving = |space: &_| serving.as_ref().is_some_and(|it| Rc::ptr_eq(it, space));
+            kernel.spaces().for_each(|space| space.settle(is_serving(&space)));
             kernel.scheduler.running().inspect(|thread| thread.process.space().enter());
             kernel.physical.scrub();
         }
@@ -213,6 +213,9 @@ impl Executive {
                     true
                 }
             };
+            if kernel.physical.recalls_holes() {
+                kernel.spaces().for_each(|space| space.close_holes());
+            }
             if thread.waker.is_asleep() || must_stop() {
                 return;
             }

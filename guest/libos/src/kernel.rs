@@ -15,7 +15,7 @@ use crate::file::{Console, Descriptors, DeviceFile, Locks, OpenFile};
 use crate::fs::{Device, Follow, Tree};
 use crate::host::Host;
 use crate::machine::{Machine, Resources};
-use crate::memory::Physical;
+use crate::memory::{AddressSpace, Physical};
 use crate::net::{Flows, Network};
 use crate::task::{Command, Futexes, Heritage, INIT, Process, Processes, Scheduler, Timers};
 use crate::{Errno, Result, proc};
@@ -75,6 +75,11 @@ impl Kernel {
         kernel.tree.mount("/proc", proc::root(Rc::downgrade(&kernel)))?;
         kernel.tree.mount("/sys", proc::sys())?;
         Ok(kernel)
+    }
+
+    /// The address space of each living process.
+    pub fn spaces(&self) -> impl Iterator<Item = Rc<AddressSpace>> {
+        self.processes.matching(|_| true).into_iter().filter_map(|it| it.try_space())
     }
 
     /// Starts the first process.

@@ -1,6 +1,7 @@
 //! What the library OS asks of the machine under it.
 
 use alloc::vec::Vec;
+use core::cell::Cell;
 use core::ops::Range;
 
 use quickmatch_abi::PAGE_SIZE;
@@ -158,6 +159,9 @@ pub trait Machine {
     fn read_frame(&self, frame: Frame, offset: usize, bytes: &mut [u8]);
     /// Writes to one of [`Resources::frames`].
     fn write_frame(&self, frame: Frame, offset: usize, bytes: &[u8]);
+    /// Tells the host where there is a bit for each frame, which is set while its contents are not
+    /// needed. The bits stay there for as long as the guest runs.
+    fn publish_stale(&self, bits: &[Cell<u64>]);
     /// Reads an entry of a page table.
     fn entry(&self, table: Frame, index: usize) -> u64;
     /// Writes an entry of one of [`Resources::tables`].

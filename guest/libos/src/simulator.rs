@@ -215,6 +215,8 @@ impl Machine for Simulator {
 
     fn load_extended(&self, _: &Context) {}
 
+    fn publish_stale(&self, _: &[Cell<u64>]) {}
+
     fn extended_components(&self) -> u8 {
         0b111
     }

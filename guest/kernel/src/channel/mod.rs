@@ -9,6 +9,7 @@ use core::cell::RefCell;
 
 use quickmatch_abi::rings::CMDLINE_FLAG;
 
+pub use self::rings::publish_stale;
 use crate::layout::Layout;
 use crate::virtio::Device;
 

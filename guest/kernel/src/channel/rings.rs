@@ -39,6 +39,12 @@ fn write(port: u16, value: u32) {
     unsafe { ports::write(port, value) }
 }
 
+/// Says where the map of stale frames is. It lies in the heap, and so in the first 4 GiB.
+pub fn publish_stale(address: u64, len: usize) {
+    cursor(STALE_MAP_ADDRESS).store(address as u32, Release);
+    cursor(STALE_MAP_LEN).store(len as u32, Release);
+}
+
 impl Rings {
     pub fn new(tables: Range<u64>) -> Self {
         write(PORT_TABLES_START, Frame::at(tables.start).0);

@@ -69,6 +69,13 @@ impl Area {
         Self { backing, offset, protection, shared: false, may_write: true, name: None }
     }
 
+    /// Whether it is private, writable zeros.
+    pub fn is_plain(&self) -> bool {
+        matches!(self.backing, Backing::Zeros)
+            && self.protection == Protection::DATA
+            && !self.shared
+    }
+
     /// The part that starts `bytes` in.
     pub fn skip(&self, bytes: usize) -> Self {
         Self { offset: self.offset + bytes / PAGE_SIZE, ..self.clone() }

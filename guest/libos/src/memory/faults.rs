@@ -8,7 +8,10 @@ use crate::Result;
 use crate::machine::Frame;
 
 /// The largest mapping whose frames are all allocated at once. It covers an arena of CPython.
-const EAGER_LIMIT: usize = MIB + 512 * KIB;
+pub(super) const EAGER_LIMIT: usize = MIB + 512 * KIB;
+
+/// The largest area in which any fault takes a huge page. In others it must continue a run.
+const DENSE_LIMIT: usize = 32 * MIB;
 
 /// What a fault maps, and what it maps when it continues a run of mapped pages.
 const FIRST_BATCH: usize = 64 * KIB;
@@ -49,6 +52,14 @@ impl AddressSpace {
         }
         let at = page_floor(address);
         let here = area.skip(at - extent.start);
+        if self.physical.recalls_holes() {
+            // One system call can fault many times.
+            self.close_holes();
+        }
+        if area.is_plain() && (self.is_dense(&extent) || self.tables.get(at - PAGE_SIZE).is_some())
+        {
+            self.grow(at..at + PAGE_SIZE);
+        }
         let mut mapped = false;
         let filled = self.tables.fill(at..at + PAGE_SIZE, |_, page| {
             let page = match page {
@@ -72,6 +83,12 @@ impl AddressSpace {
         self.tables.change(batch.clone(), |_, page| self.page(page.frame, page.held, &area));
         self.anticipate(batch.clone(), &area.skip(batch.start - extent.start));
         Ok(())
+    }
+
+    /// Whether an area is likely to be used all over. One above a guard is a stack, and is not.
+    fn is_dense(&self, extent: &Range<usize>) -> bool {
+        let below = self.areas.borrow().find(extent.start - 1);
+        extent.len() <= DENSE_LIMIT && below.is_none_or(|(_, area)| area.protection.read)
     }
 
     fn batch_around(&self, at: usize) -> Range<usize> {

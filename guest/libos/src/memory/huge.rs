@@ -12,9 +12,6 @@ use super::{AddressSpace, Backing, HUGE_FRAMES, HUGE_PAGE, PAGE_SIZE, Protection
 use crate::Result;
 use crate::machine::Frame;
 
-/// The most huge pages of data. Each is a copy at deployment, and a start can use only a few.
-const MAX_GATHERED: usize = 16;
-
 /// The pages of data that must be mapped in 2 MiB for it to become a huge page.
 const MIN_MAPPED: usize = 32;
 
@@ -28,11 +25,9 @@ impl AddressSpace {
         mapped.retain(|_, &mut count| count >= MIN_MAPPED);
         mapped.keys().for_each(|&start| self.join_image(start));
         // Gathering fills holes, which must not be what makes the program run out of memory.
-        let physical = &self.physical;
-        let data = mapped.into_keys().filter(|&start| self.is_all_data(start)).take(MAX_GATHERED);
-        let _ = data
-            .take_while(|_| physical.free_frames() > physical.total_frames() / 2)
-            .try_for_each(|start| self.gather(start));
+        let data = mapped.into_keys().filter(|&start| self.is_all_data(start));
+        let _ =
+            data.take_while(|_| self.physical.is_plentiful()).try_for_each(|it| self.gather(it));
     }
 
     /// Joins pages that lie as they do in 2 MiB of an image, if nothing else is mapped there.
@@ -62,34 +57,44 @@ impl AddressSpace {
         }
     }
 
-    /// Whether all that is mapped in the 2 MiB at `start` is private and writable.
-    fn is_all_data(&self, start: usize) -> bool {
-        self.areas.borrow().within(start..start + HUGE_PAGE).iter().all(|(part, area)| {
-            let is_whole =
-                || part.clone().step_by(PAGE_SIZE).all(|at| self.tables.get(at).is_some());
-            // To gather pages that another process shares would double them.
-            let is_forked = || {
-                let first = self.tables.get(part.start);
-                first.is_some_and(|page| page.held && !self.physical.is_exclusive(page.frame))
-            };
-            let is_plain = area.protection == Protection::DATA && !area.shared;
-            is_plain && !is_forked() && (matches!(area.backing, Backing::Zeros) || is_whole())
-        })
+    /// Whether all that is mapped in the 2 MiB at `start` is private and writable. The first 2 MiB
+    /// never are, since a null pointer must fault.
+    pub(super) fn is_all_data(&self, start: usize) -> bool {
+        start > 0
+            && self.areas.borrow().within(start..start + HUGE_PAGE).iter().all(|(part, area)| {
+                let is_whole =
+                    || part.clone().step_by(PAGE_SIZE).all(|at| self.tables.get(at).is_some());
+                // To gather pages that another process shares would double them.
+                let is_forked = || {
+                    let first = self.tables.get(part.start);
+                    first.is_some_and(|page| page.held && !self.physical.is_exclusive(page.frame))
+                };
+                let is_plain = area.protection == Protection::DATA && !area.shared;
+                is_plain && !is_forked() && (matches!(area.backing, Backing::Zeros) || is_whole())
+            })
     }
 
-    /// Copies 2 MiB of data onto a huge page. Addresses that belong to no area read as zeros
-    /// from then on, until something is mapped or unmapped there.
-    fn gather(&self, start: usize) -> Result<()> {
+    /// Copies 2 MiB of data onto a huge page. Addresses that belong to no area are holes in
+    /// it, which can be read and written.
+    pub(super) fn gather(&self, start: usize) -> Result<()> {
         let physical = &self.physical;
         let first = physical.allocate_huge()?;
         let page = |frame| Page { frame, held: true, protection: Protection::DATA };
-        self.tables.fill(start..start + HUGE_PAGE, |address, old| {
+        let areas = self.areas.borrow().within(start..start + HUGE_PAGE);
+        let filled = self.tables.fill(start..start + HUGE_PAGE, |address, old| {
             let frame = Frame(first.0 + ((address - start) / PAGE_SIZE) as u32);
+            if areas.iter().any(|(part, _)| part.contains(&address)) {
+                physical.occupy(frame);
+            }
             if let Some(old) = old {
                 physical.copy(old.frame, frame);
                 old.held.then(|| physical.release(old.frame));
             }
             Ok(Some(page(frame)))
+        });
+        // It can fail only for want of a table, and so before its first page.
+        filled.inspect_err(|_| {
+            (0..HUGE_FRAMES).for_each(|it| physical.release(Frame(first.0 + it)))
         })?;
         self.tables.make_huge(start, page(first));
         Ok(())

@@ -6,6 +6,8 @@
 mod areas;
 mod buffers;
 mod faults;
+mod frames;
+mod growth;
 mod huge;
 mod pages;
 mod physical;
@@ -20,7 +22,7 @@ pub use faults::{Access, Violation};
 pub use pages::Pages;
 pub use physical::Physical;
 pub use quickmatch_abi::PAGE_SIZE;
-pub use space::{AddressSpace, FutexKey, Zone};
+pub use space::{AddressSpace, FutexKey, MAX_COLLECTED, Zone};
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;

@@ -1,10 +1,10 @@
-//! Physical memory. Frames are handed out in a fixed order, so that functions which start alike
-//! have templates that are alike.
+//! Physical memory: frames, who holds them, and page tables.
 
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
+use super::frames::Frames;
 use super::{HUGE_FRAMES, MIB, PAGE_SIZE};
 use crate::machine::{Frame, Image, Machine, Resources};
 use crate::{Errno, Result};
@@ -20,10 +20,8 @@ pub struct Physical {
     pub(super) loaded: Cell<Option<Frame>>,
     pub(super) vdso: Frame,
     images: Vec<Image>,
-    frames: RefCell<Supply>,
-    tables: RefCell<Supply>,
-    /// Freed frames that still hold data. They are used first: the host has already backed them.
-    stale: RefCell<Vec<Frame>>,
+    frames: Frames,
+    tables: RefCell<Tables>,
     /// The number of holders of each frame that has ever been handed out.
     holders: RefCell<Vec<u32>>,
     first: u32,
@@ -31,32 +29,20 @@ pub struct Physical {
     used: Cell<usize>,
     peak: Cell<usize>,
     exhausted: Cell<bool>,
+    /// How many of the used frames are holes. The peak leaves them out.
+    holes: Cell<usize>,
 }
 
-/// Frames that hold zeros.
-struct Supply {
+/// Frames for page tables. They hold zeros.
+struct Tables {
     returned: Vec<Frame>,
-    untouched: Vec<Range<u32>>,
-}
-
-impl Supply {
-    fn take(&mut self) -> Option<Frame> {
-        self.returned.pop().or_else(|| self.untouched.iter_mut().find_map(Range::next).map(Frame))
-    }
-
-    fn take_huge(&mut self) -> Option<Frame> {
-        let aligned = |range: &Range<u32>| range.start.next_multiple_of(HUGE_FRAMES);
-        let range = self.untouched.iter_mut().find(|it| aligned(it) + HUGE_FRAMES <= it.end)?;
-        let first = aligned(range);
-        self.returned.extend((range.start..first).rev().map(Frame));
-        range.start = first + HUGE_FRAMES;
-        Some(Frame(first))
-    }
+    untouched: Range<u32>,
 }
 
 impl Physical {
     pub fn new(machine: &'static dyn Machine, resources: Resources, limit_mib: u32) -> Self {
-        let supply = |untouched| RefCell::new(Supply { returned: Vec::new(), untouched });
+        let frames = Frames::new(&resources.frames);
+        machine.publish_stale(&frames.stale.0);
         let present = resources.frames.iter().map(Range::len).sum();
         Self {
             machine,
@@ -65,14 +51,14 @@ impl Physical {
             vdso: resources.vdso,
             images: resources.images,
             first: resources.frames.first().map_or(0, |range| range.start),
-            frames: supply(resources.frames),
-            tables: supply(alloc::vec![resources.tables]),
-            stale: RefCell::default(),
+            frames,
+            tables: RefCell::new(Tables { returned: Vec::new(), untouched: resources.tables }),
             holders: RefCell::default(),
             limit: (limit_mib as usize * (MIB / PAGE_SIZE)).min(present),
             used: Cell::new(0),
             peak: Cell::new(0),
             exhausted: Cell::new(false),
+            holes: Cell::new(0),
         }
     }
 
@@ -81,19 +67,22 @@ impl Physical {
         if self.free_frames() == 0 {
             return Err(Errno::ENOMEM);
         }
-        let stale = self.stale.borrow_mut().pop().inspect(|&frame| self.zero(frame, 0));
-        let frame = stale.or_else(|| self.frames.borrow_mut().take()).ok_or(Errno::ENOMEM)?;
+        let frame = self.frames.take().ok_or(Errno::ENOMEM)?;
         self.claim(frame);
+        self.occupy(frame);
         Ok(frame)
     }
 
-    /// The first of the frames of a huge page. Each is as [`Self::allocate`] gives it.
+    /// The first of the frames of a huge page. Each is a hole, with one holder.
     pub(super) fn allocate_huge(&self) -> Result<Frame> {
         if self.free_frames() < HUGE_FRAMES as usize {
             return Err(Errno::ENOMEM);
         }
-        let first = self.frames.borrow_mut().take_huge().ok_or(Errno::ENOMEM)?;
-        (first.0..first.0 + HUGE_FRAMES).for_each(|frame| self.claim(Frame(frame)));
+        let first = self.frames.take_huge().ok_or(Errno::ENOMEM)?;
+        for frame in (first.0..first.0 + HUGE_FRAMES).map(Frame) {
+            self.claim(frame);
+            self.hollow(frame);
+        }
         Ok(first)
     }
 
@@ -105,7 +94,6 @@ impl Physical {
         }
         holders[index] = 1;
         self.used.set(self.used.get() + 1);
-        self.peak.set(self.peak.get().max(self.used.get()));
     }
 
     /// A new frame with the contents of another.
@@ -137,7 +125,8 @@ impl Physical {
         let holders = &mut self.holders.borrow_mut()[self.index(frame)];
         *holders -= 1;
         if *holders == 0 {
-            self.stale.borrow_mut().push(frame);
+            self.frames.put_back(frame);
+            self.holes.update(|count| count - usize::from(self.frames.holes.remove(frame)));
             self.used.set(self.used.get() - 1);
         }
     }
@@ -151,15 +140,52 @@ impl Physical {
         self.machine.write_frame(frame, offset, &ZEROS[offset..]);
     }
 
-    /// Clears every free frame, so that a template need not store it.
+    /// Makes a hole of a frame that is still held, and whose contents are no longer needed.
+    pub(super) fn spoil(&self, frame: Frame) {
+        if self.hollow(frame) {
+            self.frames.stale.insert(frame);
+        }
+    }
+
+    /// Says whether it was no hole before.
+    fn hollow(&self, frame: Frame) -> bool {
+        let is_new = self.frames.holes.insert(frame);
+        self.holes.update(|count| count + usize::from(is_new));
+        is_new
+    }
+
+    /// Puts a hole or a new frame to use. It then holds zeros.
+    pub(super) fn occupy(&self, frame: Frame) {
+        self.freshen(frame);
+        self.holes.update(|count| count - usize::from(self.frames.holes.remove(frame)));
+        self.peak.update(|peak| peak.max(self.used.get() - self.holes.get()));
+    }
+
+    /// Clears a frame, if it has been freed or spoilt since it was last zero.
+    fn freshen(&self, frame: Frame) {
+        if self.frames.stale.remove(frame) {
+            self.zero(frame, 0);
+        }
+    }
+
+    /// Clears every such frame, so that a template need not store it.
     pub fn scrub(&self) {
-        let stale = self.stale.take();
-        stale.iter().for_each(|&frame| self.zero(frame, 0));
-        self.frames.borrow_mut().returned.extend(stale);
+        self.frames.stale.frames().for_each(|frame| self.freshen(frame));
+    }
+
+    /// Whether frames may be spent on speed.
+    pub(super) fn is_plentiful(&self) -> bool {
+        self.free_frames() > self.limit / 2
+    }
+
+    /// Whether memory has run so low that every address space must now close its holes.
+    pub fn recalls_holes(&self) -> bool {
+        self.free_frames() < self.limit / 8 * 3 && self.holes.get() > 0
     }
 
     pub(super) fn allocate_table(&self) -> Result<Frame> {
-        self.tables.borrow_mut().take().ok_or(Errno::ENOMEM)
+        let Tables { returned, untouched } = &mut *self.tables.borrow_mut();
+        returned.pop().or_else(|| untouched.next().map(Frame)).ok_or(Errno::ENOMEM)
     }
 
     /// Takes back a table whose entries are all zero.
@@ -170,8 +196,7 @@ impl Physical {
     /// Whether so few page tables are left that they should be kept for the processes there are.
     pub fn is_short_of_tables(&self) -> bool {
         let tables = self.tables.borrow();
-        tables.returned.len() + tables.untouched.iter().map(Range::len).sum::<usize>()
-            < SPARE_TABLES
+        tables.returned.len() + tables.untouched.len() < SPARE_TABLES
     }
 
     pub fn total_frames(&self) -> usize {

@@ -6,8 +6,11 @@ use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
 use super::areas::Areas;
+use super::faults::EAGER_LIMIT;
 use super::tables::{Page, PageTables};
-use super::{Area, Backing, HUGE_PAGE, KIB, MIB, PAGE_SIZE, Physical, Protection, page_ceil};
+use super::{
+    Access, Area, Backing, HUGE_PAGE, KIB, MIB, PAGE_SIZE, Physical, Protection, page_ceil,
+};
 use crate::machine::{Frame, USER_END};
 use crate::{Errno, Result};
 
@@ -19,12 +22,23 @@ const MAP_BOTTOM: usize = 64 * KIB;
 pub(super) const MAP_TOP: usize = USER_END - 2048 * MIB - 16 * MIB;
 const IMAGE_TOP: usize = MAP_TOP - 128 * MIB;
 const DATA_TOP: usize = MAP_TOP - 512 * MIB;
+const COLLECTED_TOP: usize = MAP_TOP - (1 << 40);
+const COLLECTED_SIZE: usize = 16 << 30;
+
+/// The largest reservation that is placed there. A runtime that counts on its hints reserves more.
+pub const MAX_COLLECTED: usize = 8 * MIB;
+
+/// The largest mapping that is moved by copying it, where that keeps huge pages whole.
+const MAX_COPIED: usize = 16 * MIB;
 
 /// Where a mapping is placed.
 #[derive(Clone, Copy)]
 pub enum Zone {
     /// Writable anonymous memory. Kept clear of files and guard pages, it can fill huge pages.
     Data,
+    /// A small reservation that is to become data, such as a page of V8's heap. They ask for random
+    /// addresses, each of which would take page tables of its own. Side by side they fill huge pages.
+    Collected,
     /// Much of a file, from this frame on. It lies in huge pages as it does in its image, and has
     /// them to itself.
     Image(Frame),
@@ -47,6 +61,8 @@ pub struct AddressSpace {
     pub(super) tables: PageTables,
     pub(super) areas: RefCell<Areas>,
     heap: Cell<Heap>,
+    /// Whether it is in a template.
+    pub(super) is_settled: Cell<bool>,
 }
 
 /// The memory that `brk` gives.
@@ -61,7 +77,8 @@ struct Heap {
 impl AddressSpace {
     pub fn new(physical: Rc<Physical>) -> Result<Self> {
         let tables = PageTables::new(physical.clone())?;
-        Ok(Self { physical, tables, areas: RefCell::default(), heap: Cell::default() })
+        let (areas, heap, is_settled) = Default::default();
+        Ok(Self { physical, tables, areas, heap, is_settled })
     }
 
     /// A copy, which shares each private page until either writes to it.
@@ -131,13 +148,15 @@ impl AddressSpace {
 
     /// Free pages for `len` bytes, at `hint` if they are free there.
     pub fn place(&self, hint: usize, len: usize, zone: Zone) -> Result<Range<usize>> {
-        let hinted = Self::pages(page_ceil(hint), len).ok();
+        let hinted =
+            Self::pages(page_ceil(hint), len).ok().filter(|_| !matches!(zone, Zone::Collected));
         if let Some(range) = hinted.filter(|it| it.start >= MAP_BOTTOM && self.is_free(it.clone()))
         {
             return Ok(range);
         }
         let (top, alignment, offset) = match zone {
             Zone::Data => (DATA_TOP, PAGE_SIZE, 0),
+            Zone::Collected => (COLLECTED_TOP, PAGE_SIZE, 0),
             Zone::Image(first) => (IMAGE_TOP, HUGE_PAGE, first.address() as usize % HUGE_PAGE),
             // As a large program is in its image.
             Zone::Other if len >= HUGE_PAGE => (MAP_TOP, HUGE_PAGE, 0),
@@ -154,12 +173,36 @@ impl AddressSpace {
         if range.start < MAP_BOTTOM {
             return Err(Errno::EPERM);
         }
-        self.unmap(range.clone())?;
+        self.check_room()?;
         if !range.is_empty() {
+            let is_data = area.is_plain() || Self::is_collected(&range, &area);
+            if is_data {
+                self.renew(range.clone())
+            } else {
+                self.tables.clear(range.clone())
+            }
             self.areas.borrow_mut().insert(range.clone(), area.clone());
+            if area.is_plain() && range.len() <= EAGER_LIMIT {
+                self.grow(range.clone());
+            }
             self.anticipate(range, &area);
         }
         Ok(())
+    }
+
+    /// Whether it is a reservation in [`Zone::Collected`]. One that is made in a hole can be touched
+    /// before it is made data.
+    fn is_collected(range: &Range<usize>, area: &Area) -> bool {
+        let is_reserved =
+            matches!(area.backing, Backing::Zeros) && !area.protection.read && !area.shared;
+        is_reserved
+            && range.len() <= MAX_COLLECTED
+            && (COLLECTED_TOP - COLLECTED_SIZE..COLLECTED_TOP).contains(&range.start)
+    }
+
+    /// Whether anything lies in that zone.
+    pub(super) fn collects(&self) -> bool {
+        !self.is_free(COLLECTED_TOP - COLLECTED_SIZE..COLLECTED_TOP)
     }
 
     /// Maps the vDSO, and says where.
@@ -174,8 +217,15 @@ impl AddressSpace {
     pub fn unmap(&self, range: Range<usize>) -> Result<()> {
         self.check_room()?;
         self.areas.borrow_mut().remove(range.clone());
-        self.tables.clear(range);
+        self.vacate(range);
         Ok(())
+    }
+
+    /// The same with no hole left, for pages whose frames may now be mapped elsewhere.
+    fn unmap_whole(&self, range: Range<usize>) -> Result<()> {
+        self.check_room()?;
+        self.tables.clear(range.clone());
+        self.unmap(range)
     }
 
     pub fn protect(&self, range: Range<usize>, protection: Protection) -> Result<()> {
@@ -185,10 +235,13 @@ impl AddressSpace {
             return Err(Errno::EACCES);
         }
         for (part, old) in parts {
-            let area = Area { protection, ..old };
+            let area = Area { protection, ..old.clone() };
             self.tables.change(part.clone(), |_, page| self.page(page.frame, page.held, &area));
             self.areas.borrow_mut().insert(part.clone(), area.clone());
             if !old.protection.read {
+                if area.is_plain() && Self::is_collected(&part, &old) {
+                    self.grow(part.clone());
+                }
                 self.anticipate(part, &area);
             }
         }
@@ -197,8 +250,12 @@ impl AddressSpace {
 
     /// Drops the pages of `range`, so that they read as their backing does.
     pub fn discard(&self, range: Range<usize>) -> Result<()> {
-        self.mapped(range.clone())?;
-        self.tables.clear(range);
+        let is_plain = self.mapped(range.clone())?.iter().all(|(_, area)| area.is_plain());
+        if is_plain && range.len() < HUGE_PAGE {
+            self.renew(range)
+        } else {
+            self.tables.clear(range)
+        }
         Ok(())
     }
 
@@ -219,7 +276,13 @@ impl AddressSpace {
             if new.start < MAP_BOTTOM {
                 return Err(Errno::EPERM);
             }
-            self.unmap(new.clone())?;
+            if area.is_plain() && kept <= MAX_COPIED && self.is_generous() {
+                self.map(new.clone(), area.clone())?;
+                return self
+                    .copy_pages(old.start..old.start + kept, new.start)
+                    .and_then(|()| self.unmap(old));
+            }
+            self.unmap_whole(new.clone())?;
             if let Err(error) = self.alias(old.start..old.start + kept, new.start) {
                 self.tables.clear(new);
                 return Err(error);
@@ -227,7 +290,23 @@ impl AddressSpace {
             self.areas.borrow_mut().insert(new.start..new.start + kept, area.clone());
         }
         self.map(new.start + kept..new.end, area.skip(kept))?;
-        self.unmap(if new.start == old.start { old.start + kept..old.end } else { old })
+        if new.start == old.start {
+            self.unmap(old.start + kept..old.end)
+        } else {
+            self.unmap_whole(old)
+        }
+    }
+
+    /// Copies the pages of `from` that are mapped to `to`, which holds zeros.
+    fn copy_pages(&self, from: Range<usize>, to: usize) -> Result<()> {
+        for (source, target) in from.step_by(PAGE_SIZE).zip((to..).step_by(PAGE_SIZE)) {
+            let Some(page) = self.tables.get(source) else { continue };
+            if self.tables.get(target).is_none() {
+                self.fault(target, Access::Write).or(Err(Errno::ENOMEM))?;
+            }
+            self.physical.copy(page.frame, self.tables.get(target).ok_or(Errno::ENOMEM)?.frame);
+        }
+        Ok(())
     }
 
     /// Maps the pages of `from` at `to` as well.
@@ -272,11 +351,15 @@ impl AddressSpace {
     }
 
     /// Readies the address space to be a template's: clones are to take few faults, and to change
-    /// no page table even if the heap grows.
-    pub fn settle(&self) {
+    /// no page table even if the heap grows. The one that `is_serving` gets more room.
+    pub fn settle(&self, is_serving: bool) {
         // Without room for slack the heap still works.
         let _ = self.map_heap(page_ceil(self.heap.get().end));
         self.use_huge_pages();
+        self.is_settled.set(true);
+        if is_serving {
+            self.reserve_holes(self.heap.get().mapped);
+        }
     }
 
     /// Makes the heap's mapping end some way past `top`.

@@ -2,12 +2,13 @@
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
+use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
 use super::{PAGE_SIZE, Physical, Protection};
-use crate::Result;
 use crate::machine::{Frame, USER_END};
+use crate::{Errno, Result};
 
 const PRESENT: u64 = 1;
 const WRITABLE: u64 = 1 << 1;
@@ -113,6 +114,20 @@ impl PageTables {
         let mut found = None;
         self.change(address..address + 1, |_, page| *found.insert(page));
         found
+    }
+
+    /// Whether no page is mapped in the 2 MiB at `start`.
+    pub fn is_empty(&self, start: usize) -> bool {
+        let visit = &mut |_, page: Option<_>| page.map_or(Ok(None), |_| Err(Errno::EEXIST));
+        self.walk(self.root, TOP, start..start + span(1), Walk::Keep, visit).is_ok()
+    }
+
+    /// The address and the first page of each huge page that `range` overlaps.
+    pub fn huge_within(&self, range: Range<usize>) -> Vec<(usize, Page)> {
+        let first =
+            |(&start, &table)| Some((start, Page::decode(self.physical.machine.entry(table, 0))?));
+        let starts = range.start - range.start % span(1)..range.end;
+        self.under_huge.borrow().range(starts).filter_map(first).collect()
     }
 
     /// Sets every page of `range`, mapped or not, to what `fill` makes of it.

@@ -108,6 +108,91 @@ proptest! {
     }
 }
 
+/// A space that is in a template.
+fn settled(machine: &'static Simulator) -> (Rc<Physical>, AddressSpace) {
+    let physical = machine.physical();
+    let space = AddressSpace::new(physical.clone()).unwrap();
+    space.start_heap(MIB);
+    space.settle(false);
+    (physical, space)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, ..seeded() })]
+
+    #[test]
+    fn whatever_is_mapped_over_holes_acts_like_an_array_of_pages(steps in steps()) {
+        let machine = Simulator::new();
+        let (physical, space) = settled(machine);
+        let (mut model, mut children) = ([None::<(Protection, u8)>; PAGES], Vec::new());
+        for (first, count, step) in steps {
+            let (range, part) = (at(first)..at(first + count), &mut model[first..first + count]);
+            let is_data = part.iter().all(|page| page.is_some_and(|page| page.0.write && !page.0.execute));
+            match step {
+                Step::Map(bits) => {
+                    // Mostly data, which keeps the huge pages whole.
+                    let protection = Protection::from_bits(if bits == 0 { 1 } else { 3 });
+                    space.map(range, Area::anonymous(protection)).unwrap();
+                    part.fill(Some((protection, 0)));
+                }
+                Step::Unmap => space.unmap(range).map(|()| part.fill(None)).unwrap(),
+                Step::Protect(0) => space.close_holes(),
+                Step::Discard if space.discard(range.clone()).is_ok() => {
+                    part.iter_mut().flatten().for_each(|page| page.1 = 0);
+                }
+                Step::Write(value) => {
+                    for (page, address) in part.iter_mut().zip(range.step_by(PAGE_SIZE)) {
+                        if let Some((Protection::DATA, byte)) = page {
+                            *byte = space.write(address, &value).map(|()| value).unwrap();
+                        }
+                    }
+                }
+                Step::Move(to) if to.abs_diff(first) >= count && is_data => {
+                    space.remap(range, at(to)..at(to + count)).unwrap();
+                    model.copy_within(first..first + count, to);
+                    model[first..first + count].fill(None);
+                }
+                Step::Settle => children = vec![(space.fork().unwrap(), model)],
+                _ => {}
+            }
+            // As the host may, to any frame that is said to be stale.
+            physical.scrub();
+            for (space, model) in children.iter().map(|it| (&it.0, &it.1)).chain([(&space, &model)]) {
+                for (page, (_, byte)) in (0..).zip(model).filter_map(|(at, it)| Some((at, (*it)?))) {
+                    prop_assert_eq!(space.read::<u8>(at(page)), Ok(byte));
+                }
+            }
+        }
+        drop((space, children));
+        prop_assert_eq!(physical.free_frames(), physical.total_frames());
+    }
+}
+
+#[test]
+fn a_block_that_is_unmapped_and_mapped_again_stays_on_its_huge_page_and_is_zero() {
+    let machine = Simulator::new();
+    let (physical, space) = settled(machine);
+    for _ in 0..2 {
+        space.map(at(20)..at(120), Area::anonymous(Protection::DATA)).unwrap();
+        assert_eq!((space.read(at(30)), machine.leaf(at(30)).unwrap().1), (Ok([0; 4]), true));
+        space.write(at(30), b"gone").and(space.unmap(at(20)..at(120))).unwrap();
+    }
+    assert_eq!(physical.peak_mib(), 2, "the heap's MiB and the block count, and no hole does");
+}
+
+#[test]
+fn holes_are_recalled_when_memory_runs_low_and_then_every_frame_can_be_used() {
+    let (physical, space) = settled(Simulator::new());
+    space.map(at(20)..at(21), Area::anonymous(Protection::DATA)).unwrap();
+    let mut taken = 0;
+    while physical.allocate().is_ok() {
+        taken += 1;
+        physical.recalls_holes().then(|| space.close_holes());
+    }
+    assert_eq!(taken + space.resident(), physical.total_frames());
+    assert!(space.resident() <= MIB / PAGE_SIZE + 1);
+}
+
 fn space() -> (Rc<Physical>, AddressSpace) {
     let physical = Simulator::new().physical();
     (physical.clone(), AddressSpace::new(physical).unwrap())
@@ -188,4 +273,21 @@ fn a_file_that_shrinks_and_grows_has_zeros_where_it_was_cut() {
     let mut contents = Vec::new();
     file.read(0, &mut contents).unwrap();
     assert_eq!(contents, [vec![7; 10], vec![0; 8990]].concat());
+}
+
+#[test]
+fn neither_a_threads_stack_nor_the_lowest_addresses_take_a_huge_page() {
+    let machine = Simulator::new();
+    let (_, space) = settled(machine);
+    let stack = space.place(0, 8 * MIB, Zone::Other).unwrap();
+    space.map(stack.clone(), Area::anonymous(Protection::from_bits(0))).unwrap();
+    space.protect(stack.start + PAGE_SIZE..stack.end, Protection::DATA).unwrap();
+    space.write(stack.end - 1, &1u8).unwrap();
+    assert!(!machine.leaf(stack.end - 1).unwrap().1);
+
+    let low = AddressSpace::new(space.physical.clone()).unwrap();
+    low.start_heap(16 * MIB);
+    low.settle(false);
+    low.map(MIB..MIB + PAGE_SIZE, Area::anonymous(Protection::DATA)).unwrap();
+    assert!(low.is_resident(MIB) && !low.is_resident(0));
 }

@@ -7,8 +7,12 @@ use super::Call;
 use super::descriptors::only;
 use crate::file::{DeviceFile, Fd, File, NodeFile};
 use crate::fs::{Device, Kind};
-use crate::memory::{AddressSpace, Area, Backing, PAGE_SIZE, Pages, Protection, Zone, page_ceil};
+use crate::memory::{
+    AddressSpace, Area, Backing, MAX_COLLECTED, PAGE_SIZE, Pages, Protection, Zone, page_ceil,
+};
 use crate::{Errno, Result};
+
+const RESERVING: u32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 pub(super) fn map(
     c: &Call,
@@ -32,6 +36,9 @@ pub(super) fn map(
             && protection == Protection::DATA =>
         {
             c.space.place(at, len, Zone::Data)?
+        }
+        0 if flags == RESERVING && access == PROT_NONE && at != 0 && len <= MAX_COLLECTED => {
+            c.space.place(at, len, Zone::Collected)?
         }
         0 => match file {
             Some((Backing::Image { first, .. }, _)) if offset == 0 && len >= HUGE_LIBRARY => {

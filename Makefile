@@ -7,11 +7,14 @@ KERNEL := --manifest-path guest/kernel/Cargo.toml
 RUST_EXAMPLE := --manifest-path examples/hello-rust/Cargo.toml
 CLIENT := --manifest-path tests/firecracker/client/Cargo.toml
 
-# The S3-compatible server that the tests start.
+# The S3-compatible server that the tests start. It is built unoptimised, which is quicker.
 S3_SERVER := github.com/versity/versitygw/cmd/versitygw@v1.8.0
 
 # OpenTofu and the real AWS provider, from conda-forge.
 TOFU := opentofu=1.11.5 terraform-provider-aws=6.46.0
+
+# What `make bench` runs. It also takes QUICK=1 and FIRECRACKER=PATH.
+BENCHMARKS := start parts burst memory density rate
 
 HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
 # The crates whose own tests run VMs.
@@ -30,18 +33,23 @@ demo: build
 	@examples/demo.sh "$(BIN)/quickmatch"
 
 bench: build
-	"$(BIN)/quickmatch-bench" start $(ARGS)
+	for name in $(BENCHMARKS); do \
+		"$(BIN)/quickmatch-bench" $$name --out "$(TARGET)/bench" $(if $(QUICK),--quick) \
+			$$(case $$name in start|burst|memory) echo $(FIRECRACKER:%=--firecracker %);; esac) || exit; \
+	done
+	"$(BIN)/quickmatch-bench" report --out "$(TARGET)/bench"
 
 # $(call beside,FIRST,SECOND) makes both at once, and shows SECOND's output when both have ended.
 beside = log=$$(mktemp); $(MAKE) $(2) >"$$log" 2>&1 & $(MAKE) $(1); first=$$?; wait $$!; second=$$?; \
 	cat "$$log"; rm "$$log"; exit $$((first | second))
 
-# Downloads and end-to-end cases both leave a core idle.
+# Downloads and end-to-end cases both leave a core idle. These cases even out the two halves.
+BENCHMARK_CASES := tests/test_benchmark.py
 test:
 	@.ci/setup test
 	@$(call beside,build,tools)
 ifdef HAS_KVM
-	@$(call beside,e2e,lint unit)
+	@$(call beside,e2e ARGS="--ignore $(BENCHMARK_CASES) $(ARGS)",lint unit e2e ARGS="$(BENCHMARK_CASES) $(ARGS)")
 else
 	@$(MAKE) lint unit e2e
 endif
@@ -81,7 +89,7 @@ tools:
 		"$(VENV)/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt && \
 		cp tests/requirements.txt "$(VENV)"; }
 	@grep -qsxF $(S3_SERVER) "$(TARGET)/s3/version" || { \
-		GOBIN="$(TARGET)/s3" go install $(S3_SERVER) && echo $(S3_SERVER) >"$(TARGET)/s3/version"; }
+		GOBIN="$(TARGET)/s3" go install -gcflags='all=-N -l -dwarf=false' -ldflags=-s $(S3_SERVER) && echo $(S3_SERVER) >"$(TARGET)/s3/version"; }
 	@grep -qsxF "$(TOFU)" "$(TARGET)/tofu/version" || { \
 		micromamba create -qy -p "$(TARGET)/tofu" -c conda-forge $(TOFU) && echo "$(TOFU)" >"$(TARGET)/tofu/version"; }
 	@cmp -s tests/sdk/package.json "$(TARGET)/sdk/installed.json" || { \

@@ -1,48 +1,180 @@
-"""The benchmark, which checks every reply itself. Nothing here depends on how long things take."""
+"""The benchmarks, which check every reply. Nothing here depends on how long things take."""
 
 import json
-import subprocess
+import os
+import re
 
-from harness import TARGET
+import pytest
 
+from harness import TARGET, run
 
-def test_the_start_benchmark_reports_every_system_and_counts_faults():
-    command = [TARGET / "release/quickmatch-bench", "start", "--quick", "--json"]
-    rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    figures = {(row["system"], row["metric"]): row["value"] for row in rows}
-
-    assert {row["workload"] for row in rows} == {"hello"}
-    for system in ("cold", "rewind", "warm", "native", "lazy"):
-        assert all(figures[system, metric] > 0 for metric in ("p50_us", "p99_us", "cpu_us"))
-    assert figures["cold", "host_faults"] < figures["lazy", "host_faults"]
-    assert figures["rewind", "translation_drops"] == 0
-    assert figures["cold", "guest_faults"] == 0
+TEN = {"html", "json", "pagerank", "resnet", "rotate", "video", "table"}
+TEN |= {"node-aes", "node-json", "node-rotate"}
+RIVALS = ("quickmatch", "lazy", "reap", "faasnap")
 
 
-def test_the_guest_benchmark_reports_each_kind_of_work_on_both_sides():
-    command = [TARGET / "release/quickmatch-bench", "guest", "--quick", "--json"]
-    rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    assert {(row["system"], row["metric"]) for row in rows if row["value"] > 0} == {
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    return tmp_path_factory.mktemp("samples")
+
+
+@pytest.fixture
+def attempt(samples):
+    def attempt(*arguments):
+        command = [TARGET / "release/quickmatch-bench", "--out", samples, *arguments]
+        env = {"XDG_CACHE_HOME": str(TARGET / "cache")}
+        return run(*command, env=env, timeout=900)
+
+    return attempt
+
+
+@pytest.fixture
+def bench(attempt):
+    """Gives the figures of a quick run, by workload, system and metric."""
+
+    def bench(*arguments):
+        done = attempt(*arguments, "--quick", "--json")
+        assert done.returncode == 0, done.stderr
+        rows = json.loads(done.stdout)
+        return {(row["workload"], row["system"], row["metric"]): row["value"] for row in rows}
+
+    return bench
+
+
+@pytest.fixture
+def own(tmp_path):
+    """Writes a user's function."""
+
+    def own(source, **manifest):
+        folder = tmp_path / "<mine>"
+        folder.mkdir(exist_ok=True)
+        (folder / "app.py").write_text(source)
+        usual = {"runtime": "python", "handler": "app.handler", "memory_mib": 128}
+        (folder / "bench.json").write_text("\ufeff" + json.dumps(usual | manifest))
+        return folder
+
+    return own
+
+
+def test_every_system_starts_every_function_and_answers_as_a_host_process_does(bench):
+    figures = bench("start", "--rounds", "1")
+    for workload in TEN | {"hello"}:
+        for system in ("cold", "rewind", "warm", "native", "lazy", "reap", "faasnap"):
+            assert all(figures[workload, system, metric] > 0 for metric in ("p50_us", "cpu_us"))
+        assert figures[workload, "cold", "host_faults"] < figures[workload, "lazy", "host_faults"]
+        assert figures[workload, "faasnap", "groups"] > 0
+    assert figures["hello", "rewind", "translation_drops"] == 0
+    assert figures["json", "rewind", "translation_drops"] == 0
+    assert figures["hello", "cold", "guest_faults"] == 0
+    # REAP has what one event needed, and no more.
+    assert (
+        figures["hello", "reap", "late_faults"] < figures["hello", "reap", "prefetched_pages"] / 20
+    )
+    assert sum(figures[workload, "reap", "late_faults"] for workload in TEN) > 0
+    # FaaSnap's snapshot is warm, and so has mapped what a first call must fault in.
+    assert figures["video", "faasnap", "guest_faults"] < figures["video", "lazy", "guest_faults"]
+
+
+def test_a_users_function_runs_from_a_tier_with_cold_caches(bench, own, tmp_path):
+    folder = own("def handler(event, _): return event[::-1]", events=["learn", "one", "two"])
+    (tmp_path / "tier").mkdir()
+    tier = f"rack=cxl://{tmp_path}/tier"
+    figures = bench("start", "--function", folder, "--tier", tier, "--cold-cache", "--rounds", "2")
+    measured = {system for (_, system, metric) in figures if metric == "p50_us"}
+    assert measured == {"cold", "native", "lazy", "reap", "faasnap"}
+    assert any((tmp_path / "tier").iterdir())
+
+
+def test_a_reply_that_differs_from_the_hosts_fails_the_run(attempt, own):
+    done = attempt("start", "--function", own("import os\ndef handler(*_): return os.getcwd()"))
+    assert done.returncode == 1
+    assert re.search(r"<mine> on cold: .*wanted .* and got .*/var/task", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "cause"),
+    [
+        ({"events": [1]}, "an event to learn on, and one to measure"),
+        ({"runtime": "cobol"}, 'no runtime "cobol"'),
+        ({"memory": 1}, "unknown field `memory`"),
+        ({"handler": "app.absent"}, "Handler 'absent' missing"),
+    ],
+)
+def test_a_function_that_cannot_be_measured_is_refused_with_the_cause(
+    attempt, own, manifest, cause
+):
+    done = attempt("start", "--function", own("def handler(*_): pass", **manifest))
+    assert done.returncode == 1
+    assert cause in done.stderr.replace("\\", "")
+
+
+def test_a_flag_that_would_change_nothing_is_refused(attempt):
+    assert "--cold-cache is only for start" in attempt("memory", "--cold-cache").stderr
+    far = "far=tcp://127.0.0.1:1?key=/dev/null"
+    assert "add --cold-cache" in attempt("start", "--tier", far).stderr
+
+
+def test_each_technique_can_be_left_out(bench):
+    figures = bench("parts", "--only", "json", "--only", "table", "--rounds", "1")
+    for system in ("no-pool", "no-prepopulation", "cold", "rewind"):
+        assert figures["json", system, "p50_us"] > 0
+    assert figures["templates", "no-deduplication", "host_bytes"] > 0
+
+
+def test_a_trace_is_replayed_on_every_system(bench, tmp_path, samples):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("HashOwner,HashApp,HashFunction,Trigger,1,2\no,a,f,http,9,3\no,a,g,http,0,8\n")
+    figures = bench("burst", "--only", "hello", "--trace", trace, "--speed", "120", "--seed", "7")
+    assert all(10 <= figures["trace", system, "cold_percent"] <= 100 for system in RIVALS)
+    record = json.loads((samples / "burst.json").read_text())
+    assert (record["seed"], record["host"]["cores"]) == (7, len(os.sched_getaffinity(0)))
+    called = [each["value"] for each in record["samples"] if each["metric"] == "function"]
+    assert called == [called[0]] * 4
+    assert (called[0].count(0), called[0].count(1)) == (12, 8)
+
+
+def test_memory_is_measured_for_every_system(bench):
+    figures = bench("memory", "--only", "hello")
+    for system in RIVALS:
+        assert figures["mixed", system, "peak_bytes"] >= figures["mixed", system, "host_bytes"]
+        assert figures["mixed", system, "warm_p50_us"] > 0
+
+
+def test_many_instances_live_at_once(bench):
+    assert bench("density")["hello", "quickmatch", "instances"] == 200
+
+
+def test_cold_starts_are_sustained(bench):
+    figures = bench("rate")
+    assert all(figures["hello", system, "starts_per_core_s"] > 0 for system in RIVALS[:2])
+
+
+def test_the_report_is_one_file_with_a_chart_for_each_run(attempt, bench, own, samples):
+    bench("start", "--function", own("def handler(event, _): return event"), "--rounds", "1")
+    assert attempt("report").returncode == 0
+    page = (samples / "report.html").read_text()
+    assert page.count("<svg") >= 3
+    assert "&lt;mine&gt;" in page
+    assert not re.search(r"<mine>|<script|<link|src=|href=", page)
+
+
+def test_the_guest_benchmark_reports_each_kind_of_work_on_both_sides(bench):
+    assert {key[1:] for key, value in bench("guest", "--rounds", "1").items() if value > 0} == {
         (system, metric)
         for system in ("native", "guest")
         for metric in ("compute_us", "syscall_ns", "import_numpy_us")
     }
 
 
-def test_the_jail_benchmark_reports_both_ways_and_a_small_vmm():
-    command = [TARGET / "release/quickmatch-bench", "jail", "--quick", "--json"]
-    rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    figures = {(row["system"], row["metric"]): row["value"] for row in rows}
-    assert all(
-        figures[system, "p50_us"] > 0 for system in ("made", "reused", "made-15", "reused-15")
-    )
-    assert 0 < figures["vmm", "private_kib"] < 3 * 1024
+def test_the_jail_benchmark_reports_both_ways_and_a_small_vmm(bench):
+    figures = bench("jail", "--rounds", "8")
+    for system in ("made", "reused", "made-15", "reused-15"):
+        assert figures["jail", system, "p50_us"] > 0
+    assert 0 < figures["jail", "vmm", "private_kib"] < 3 * 1024
 
 
-def test_the_import_benchmark_reports_a_heap_that_does_not_grow_with_the_image():
-    command = [TARGET / "release/quickmatch-bench", "import", "--quick", "--json"]
-    rows = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    figures = {(row["system"], row["metric"]): row["value"] for row in rows}
+def test_the_import_benchmark_reports_a_heap_that_does_not_grow_with_the_image(bench):
+    figures = {key[1:]: value for key, value in bench("import", "--rounds", "1").items()}
     for metric in ("server_heap_kib", "client_peak_kib"):
         assert 0 < figures["import-2560", metric] < figures["import-256", metric] + 8 * 1024
     assert figures["b3sum-2560", "mb_per_s"] > 0

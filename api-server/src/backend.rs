@@ -208,6 +208,11 @@ pub trait Template: Send + Sync {
     /// Starts an instance, which may be initialised and invoked at once.
     async fn start(self: Arc<Self>) -> io::Result<Box<dyn Instance>>;
 
+    /// The same when memory is short, and worth more than time.
+    async fn start_lean(self: Arc<Self>) -> io::Result<Box<dyn Instance>> {
+        self.start().await
+    }
+
     /// Its durable form, if it has one.
     fn kept(&self) -> Option<&Arc<snapshotd::Template>> {
         None
@@ -249,6 +254,13 @@ pub trait Instance: Send {
 
     /// Begins to stop an idle instance from using the CPU. After an error it is dropped.
     fn freeze(&mut self) -> io::Result<()>;
+
+    /// Has an idle instance give back what memory it can, until it is next invoked. If that fails,
+    /// it is found dead then.
+    fn sleep(&mut self) {}
+
+    /// Ends an idle instance that has done nothing wrong, so that its parts may be used again.
+    fn retire(self: Box<Self>) {}
 
     /// Whether the instance is still there, as far as can be told without waiting.
     fn is_alive(&mut self) -> bool;

@@ -20,6 +20,10 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// How long an idle instance is kept.
     pub keep_alive: Duration,
+    /// How long it is idle before it gives its pages back.
+    pub sleep_after: Duration,
+    /// The bytes beyond which idle instances end.
+    pub instance_memory: Option<u64>,
     /// The most instances at once, of all functions together.
     pub max_instances: usize,
     /// PEM files of the authorities that functions trust, beside the usual ones.
@@ -49,6 +53,8 @@ impl Config {
     pub const LISTEN: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9000);
     /// The default of [`Self::keep_alive`].
     pub const KEEP_ALIVE: Duration = Duration::from_secs(300);
+    /// The default of [`Self::sleep_after`].
+    pub const SLEEP_AFTER: Duration = Duration::from_secs(5);
     /// The default of [`Self::max_instances`]. It is Lambda's.
     pub const MAX_INSTANCES: usize = 1000;
 
@@ -63,6 +69,8 @@ impl Config {
             listen: Self::LISTEN,
             data_dir: data_dir.into(),
             keep_alive: Self::KEEP_ALIVE,
+            sleep_after: Self::SLEEP_AFTER,
+            instance_memory: None,
             max_instances: Self::MAX_INSTANCES,
             ca_certificates: Vec::new(),
             templates: Settings::default(),

@@ -6,15 +6,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::time::{MissedTickBehavior, interval, timeout, timeout_at};
+use tokio::sync::Notify;
+use tokio::time::{timeout, timeout_at};
 use uuid::Uuid;
 
 use crate::activity::throttled;
 use crate::backend::{Instance, Template};
+use crate::config::Config;
 use crate::deployment::Deployment;
 use crate::error::ApiError;
+use crate::footprint;
 use crate::function::Function;
-use crate::scheduler::{Grant, Listing, Scheduler, Seat};
+use crate::scheduler::{Budget, Grant, Listing, Scheduler, Seat};
 
 /// How often idle instances are looked at.
 const TICK: Duration = Duration::from_millis(250);
@@ -47,6 +50,10 @@ impl Start {
 pub struct Instances {
     scheduler: Mutex<Scheduler<Box<dyn Instance>>>,
     limit: usize,
+    keep_alive: Duration,
+    budget: Budget,
+    /// Told when a new instance has served, if that may have exceeded a cap.
+    grown: Notify,
 }
 
 /// An instance that one request has to itself. Dropping the lease ends the instance, so no path
@@ -65,8 +72,12 @@ struct Claim {
 }
 
 impl Instances {
-    pub fn new(limit: usize, keep_alive: Duration) -> Self {
-        Self { scheduler: Mutex::new(Scheduler::new(limit, keep_alive)), limit }
+    pub fn new(config: &Config) -> Self {
+        let &Config { max_instances: limit, keep_alive, sleep_after, instance_memory: cap, .. } =
+            config;
+        let (scheduler, budget) =
+            (Scheduler::new(limit, keep_alive).into(), Budget { sleep_after, cap, shortfall: 0 });
+        Self { scheduler, limit, keep_alive, budget, grown: Notify::new() }
     }
 
     pub fn limit(&self) -> usize {
@@ -133,13 +144,16 @@ impl Instances {
         let _ended = self.scheduler.lock().clear(deployment.id);
     }
 
-    /// Freezes and ends idle instances, for as long as it is polled.
+    /// Freezes idle instances, has them sleep and ends them, for as long as it is polled.
     pub async fn age(self: Arc<Self>) {
-        let mut ticks = interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            ticks.tick().await;
-            let _ended = self.scheduler.lock().age(Instant::now(), |it| it.freeze().is_ok());
+            _ = timeout(TICK, self.grown.notified()).await;
+            let (now, budget) =
+                (Instant::now(), Budget { shortfall: footprint::shortfall(), ..self.budget });
+            let aged = self.scheduler.lock().age(now, |it| it.freeze().is_ok());
+            let evicted =
+                self.scheduler.lock().relieve(now, budget, footprint::of, |it| it.sleep());
+            aged.into_iter().chain(evicted).for_each(|instance| instance.retire());
         }
     }
 
@@ -154,8 +168,10 @@ impl Instances {
             return Err(throttled("ConcurrentInvocationLimitExceeded", why));
         };
         let claim = self.claim(deployment, seat);
-        drop(evicted);
-        let instance = timeout(START_LIMIT, template.clone().start())
+        evicted.into_iter().for_each(|instance| instance.retire());
+        let is_tight = self.scheduler.lock().is_tight(Instant::now());
+        let start = if is_tight { template.clone().start_lean() } else { template.clone().start() };
+        let instance = timeout(START_LIMIT, start)
             .await
             .unwrap_or_else(|elapsed| Err(elapsed.into()))
             .map_err(|error| ApiError::host("start an instance", error))?;
@@ -186,9 +202,14 @@ impl Lease {
 
     /// Makes the instance idle. It must be ready for another request.
     pub fn release(self) {
-        let Self { instance, mut claim, .. } = self;
+        let Self { instance, mut claim, start } = self;
         let Some(seat) = claim.seat.take() else { return };
-        let _ended = claim.instances.scheduler.lock().release(seat, instance, Instant::now());
+        let Instances { scheduler, keep_alive, budget, grown, .. } = &*claim.instances;
+        let ended = scheduler.lock().release(seat, instance, Instant::now());
+        ended.filter(|_| keep_alive.is_zero()).into_iter().for_each(|instance| instance.retire());
+        if start == Start::Cold && budget.cap.is_some() {
+            grown.notify_one();
+        }
         // A request that found the revision just before its dismissal has outlived the clearing.
         if claim.deployment.is_dismissed() {
             claim.instances.clear(&claim.deployment);

@@ -33,6 +33,7 @@ mod deployment;
 mod error;
 mod events;
 mod failure;
+mod footprint;
 mod function;
 mod http;
 mod inflow;

@@ -8,6 +8,7 @@ mod booted;
 mod build;
 mod general;
 mod instance;
+mod lessons;
 mod sandbox;
 mod size;
 mod stock;
@@ -24,9 +25,9 @@ use parking_lot::Mutex;
 use quickmatch_abi::flow::Transport;
 use quickmatch_gateway::Held;
 use quickmatch_jailer::Pool as Jails;
-use quickmatch_mmtemplate::Stored;
+use quickmatch_mmtemplate::{Split, Stored};
 use quickmatch_protocol::blob;
-use quickmatch_snapshotd::{self as snapshotd, Material, Part, Regions, Store};
+use quickmatch_snapshotd::{self as snapshotd, Material, Part, Region, Regions, Store};
 use tokio::task::spawn_blocking;
 
 use self::booted::{BootedVm, Obstacle, Recipe, Uncloned};
@@ -43,15 +44,17 @@ use crate::templates::{self, Details, Origin, SavedFunction};
 /// The choices that trade start time against memory. The defaults are the product's.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
-    /// How many sandboxes are kept ready.
+    /// How many sandboxes are always kept ready. With none, demand adds none either.
     pub sandboxes: usize,
-    /// The huge pages that each ready sandbox holds, for the hottest 2 MiB pieces of a clone's RAM.
+    /// The huge pages that a primed one holds, for the hottest 2 MiB pieces of a clone's RAM.
     pub huge_pages: u8,
+    /// Whether working sets are learnt, and put in place before a clone runs.
+    pub prepopulates: bool,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { sandboxes: 4, huge_pages: 8 }
+        Self { sandboxes: 4, huge_pages: 8, prepopulates: true }
     }
 }
 
@@ -103,11 +106,15 @@ impl MicroVms {
 
     async fn recipe(&self, spec: &Spec) -> io::Result<Recipe> {
         let runtime = self.pool_runtime(spec.runtime_image.clone()).await?;
-        let code = self.pool(&spec.domain, Part::Code, File::open(&spec.code_image)?).await?;
+        let code = File::open(&spec.code_image)?;
+        let code = match code.metadata()?.len() {
+            Split::WORTHWHILE.. => Region::Split(Split::cold(code.into())?.into()),
+            _ => Region::Pooled(self.pool(&spec.domain, Part::Code, code).await?),
+        };
         Ok(Recipe {
             stock: self.stock.clone(),
             kernel: self.kernel.clone(),
-            images: Regions::new([runtime, code])?.into(),
+            images: Regions::new([Region::Pooled(runtime), code])?.into(),
             policy: spec.network.policy(),
         })
     }
@@ -117,11 +124,14 @@ impl MicroVms {
         let Snapshot { state, ram } = sandbox.snapshot().await?;
         let held = channel.held();
         drop(channel);
-        let images = recipe.images.all().iter().filter_map(|image| image.pooled().cloned());
-        let regions = [self.pool(&spec.domain, Part::Ram, ram).await?].into_iter().chain(images);
-        let mut materials = Vec::from_iter(
-            [Part::Ram, Part::Runtime, Part::Code].into_iter().zip(regions.map(Material::Pooled)),
-        );
+        let images = recipe.images.all().iter().filter_map(|image| match image {
+            Region::Split(split) => Some(Material::File(split.file().clone())),
+            image => image.pooled().cloned().map(Material::Pooled),
+        });
+        let ram = Material::Pooled(self.pool(&spec.domain, Part::Ram, ram).await?);
+        let regions = [ram].into_iter().chain(images);
+        let mut materials =
+            Vec::from_iter([Part::Ram, Part::Runtime, Part::Code].into_iter().zip(regions));
         materials.push((Part::State, Material::File(File::from(state).into())));
         materials.push((Part::Zip, Material::File(File::open(&spec.code_zip)?.into())));
         let details = Details::now(Origin::Function(SavedFunction {
@@ -149,7 +159,16 @@ impl MicroVms {
         held: Vec<Held>,
     ) -> VmTemplate {
         let (store, stock, policy) = (self.store.clone(), self.stock.clone(), network.policy());
-        VmTemplate { store, kept, fresh, policy, held, stock, is_proven: false.into() }
+        VmTemplate {
+            store,
+            kept,
+            fresh,
+            policy,
+            held,
+            stock,
+            is_proven: false.into(),
+            lessons: Mutex::default(),
+        }
     }
 
     /// Puts a region in a domain's pool.

@@ -15,6 +15,11 @@ pub struct Network {
 }
 
 impl Network {
+    /// The name of the function whose it is.
+    pub fn function(&self) -> &str {
+        &self.function
+    }
+
     /// The policy for its instances.
     pub(crate) fn policy(&self) -> Arc<Policy> {
         self.open(false).0

@@ -95,7 +95,7 @@ impl Node {
             Tenants::open(store.clone(), config.egress.clone(), data.credentials()).await?;
         let code = CodeStore::open(data.join("code"))?;
         let journals = Journals::open(data.join("logs"), config.log_bytes)?;
-        let instances = Arc::new(Instances::new(config.max_instances, config.keep_alive));
+        let instances = Arc::new(Instances::new(config));
         let layers = Layers::open(store.clone(), code.clone()).await?;
         let parts = Parts {
             tenants: tenants.clone(),

@@ -1,13 +1,14 @@
-//! Which instance serves a request, and when instances freeze and end.
+//! Which instance serves a request, and when instances freeze, sleep and end.
 //!
 //! This is bookkeeping alone: time is an argument, and instances are handed back to be dropped.
 //!
 //! ```text
-//!             ┌─────────── acquire ────────────┬────────┐
-//!             ▼                                │        │
-//! vacancy ─▶ busy ─▶ (settling) ─ release ─▶ idle ─▶ frozen ─▶ ended
+//!             ┌─────────── acquire ────────────┬────────┬─────────┐
+//!             ▼                                │        │         │
+//! vacancy ─▶ busy ─▶ (settling) ─ release ─▶ idle ─▶ frozen ─▶ asleep ─▶ ended
 //! ```
 
+mod relief;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,9 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
+
+pub use self::relief::Budget;
+use self::relief::Weight;
 
 /// How long an instance is idle before it is frozen.
 pub const FREEZE_AFTER: Duration = Duration::from_secs(1);
@@ -73,6 +77,8 @@ pub struct Scheduler<T> {
     groups: BTreeMap<Uuid, Group<T>>,
     seats: usize,
     last_id: u64,
+    /// When memory was last short.
+    last_short: Option<Instant>,
 }
 
 /// The instances of one function.
@@ -97,6 +103,7 @@ struct Idle<T> {
     pid: Option<u32>,
     since: Instant,
     frozen: bool,
+    weight: Weight,
     instance: T,
 }
 
@@ -104,7 +111,7 @@ impl<T> Scheduler<T> {
     /// Allows `limit` instances in all, and keeps each for `keep_alive` after its last request.
     pub fn new(limit: usize, keep_alive: Duration) -> Self {
         let (floors, groups) = Default::default();
-        Self { floors, limit, keep_alive, groups, seats: 0, last_id: 0 }
+        Self { floors, limit, keep_alive, groups, seats: 0, last_id: 0, last_short: None }
     }
 
     /// Finds a seat for one request, which must be given back by `release` or `vacate`.
@@ -163,7 +170,8 @@ impl<T> Scheduler<T> {
             self.seats -= 1;
             return Some(instance);
         }
-        group.idle.push_back(Idle { id: seat.id, pid, since: now, frozen: false, instance });
+        let (frozen, weight) = Default::default();
+        group.idle.push_back(Idle { id: seat.id, pid, since: now, frozen, weight, instance });
         None
     }
 

@@ -1,87 +1,116 @@
 //! An authenticated client of the front end, on one kept connection.
 
+use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use quickmatch_image::Runtime;
-use serde_json::{Value, json};
+use parking_lot::Mutex;
+use quickmatch_api_server::Server;
+use serde_json::Value;
 
 use crate::http;
-use crate::systems::System;
-use crate::workload::{Function, Greeting};
+use crate::rig::Function;
+use crate::workload::Case;
 
-const FUNCTIONS: &str = "/2015-03-31/functions";
+pub const FUNCTIONS: &str = "/2015-03-31/functions";
 
-/// Longer than any call should take, the building of a runtime image included.
+/// Longer than any call should take.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// The server closes a connection that has been idle for not much longer.
+const MAX_IDLE: Duration = Duration::from_secs(200);
+
 pub struct Client {
-    stream: TcpStream,
+    address: SocketAddr,
+    /// With the time of its last use.
+    stream: Mutex<(TcpStream, Instant)>,
     headers: String,
 }
 
+/// An invocation whose reply was right.
+pub struct Served {
+    pub sent: Instant,
+    pub replied: Instant,
+    /// Its `X-Quickmatch-Start`.
+    pub start: String,
+}
+
 impl Client {
-    pub fn connect(address: SocketAddr, token: &str) -> Result<Self> {
-        let stream = TcpStream::connect(address)?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        Ok(Self { stream, headers: format!("Host: {address}\r\nAuthorization: Bearer {token}") })
+    pub fn connect(server: &Server) -> Result<Self> {
+        let (address, token) = (server.address(), &server.access().token);
+        let headers = format!("Host: {address}\r\nAuthorization: Bearer {token}");
+        Ok(Self { address, stream: (dial(address)?, Instant::now()).into(), headers })
     }
 
-    /// Deploys `function` with default settings, except that it may be tagged `fresh`.
-    pub fn create(&self, name: &str, runtime: Runtime, code: Function, fresh: bool) -> Result<()> {
-        let body = json!({
-            "FunctionName": name,
-            "Runtime": runtime,
-            "Handler": Function::HANDLER,
-            "Role": "arn:aws:iam::000000000000:role/bench",
-            "Code": { "ZipFile": BASE64_STANDARD.encode(code.zip()?) },
-            "Tags": if fresh { json!({ "quickmatch:isolation": "fresh" }) } else { json!({}) },
-        });
-        let request = self.request("POST", FUNCTIONS, body.to_string().as_bytes());
-        http::exchange(&self.stream, &request).with_context(|| format!("cannot deploy {name}"))?;
-        Ok(())
+    fn exchange(&self, request: &[u8]) -> Result<http::Response> {
+        let (stream, used) = &mut *self.stream.lock();
+        if std::mem::replace(used, Instant::now()).elapsed() > MAX_IDLE {
+            *stream = dial(self.address)?;
+        }
+        Ok(http::exchange(&*stream, request)?)
     }
 
-    /// Invokes `name`, which waits for its template, and returns the reply.
-    pub fn call(&self, name: &str, event: &[u8]) -> Result<Vec<u8>> {
-        Ok(http::exchange(&self.stream, &self.invocation(name, event))?.body)
+    /// Makes a request such as `GET /path`, and gives the body of its reply.
+    pub fn call(&self, route: &str, body: &[u8]) -> Result<Vec<u8>> {
+        let response = self.exchange(&self.request(route, body));
+        Ok(response.with_context(|| route.to_owned())?.body)
     }
 
-    /// Times an invocation, and checks its reply. Also returns the kind of start that it had.
-    pub fn invoke(&self, system: System, greeting: &Greeting) -> Result<(Duration, String)> {
-        let request = self.invocation(system.name(), &greeting.event);
-        let sent = Instant::now();
-        let response = http::exchange(&self.stream, &request)?;
-        let elapsed = sent.elapsed();
-        greeting.check(&response.body)?;
-        let start = response.header("X-Quickmatch-Start").context("the reply names no start")?;
-        Ok((elapsed, start.to_owned()))
+    /// The same in JSON.
+    pub fn ask(&self, route: &str, body: Value) -> Result<Value> {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let reply = self.call(route, body.as_bytes())?;
+        Ok(if reply.is_empty() { Value::Null } else { serde_json::from_slice(&reply)? })
+    }
+
+    pub fn invoke(&self, function: &Function, case: &Case) -> Result<Served> {
+        let route = format!("POST {FUNCTIONS}/{}/invocations", function.name);
+        let request = self.request(&route, &case.event);
+        let serve = || {
+            let sent = Instant::now();
+            let response = self.exchange(&request)?;
+            let replied = Instant::now();
+            case.check(&response.body)?;
+            let start =
+                response.header("X-Quickmatch-Start").context("the reply names no start")?;
+            anyhow::Ok(Served { sent, replied, start: start.into() })
+        };
+        serve().with_context(|| function.to_string())
     }
 
     /// Ends every instance, so that the next start is cold.
-    pub fn end_instances(&self, system: System) -> Result<()> {
-        self.instances("DELETE", system).map(drop)
+    pub fn end_instances(&self, function: &Function) -> Result<()> {
+        self.call(&format!("DELETE /v1/functions/{}/instances", function.name), b"").map(drop)
     }
 
-    /// The process id of the first instance's VMM.
-    pub fn first_instance(&self, system: System) -> Result<u64> {
-        let list: Value = serde_json::from_slice(&self.instances("GET", system)?)?;
-        list["instances"][0]["pid"].as_u64().context("there is no instance")
+    /// The process of each instance.
+    pub fn pids(&self, function: &Function) -> Result<Vec<u64>> {
+        let list =
+            self.ask(&format!("GET /v1/functions/{}/instances", function.name), Value::Null)?;
+        let instances = list["instances"].as_array().into_iter().flatten();
+        Ok(instances.filter_map(|instance| instance["pid"].as_u64()).collect())
     }
 
-    fn instances(&self, method: &str, system: System) -> Result<Vec<u8>> {
-        let path = format!("/v1/functions/{}/instances", system.name());
-        Ok(http::exchange(&self.stream, &self.request(method, &path, b""))?.body)
+    fn request(&self, route: &str, body: &[u8]) -> Vec<u8> {
+        http::encode(&format!("{route} HTTP/1.1\r\n{}", self.headers), body)
+    }
+}
+
+fn dial(address: SocketAddr) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(address)?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(PATIENCE)).and(Ok(stream))
+}
+
+impl Served {
+    pub fn micros(&self) -> f64 {
+        crate::figures::micros(self.replied - self.sent)
     }
 
-    fn invocation(&self, name: &str, event: &[u8]) -> Vec<u8> {
-        self.request("POST", &format!("{FUNCTIONS}/{name}/invocations"), event)
-    }
-
-    fn request(&self, method: &str, path: &str, body: &[u8]) -> Vec<u8> {
-        http::encode(&format!("{method} {path} HTTP/1.1\r\n{}", self.headers), body)
+    /// Fails if the start was of another kind.
+    pub fn of_kind(self, start: &str) -> Result<Self> {
+        anyhow::ensure!(self.start == start, "wanted a {start} start, got a {} one", self.start);
+        Ok(self)
     }
 }

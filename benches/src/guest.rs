@@ -9,8 +9,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::Options;
-use crate::report::{Bound, Figures, percentile};
+use crate::figures::{Bound, Figures, percentile};
+use crate::options::Options;
+
+const WORKLOAD: &str = "guest";
 
 const NUMPY: &str = "numpy==2.2.6";
 const IMPORT: &str = "import sys, time; sys.path.insert(0, sys.argv[1]); t = time.perf_counter_ns()
@@ -83,16 +85,21 @@ pub fn run(options: &Options) -> Result<Figures> {
     }
 
     let mut samples = [Vec::new(), Vec::new()];
-    for _ in 0..if options.quick { 7 } else { 31 } {
+    for _ in 0..options.rounds(7, 31) {
         for ((_, [probe, import], _), samples) in systems.iter_mut().zip(&mut samples) {
             samples.push([numbers(probe)?, numbers(import)?].concat());
         }
     }
-    let mut figures = Figures::new("guest");
+    let mut figures = Figures::default();
     for ((system, ..), samples) in systems.iter().zip(&samples) {
         ensure!(samples.iter().all(|it| it.len() == METRICS.len()), "a program printed too little");
         for (index, (metric, _)) in METRICS.into_iter().enumerate() {
-            figures.add(system, metric, percentile(samples.iter().map(|it| it[index]), 50));
+            figures.add(
+                WORKLOAD,
+                system,
+                metric,
+                percentile(samples.iter().map(|it| it[index]), 50),
+            );
         }
     }
     Ok(figures)
@@ -110,9 +117,9 @@ fn numbers(command: &mut Command) -> Result<Vec<f64>> {
 }
 
 pub fn table(figures: &Figures) -> String {
-    let verdicts = METRICS.iter().filter_map(|&(metric, bound)| {
-        let ratio = figures.get("guest", metric)? / figures.get("native", metric)?;
-        Some(format!("{metric:<28}{ratio:>7.2}   {}\n", Bound::AtMost(bound).judge(ratio)))
+    let verdicts = METRICS.map(|(metric, bound)| {
+        Bound::AtMost(bound)
+            .judge(metric, figures.over_best(WORKLOAD, "guest", &["native"], metric))
     });
-    figures.table(&METRICS.map(|(metric, _)| metric)) + "\n" + &String::from_iter(verdicts)
+    figures.table(&METRICS.map(|(metric, _)| metric)) + &verdicts.concat()
 }

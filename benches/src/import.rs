@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use crate::Options;
-use crate::report::{Bound, Figures, percentile};
+use crate::figures::{Bound, Figures, percentile};
+use crate::options::Options;
+
+const WORKLOAD: &str = "noise";
 
 /// Each size in MiB, with the names of its systems: b3sum, dd, an import, and the same import again.
 const IMAGES: [(u64, [&str; 4]); 2] = [
@@ -24,7 +26,7 @@ const METRICS: [&str; 4] = ["mb_per_s", "server_heap_kib", "server_peak_kib", "c
 const GLANCE: Duration = Duration::from_millis(2);
 
 pub fn run(options: &Options) -> Result<Figures> {
-    let (folder, mut figures) = (tempfile::tempdir()?, Figures::new("noise"));
+    let (folder, mut figures) = (tempfile::tempdir()?, Figures::default());
     let image = folder.path().join("image");
     for (mib, systems) in IMAGES {
         // No page of it is zero, or equal to another.
@@ -33,14 +35,14 @@ pub fn run(options: &Options) -> Result<Figures> {
         io::copy(&mut noise, &mut file)?;
         file.into_inner()?.sync_all()?;
 
-        let rounds = (0..if options.quick { 3 } else { 9 }).map(|_| round(&image));
+        let rounds = (0..options.rounds(3, 9)).map(|_| round(&image));
         let rounds = rounds.collect::<Result<Vec<_>>>()?;
         for (column, system) in systems.into_iter().enumerate() {
             let seconds = percentile(rounds.iter().map(|times| times[column].as_secs_f64()), 50);
-            figures.add(system, METRICS[0], (mib << 20) as f64 / seconds / 1e6);
+            figures.add(WORKLOAD, system, METRICS[0], (mib << 20) as f64 / seconds / 1e6);
         }
         for (metric, kib) in METRICS[1..].iter().zip(weigh(&image)?) {
-            figures.add(systems[2], metric, kib as f64);
+            figures.add(WORKLOAD, systems[2], metric, kib as f64);
         }
     }
     Ok(figures)
@@ -135,13 +137,9 @@ impl Drop for Snapshotd {
 }
 
 pub fn table(figures: &Figures) -> String {
-    let ratios = IMAGES.iter().filter_map(|&(_, [b3sum, _, import, _])| {
-        let ratio = figures.get(import, METRICS[0])? / figures.get(b3sum, METRICS[0])?;
-        Some(format!(
-            "{:<28}{ratio:>7.2}   {}\n",
-            format!("{import} / {b3sum}"),
-            Bound::AtLeast(0.5).judge(ratio)
-        ))
+    let ratios = IMAGES.map(|(_, [b3sum, _, import, _])| {
+        let ratio = figures.over_best(WORKLOAD, import, &[b3sum], METRICS[0]);
+        Bound::AtLeast(0.5).judge(&format!("{import} / {b3sum}"), ratio)
     });
-    figures.table(&METRICS) + "\n" + &String::from_iter(ratios)
+    figures.table(&METRICS) + &ratios.concat()
 }

@@ -15,8 +15,11 @@ use quickmatch_api_server::microvm::Size;
 use quickmatch_jailer::{Jail, Pool, Program};
 use quickmatch_protocol::Socket;
 
-use crate::Options;
-use crate::report::{Bound, Figures, percentile};
+use crate::bench::Bench;
+use crate::figures::{Bound, Figures, percentile};
+use crate::options::Options;
+
+const WORKLOAD: &str = "jail";
 
 /// How many jails are wanted at once, and the names of the two ways to get them.
 const CROWDS: [(usize, &str, &str); 2] = [(1, "made", "reused"), (15, "made-15", "reused-15")];
@@ -28,10 +31,9 @@ const SIZES: [Size; 2] = [Size { ram_mib: 1024, vcpus: 2 }, Size { ram_mib: 128,
 const REST: Duration = Duration::from_millis(30);
 
 pub fn run(options: &Options) -> Result<Figures> {
-    let vmm = std::env::current_exe()?.with_file_name("quickmatch-vmm");
-    let mut figures = Figures::new("jail");
-    time(&vmm, if options.quick { 200 } else { 1000 }, &mut figures)?;
-    overhead::measure(&vmm, &mut figures)?;
+    let (bench, mut figures) = (Bench::new(options)?, Figures::default());
+    time(&bench.vmm, options.rounds(200, 1000), &mut figures)?;
+    overhead::measure(&bench, &mut figures)?;
     Ok(figures)
 }
 
@@ -43,7 +45,7 @@ fn time(vmm: &Path, samples: usize, figures: &mut Figures) -> Result<()> {
 
     for (crowd, made, reused) in CROWDS {
         let mut times = [(made, vec![], vec![]), (reused, vec![], vec![])];
-        for _ in 0..samples / crowd.min(4) {
+        for _ in 0..samples.div_ceil(crowd.min(4)) {
             let mut used = Vec::from_iter((0..crowd).map(|_| None));
             for ((_, taking, starting), size) in times.iter_mut().zip(SIZES) {
                 thread::sleep(REST);
@@ -62,9 +64,9 @@ fn time(vmm: &Path, samples: usize, figures: &mut Figures) -> Result<()> {
             }
         }
         for (system, taking, starting) in times {
-            figures.add(system, "p50_us", percentile(taking.iter().copied(), 50));
-            figures.add(system, "p99_us", percentile(taking, 99));
-            figures.add(system, "exec_us", percentile(starting, 50));
+            figures.add(WORKLOAD, system, "p50_us", percentile(taking.iter().copied(), 50));
+            figures.add(WORKLOAD, system, "p99_us", percentile(taking, 99));
+            figures.add(WORKLOAD, system, "exec_us", percentile(starting, 50));
         }
     }
     Ok(())
@@ -95,17 +97,13 @@ fn at_once<I: Send, O: Send>(
 }
 
 pub fn table(figures: &Figures) -> String {
-    let line = |name: &str, value: f64, bound: Bound| {
-        format!("{name:<28}{value:>7.2}   {}\n", bound.judge(value))
-    };
-    let ratios = CROWDS.iter().filter_map(|&(_, made, reused)| {
-        let ratio = figures.get(made, "p50_us")? / figures.get(reused, "p50_us")?;
-        Some(line(&format!("{made} / {reused}"), ratio, Bound::AtLeast(10.0)))
+    let ratios = CROWDS.map(|(_, made, reused)| {
+        let ratio = figures.over_best(WORKLOAD, made, &[reused], "p50_us");
+        Bound::AtLeast(10.0).judge(&format!("{made} / {reused}"), ratio)
     });
-    let overhead = figures.get("vmm", "private_kib");
-    let overhead =
-        overhead.map(|kib| line("VMM overhead in MiB", kib / 1024.0, Bound::AtMost(3.0)));
+    let overhead = figures.get(WORKLOAD, "vmm", "private_kib").map(|kib| kib / 1024.0);
     let tables = [["p50_us", "p99_us", "exec_us"], overhead::METRICS];
-    tables.map(|metrics| figures.table(&metrics) + "\n").concat()
-        + &String::from_iter(ratios.chain(overhead))
+    tables.map(|metrics| figures.table(&metrics)).concat()
+        + &ratios.concat()
+        + &Bound::AtMost(3.0).judge("VMM overhead in MiB", overhead)
 }

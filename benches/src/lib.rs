@@ -3,57 +3,45 @@
 //! Every system is a backend behind the product's own HTTP front end, and is measured from a
 //! client. This crate owns the workloads, the baselines and the reports. It trusts the programs
 //! that it is told to run, and nothing in the product may depend on it.
+//!
+//! A benchmark sets up a `bench`, deploys `workload`s on the `systems` of a `rig`, and gives
+//! `figures`. Those are kept as a `record`, of which a `report` is made.
 
-#![forbid(unsafe_code)]
-
+mod bench;
+mod burst;
 mod client;
+mod clone;
 mod cpu;
+mod density;
+mod figures;
 mod guest;
 mod http;
 mod import;
 mod jail;
+mod memory;
+mod options;
+mod parts;
+mod rate;
+mod record;
 mod report;
+mod rig;
 mod start;
 mod systems;
+mod usage;
 mod workload;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, ValueEnum};
+use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Measures Quickmatch against its baselines, on this machine.
-#[derive(Debug, Parser)]
-#[command(name = "quickmatch-bench", version)]
-struct Options {
-    /// The benchmark to run
-    name: Benchmark,
-    /// Take fewer samples, to end within about a minute
-    #[arg(long)]
-    quick: bool,
-    /// Print a JSON list of {workload, system, metric, value}
-    #[arg(long)]
-    json: bool,
-    /// Also measure this stock Firecracker binary
-    #[arg(long, value_name = "PATH")]
-    firecracker: Option<PathBuf>,
-}
+use crate::figures::Figures;
+use crate::options::{Benchmark, Options};
+use crate::record::Record;
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Benchmark {
-    /// The time from a request to its reply, for each way to start a function
-    Start,
-    /// Computing, system calls and imports in the guest, against the host
-    Guest,
-    /// Repurposing a jail against making one, and the memory that a VMM holds
-    Jail,
-    /// Importing a snapshot against hashing it with b3sum, and the memory that takes
-    Import,
-    /// The program that `guest` runs
-    #[value(hide = true)]
-    Probe,
-}
+type Run = fn(&Options) -> anyhow::Result<Figures>;
+type Table = fn(&Figures) -> String;
 
 /// Runs `quickmatch-bench`. `quickmatch-vmm` must lie beside the running program.
 pub fn main() -> ExitCode {
@@ -67,16 +55,42 @@ pub fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> anyhow::Result<()> {
+    options.check()?;
+    let Some((run, table)) = options.name.steps() else {
+        return match options.name {
+            Benchmark::Probe => guest::probe(),
+            _ => report::write(&options.folder()?),
+        };
+    };
     if cfg!(debug_assertions) {
         eprintln!("This is a debug build. Build with --release for figures that mean something.");
     }
-    let (figures, table): (_, fn(&_) -> _) = match options.name {
-        Benchmark::Start => (start::run(options)?, start::table),
-        Benchmark::Guest => (guest::run(options)?, guest::table),
-        Benchmark::Jail => (jail::run(options)?, jail::table),
-        Benchmark::Import => (import::run(options)?, import::table),
-        Benchmark::Probe => return guest::probe(),
-    };
-    let text = if options.json { figures.json()? } else { table(&figures) };
+    // Every instance holds descriptors, and the usual soft limit is 1,024.
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+
+    let folder = options.folder()?;
+    let record = Record::new(options, run(options)?)?;
+    eprintln!("The samples are in {}.", record.save(&folder)?.display());
+    let text = if options.json { record.figures.json()? } else { table(&record.figures) };
     Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
+}
+
+impl Benchmark {
+    /// How it is run and shown, if it measures anything.
+    fn steps(self) -> Option<(Run, Table)> {
+        Some(match self {
+            Self::Start => (start::run, start::table),
+            Self::Parts => (parts::run, parts::table),
+            Self::Burst => (burst::run, burst::table),
+            Self::Memory => (memory::run, memory::table),
+            Self::Density => (density::run, density::table),
+            Self::Rate => (rate::run, rate::table),
+            Self::Clone => (clone::run, clone::table),
+            Self::Guest => (guest::run, guest::table),
+            Self::Jail => (jail::run, jail::table),
+            Self::Import => (import::run, import::table),
+            Self::Report | Self::Probe => return None,
+        })
+    }
 }

@@ -35,6 +35,12 @@ pub struct Options {
     /// How long an idle instance is kept
     #[arg(long, value_name = "SECONDS", default_value_t = Config::KEEP_ALIVE.as_secs())]
     keep_alive: u64,
+    /// How long it is idle before it gives its pages back, which slows its next call
+    #[arg(long, value_name = "SECONDS", default_value_t = Config::SLEEP_AFTER.as_secs() as u32)]
+    sleep_after: u32,
+    /// The memory of all instances beyond which idle ones end, and new ones are small and slower
+    #[arg(long, value_name = "MIB")]
+    instance_memory: Option<u32>,
     /// The most instances at once; further calls get status 429
     #[arg(long, value_name = "N", default_value_t = Config::MAX_INSTANCES)]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
@@ -141,6 +147,8 @@ pub fn run(options: Options, tables: Tables, data_dir: &DataDir, json: bool) -> 
         let data_dir = config.data_dir.clone();
         let config = Config {
             keep_alive: Duration::from_secs(options.keep_alive),
+            sleep_after: Duration::from_secs(options.sleep_after.into()),
+            instance_memory: options.instance_memory.map(|mib| u64::from(mib) << 20),
             max_instances: options.max_instances,
             ca_certificates: options.ca_certificate,
             url_domain: options.url_domain,

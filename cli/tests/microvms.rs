@@ -280,6 +280,7 @@ async fn the_guest_serves_over_vsock_and_takes_a_new_connection_after_a_restore(
             state: state.as_fd(),
             working_set: WorkingSet::Ignore,
             rewindable: false,
+            lean: false,
             carrier: Carrier::Vsock(listeners[1].as_fd()),
         };
         clone.send(Request::Attach(attach)).unwrap();

@@ -40,7 +40,7 @@ impl Contents {
     }
 
     /// Hashes a file, without reading its holes.
-    pub(crate) fn of(file: &File) -> Result<Self, PoolError> {
+    pub fn of(file: &File) -> Result<Self, PoolError> {
         let size = file.metadata()?.len();
         if size > bytes(MAX_PAGES) as u64 {
             return Err(PoolError::TooLarge(size));

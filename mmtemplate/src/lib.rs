@@ -5,31 +5,36 @@
 //! - The server interns guest RAM and images into a [`Pool`], where pages are found by content.
 //!   The result is a [`Stored`] region.
 //! - A VMM attaches that layout to a [`Region`] of its address space. There it can learn a
-//!   [`WorkingSet`], prepopulate one, and rewind to the template.
+//!   [`WorkingSet`], prepopulate one, rewind to the template, and pack what differs from it.
 //!
 //! Neither half trusts the other: layouts, page sets and the files to intern are all checked.
 //! Nothing here knows of KVM, of the network, or of what the pages mean.
 
 mod contents;
 mod hash;
+mod heap;
 mod layout;
 mod page_set;
+mod placement;
 mod plan;
 mod pool;
 mod region;
 mod segment;
+mod split;
 mod stored;
 mod userfaults;
 mod wire;
 
 pub use contents::Contents;
 pub use hash::{Hash, ZERO, hash_pages};
+pub use heap::trim_heap;
 pub use layout::{Extent, Layout, LayoutError, MAX_EXTENTS};
 pub use page_set::{PageSet, WorkingSet};
 pub use plan::{Piece, Source, plan};
 pub use pool::{Pool, PoolError, Pools};
-pub use region::{AttachError, HugePages, Observer, Pagemap, Region, SparseSegment};
+pub use region::{AttachError, Deltas, HugePages, Observer, Own, Pagemap, Region, SparseSegment};
 pub use segment::Segment;
+pub use split::Split;
 pub use stored::{Sharing, Stored};
 pub use userfaults::{Event, Userfaults};
 pub use wire::{MAX_WIRE_BYTES, Wire};

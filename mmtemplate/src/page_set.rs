@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::HUGE_PAGES;
+
 /// A set of page numbers, held as ordered runs. Collect one from pages or from ranges of them,
 /// in any order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +93,20 @@ impl PageSet {
     /// The pages in both sets.
     pub fn intersection(&self, other: &Self) -> Self {
         self.difference(&self.difference(other))
+    }
+
+    /// All the pages of each huge page that has any of these.
+    pub fn huge_pages(&self) -> Self {
+        let end =
+            |run: &Range<u32>| run.end.checked_next_multiple_of(HUGE_PAGES).unwrap_or(u32::MAX);
+        self.0.iter().map(|run| run.start - run.start % HUGE_PAGES..end(run)).collect()
+    }
+
+    /// Those of these that fill huge pages.
+    pub fn whole_huge_pages(&self) -> Self {
+        let start =
+            |run: &Range<u32>| run.start.checked_next_multiple_of(HUGE_PAGES).unwrap_or(u32::MAX);
+        self.0.iter().map(|run| start(run)..run.end - run.end % HUGE_PAGES).collect()
     }
 
     /// The page after the last.

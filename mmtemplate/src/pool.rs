@@ -3,9 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::contents::read_pages;
+use crate::placement::place;
 use crate::segment::Draft;
 use crate::{
     Contents, Extent, Hash, Layout, MAX_EXTENTS, MAX_PAGES, PAGE_SIZE, Page, Segment, Sharing,
@@ -108,8 +110,12 @@ impl Pool {
             return Ok(stored);
         }
         let pieces = plan(&contents, budget, |hash| self.find(hash));
-        let (segment, unique) = self.copy_own_pieces(&contents, &pieces, read)?;
-        let stored = Arc::new(assemble(contents, pieces, &segment, unique));
+        let own = pieces.iter().filter(|piece| matches!(piece.source, Source::Own));
+        let own = Vec::from_iter(own.map(|piece| piece.pages.clone()));
+        let (offsets, size) = place(&own);
+        let (segment, unique) =
+            self.copy_own_pieces(&contents, own.iter().zip(&offsets), size, read)?;
+        let stored = Arc::new(assemble(contents, pieces, (&segment, offsets), unique));
         let mut index = lock(&self.own.index);
         index.add(&segment);
         index.regions.insert(key, Arc::downgrade(&stored));
@@ -135,17 +141,18 @@ impl Pool {
         self.public.iter().chain([&self.own]).find_map(|pool| lock(&pool.index).find(hash))
     }
 
-    /// Writes the new segment. Also returns how many of its pages the pool had not seen.
-    fn copy_own_pieces<E: From<io::Error>>(
+    /// Writes the new segment, of `size` pages, with each piece at its offset. Also returns how many
+    /// of its pages the pool had not seen.
+    fn copy_own_pieces<'a, E: From<io::Error>>(
         &self,
         contents: &Contents,
-        pieces: &[Piece],
+        pieces: impl Iterator<Item = (&'a Range<u32>, &'a u32)>,
+        size: u32,
         mut read: impl FnMut(&[(u32, Hash)], &mut [Page]) -> Result<(), E>,
     ) -> Result<(Arc<Segment>, usize), E> {
-        let own = || pieces.iter().filter(|piece| matches!(piece.source, Source::Own));
-        let mut draft = Draft::new(own().map(|piece| piece.pages.len() as u32).sum())?;
-        let (mut buffer, mut unseen, mut offset) = (vec![ZERO_PAGE; BATCH], HashSet::new(), 0);
-        for Piece { pages, .. } in own() {
+        let mut draft = Draft::new(size)?;
+        let (mut buffer, mut unseen) = (vec![ZERO_PAGE; BATCH], HashSet::new());
+        for (pages, offset) in pieces {
             let place = |page: u32| offset + page - pages.start;
             let index = |page: u32| contents.nonzero.partition_point(|it| it.0 < page);
             for batch in contents.nonzero[index(pages.start)..index(pages.end)].chunks(BATCH) {
@@ -164,7 +171,6 @@ impl Pool {
                     unseen.insert(hash);
                 }
             }
-            offset += pages.end - pages.start;
         }
         Ok((Arc::new(draft.seal()?), unseen.len()))
     }
@@ -178,13 +184,18 @@ impl Shared {
     }
 }
 
-fn assemble(contents: Contents, pieces: Vec<Piece>, own: &Arc<Segment>, unique: usize) -> Stored {
+fn assemble(
+    contents: Contents,
+    pieces: Vec<Piece>,
+    (own, offsets): (&Arc<Segment>, Vec<u32>),
+    unique: usize,
+) -> Stored {
     let unique = (unique * PAGE_SIZE) as u64;
     let cache = (own.hashes.len() * PAGE_SIZE) as u64 - unique;
     let mut sharing = Sharing { unique, cache, ..Sharing::default() };
     let mut layout = Layout { pages: contents.pages, extents: Vec::new() };
     let mut segments: Vec<Arc<Segment>> = Vec::new();
-    let mut own_offset = 0;
+    let mut offsets = offsets.into_iter();
     for piece in pieces {
         let (page, pages) = (piece.pages.start, piece.pages.len() as u32);
         let (segment, offset) = match piece.source {
@@ -196,10 +207,7 @@ fn assemble(contents: Contents, pieces: Vec<Piece>, own: &Arc<Segment>, unique: 
                 sharing.shared += bytes(pages) as u64;
                 (segment, offset)
             }
-            Source::Own => {
-                own_offset += pages;
-                (own.clone(), own_offset - pages)
-            }
+            Source::Own => (own.clone(), offsets.next().expect("each has been placed")),
         };
         let known = segments.iter().position(|known| Arc::ptr_eq(known, &segment));
         let index = known.unwrap_or_else(|| {

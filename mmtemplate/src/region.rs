@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod delta;
 mod huge;
 mod mapping;
 mod observer;
@@ -16,6 +17,7 @@ use std::sync::{Arc, OnceLock};
 
 use rustix::mm::Advice;
 
+pub use self::delta::{Deltas, Own};
 pub use self::huge::HugePages;
 use self::mapping::Mapping;
 pub use self::observer::Observer;
@@ -88,16 +90,30 @@ impl Region {
         }
         let sizes = segments.iter().map(mapping::file_pages).collect::<io::Result<Vec<_>>>()?;
         layout.check(self.memory.pages(), &sizes)?;
-        let copied = match hot {
-            Some((hot, huge)) => huge.spend(&mut self.memory, (&layout, &segments), hot)?,
-            None => PageSet::default(),
-        };
+        let mut copied = PageSet::default();
+        if let Some((hot, huge)) = hot {
+            copied = huge::dense(hot, layout.pages);
+            huge.spend(&self.memory, (&layout, &segments), &copied)?;
+        }
         let mapped = PageSet::from_iter(std::iter::once(0..layout.pages)).difference(&copied);
         for extent in mapped.runs().iter().flat_map(|run| layout.within(run.clone())) {
             self.memory.overlay(&extent, &segments[extent.segment as usize])?;
         }
         (self.layout, self.segments, self.pristine) = (layout, segments, OnceLock::new());
         Ok(copied)
+    }
+
+    /// Takes back the huge pages onto which pages were `copied`. Only [`Self::detach`] may follow.
+    pub fn reclaim(&self, copied: &PageSet) -> io::Result<HugePages> {
+        self.check(copied).and_then(|()| HugePages::reclaim(&self.memory, copied))
+    }
+
+    /// Makes it a reservation again, with nothing of its template or of what was written.
+    pub fn detach(&mut self) -> io::Result<()> {
+        self.memory.clear(0..self.pages())?;
+        self.layout = Layout { pages: self.memory.pages(), extents: Vec::new() };
+        (self.segments, self.pristine) = Default::default();
+        Ok(())
     }
 
     /// The first byte.
@@ -166,6 +182,14 @@ impl Region {
     /// of prepopulating. If the host refuses, the pages read are learnt in clusters of 16, or of
     /// 512 where the template is on huge pages.
     pub fn observe(&self) -> io::Result<Observer> {
+        let observer = self.observe_small_pages()?;
+        // This fails only where there are no huge pages.
+        _ = self.memory.advise(&self.all(), Advice::LinuxNoHugepage);
+        Ok(observer)
+    }
+
+    /// The same, but a huge page is still mapped whole. So it slows nothing that is prepopulated.
+    pub fn observe_small_pages(&self) -> io::Result<Observer> {
         Observer::new(&self.memory)
     }
 
@@ -213,6 +237,13 @@ impl Region {
     /// Every page.
     pub fn all(&self) -> PageSet {
         std::iter::once(0..self.pages()).collect()
+    }
+
+    /// Maps the template afresh over `pages`.
+    fn remap(&self, pages: Range<u32>) -> io::Result<()> {
+        self.memory.clear(pages.clone())?;
+        let mut extents = self.layout.within(pages);
+        extents.try_for_each(|it| self.memory.overlay(&it, &self.segments[it.segment as usize]))
     }
 
     fn compare(&self, pages: &PageSet, fix: impl Fn(*mut u8, *const u8)) -> io::Result<PageSet> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
-use crate::{Contents, Layout, PAGE_SIZE, Page, Segment};
+use crate::{Contents, Extent, HUGE_PAGES, Layout, PAGE_SIZE, Page, PageSet, Segment};
 
 /// One region of a template. It keeps its segments alive.
 #[derive(Debug)]
@@ -15,8 +15,8 @@ pub struct Stored {
     pub(crate) sharing: Sharing,
 }
 
-/// How a region's bytes were placed when it entered its pool. The four add up to its size, and
-/// it added `unique + cache` to the host's memory.
+/// How a region's bytes were placed when it entered its pool. It added `unique + cache` to the
+/// host's memory. But for the gaps that align huge pages, the four add up to its size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sharing {
     /// Mapped from segments that were already there.
@@ -25,7 +25,7 @@ pub struct Sharing {
     pub unique: u64,
     /// Zero, and held nowhere.
     pub zero: u64,
-    /// Second copies and short stretches of zeros, held to save mappings.
+    /// Second copies and short stretches of zeros, held to save mappings, and those gaps.
     pub cache: u64,
 }
 
@@ -52,6 +52,19 @@ impl Stored {
             None => page.fill(0),
         }
         Ok(())
+    }
+
+    /// The pages that a VMM can map with huge pages, for as long as it only reads them.
+    pub fn huge_pages(&self) -> PageSet {
+        let is_in_place = |it: &&Extent| {
+            it.page % HUGE_PAGES == it.offset % HUGE_PAGES
+                && self.segments[it.segment as usize].is_huge()
+        };
+        let extents = self.layout.extents.iter().filter(is_in_place);
+        let whole = extents.map(|it| {
+            PageSet::from_iter(std::iter::once(it.page..it.page + it.pages)).whole_huge_pages()
+        });
+        whole.fold(PageSet::default(), |all, more| all.union(&more))
     }
 
     /// How its bytes were placed.

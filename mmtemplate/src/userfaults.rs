@@ -18,6 +18,7 @@ const FEATURE_EVENT_REMOVE: u64 = 1 << 3;
 const FEATURE_WP_SHMEM: u64 = 1 << 12;
 const MODE_MISSING: u64 = 1;
 const MODE_WP: u64 = 1 << 1;
+const COPY_DONT_WAKE: u64 = 1;
 
 const EVENT_FAULT: u8 = 0x12;
 const EVENT_FORK: u8 = 0x13;
@@ -132,7 +133,13 @@ impl Userfaults {
         self.fill(COPY, &mut [address, source, bytes.len() as u64, 0, 0])
     }
 
-    /// The same for zeros, which take no memory. Reserved huge pages have none such.
+    /// Puts all of `bytes` at `address`, where no page may be yet, and wakes nobody.
+    pub fn supply_quietly(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        let source = bytes.as_ptr().expose_provenance() as u64;
+        self.control(COPY, &mut [address, source, bytes.len() as u64, COPY_DONT_WAKE, 0])
+    }
+
+    /// As [`Self::supply`], for zeros, which take no memory. Reserved huge pages have none such.
     pub fn supply_zeros(&self, address: u64, len: usize) -> io::Result<usize> {
         self.fill(ZERO, &mut [address, len as u64, 0, 0])
     }

@@ -194,6 +194,98 @@ fn a_region_with_parts_copied_onto_huge_pages_reads_as_its_template() {
     assert_eq!(fills(&attach(&stored)), second);
 }
 
+/// Pages of every kind, over four huge pages and a bit.
+fn motley(seed: u32) -> Vec<u8> {
+    (0..2100)
+        .map(|page| if (page + seed) % 700 < 150 { 0 } else { (page * seed % 200 + 1) as u8 })
+        .collect()
+}
+
+fn attach_hot(region: &mut Region, stored: &Stored, hot: PageSet, huge: HugePages) -> PageSet {
+    let hot = WorkingSet { read: hot, written: set([]) };
+    region.attach_hot(stored.layout().clone(), descriptors(stored), Some((&hot, huge))).unwrap()
+}
+
+#[test]
+fn a_region_that_is_used_again_shows_nothing_of_its_last_template_or_guest() {
+    let pool = Pools::default().domain("a");
+    let (mut region, mut huge) = (Region::reserve(2100).unwrap(), HugePages::new(1).unwrap());
+    for seed in [3, 311, 577] {
+        let stored = pool.intern(&file(&motley(seed)), 8).unwrap();
+        let copied = attach_hot(&mut region, &stored, (seed..1600).collect(), huge);
+        assert!(fills(&region) == motley(seed) && copied.len() >= 3 * 512);
+        (0..2100).for_each(|page| poke(&region, page, 255));
+        huge = region.reclaim(&copied).unwrap();
+        region.detach().unwrap();
+        assert_eq!(fills(&region), [0; 2100]);
+    }
+}
+
+#[test]
+fn packing_leaves_what_does_not_shrink_and_stops_once_the_region_is_wanted() {
+    let region = attach(&Pools::default().public().intern(&file(&motley(1)), 8).unwrap());
+    let mut noise = blake3::Hasher::new().finalize_xof();
+    // SAFETY: the page is in the region, which only this thread uses.
+    noise.fill(unsafe { std::slice::from_raw_parts_mut(region.as_ptr(), PAGE_SIZE) });
+    [600, 1100].into_iter().for_each(|page| poke(&region, page, 255));
+    let (pagemap, none, mut asked) = (Pagemap::open().unwrap(), set([]), 0..);
+    let own =
+        Own { private: &region.private_pages(&pagemap).unwrap(), copied: &none, spare: &none };
+    let deltas = region.pack(own, || asked.next() == Some(2)).unwrap();
+    assert_eq!(deltas.left, PageSet::from_iter([0..512, 1024..1536]));
+    assert_eq!(region.private_pages(&pagemap).unwrap(), set([0, 1100]));
+}
+
+#[test]
+fn a_split_image_reads_as_its_file_and_pools_only_the_huge_pages_that_are_used() {
+    let pool = Pools::default().domain("a");
+    let split = Split::new(file(&motley(7)).into(), &set([600, 1600, 2099]), &pool).unwrap();
+    assert_eq!(*split.hot(), PageSet::from_iter([512..1024, 1536..2048]));
+    assert!(
+        pool.held_bytes() <= 1536 * PAGE
+            && split.suits(&set([1023, 1536]))
+            && !split.suits(&set([0]))
+    );
+    let segments = split.segments().into_iter().map(|it| it.try_clone_to_owned().unwrap());
+    let mut region = Region::reserve(2100).unwrap();
+    region.attach(split.layout().clone(), segments.collect()).unwrap();
+    assert_eq!(fills(&region), motley(7));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 6,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
+
+    #[test]
+    fn a_packed_region_holds_nothing_and_unpacks_to_all_that_was_needed(
+        writes in prop::collection::vec((0..2100u32, any::<u8>(), prop::bool::weighted(0.2)), 1..80),
+        hot in 0..1500u32,
+    ) {
+        let (template, pagemap) = (motley(5), Pagemap::open().unwrap());
+        let stored = Pools::default().public().intern(&file(&template), 8).unwrap();
+        let (mut region, mut expected) = (Region::reserve(2100).unwrap(), template.clone());
+        let copied = attach_hot(&mut region, &stored, (hot..hot + 100).collect(), HugePages::default());
+        for &(page, value, _) in &writes {
+            poke(&region, page, value);
+            expected[page as usize] = value;
+        }
+        let private = region.private_pages(&pagemap).unwrap();
+        let changed = (0..2100).filter(|&page| expected[page as usize] != template[page as usize]);
+        prop_assert_eq!(region.changed(&private).unwrap(), changed.collect());
+
+        let spare = PageSet::from_iter(writes.iter().filter(|it| it.2).map(|it| it.0));
+        spare.pages().for_each(|page| expected[page as usize] = template[page as usize]);
+        let deltas = region.pack(Own { private: &private, copied: &copied, spare: &spare }, || false).unwrap();
+        prop_assert_eq!(region.private_pages(&pagemap).unwrap(), set([]));
+        region.unpack(&deltas).unwrap();
+        prop_assert_eq!(fills(&region), expected);
+    }
+}
+
 #[test]
 fn pages_outside_a_region_are_refused() {
     let (region, outside) = (attach(&half_zero()), set([200]));

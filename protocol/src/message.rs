@@ -10,7 +10,9 @@
 //!  Prepare  ────────▶   Ready
 //!  Attach   ────────▶
 //!  Freeze   ────────▶   Frozen
+//!  Sleep    ────────▶
 //!  Rewind   ────────▶
+//!  Detach   ────────▶   Detached        and it is a sandbox again
 //! ```
 //!
 //! Requests are served in order, and no report comes unasked but `Exited` and `Failed`.
@@ -42,14 +44,16 @@ pub enum Request<F> {
         /// How many, of 2 MiB each.
         huge_pages: u8,
     },
-    /// Starts a kernel. A VMM takes one `Boot` or one `Attach` in its life. Not answered.
+    /// Starts a kernel. A VMM that has done so never runs another guest. Not answered.
     Boot(Boot<F>),
     /// Becomes a clone of a template. Not answered.
     Attach(Attach<F>),
+    /// Drops a clone that has no [`Tether`], with all its memory. Answered by [`Report::Detached`].
+    Detach,
     /// Puts memory, CPU and devices back to the template, and replaces the carrier. It needs
     /// [`Attach::rewindable`]. Not answered.
     Rewind(Carrier<F>),
-    /// Stops a booted guest for good, once it has parked or has had 50 ms to do so. Answered by
+    /// Stops a guest for good, once it has parked or has had 50 ms to do so. Answered by
     /// [`Report::Snapshot`].
     Snapshot,
     /// Keeps the vCPU and its timer stopped until new input reaches the ring channel. Answered by
@@ -59,12 +63,21 @@ pub enum Request<F> {
         /// and any that the guest has left in the socket are dropped.
         written: u64,
     },
+    /// As `Freeze`, and the clone also gives back its pages until then. It drops no input: if the
+    /// guest has yet to be given some, it does nothing. Not answered.
+    Sleep {
+        /// As for `Freeze`.
+        written: u64,
+    },
     /// Stops the guest, sends what is left in its ring, and closes the channel. The server reads
     /// to the end of the stream. Not answered.
     Drain,
     /// Asks for the pages used since [`WorkingSet::Learn`]. Answered by [`Report::Learnt`].
     /// A general VM goes on learning, and may be asked again.
     Learnt,
+    /// After [`WorkingSet::Refine`]: asks for the pages of RAM that have been written, and those
+    /// that have been read beyond the working set. A [`Report::Learnt`] is sent on this socket.
+    Sample(F),
     /// Answered by [`Report::Stats`].
     Stats,
     /// Compares all guest memory with the template. Answered by [`Report::Verified`]. To check a
@@ -106,6 +119,8 @@ pub struct Attach<F> {
     pub working_set: WorkingSet<F>,
     /// Whether [`Request::Rewind`] may follow.
     pub rewindable: bool,
+    /// Whether it takes small pages alone, as a rewindable one does. That is slower, and far smaller.
+    pub lean: bool,
     /// The same kind of carrier as the template was booted with.
     pub carrier: Carrier<F>,
 }
@@ -140,6 +155,8 @@ pub enum WorkingSet<F> {
     Learn,
     /// Maps the pages in this blob before the guest runs.
     Prepopulate(F),
+    /// The same, and records what it lacks, for [`Request::Sample`].
+    Refine(F),
 }
 
 /// The host's end of a guest's channel.
@@ -167,6 +184,8 @@ pub enum Report<F> {
     },
     /// The vCPU has stopped.
     Frozen,
+    /// The guest and its memory are gone.
+    Detached,
     /// A blob that holds the encoded working set.
     Learnt(F),
     /// Counts over the VMM's life.
@@ -204,6 +223,8 @@ pub struct Stats {
     pub attach_us: u64,
     /// Microseconds spent faulting in the rest of the working set.
     pub prepopulate_us: u64,
+    /// Microseconds for which a function's vCPU has run, with the faults that it took.
+    pub guest_us: u64,
     /// Microseconds spent in all rewinds.
     pub rewind_us: u64,
 }
@@ -248,11 +269,15 @@ impl<F> Request<F> {
                 state: convert(attach.state)?,
                 working_set: attach.working_set.map(convert)?,
                 rewindable: attach.rewindable,
+                lean: attach.lean,
                 carrier: attach.carrier.map(convert)?,
             }),
             Self::Rewind(carrier) => Request::Rewind(carrier.map(convert)?),
             Self::Snapshot => Request::Snapshot,
             Self::Freeze { written } => Request::Freeze { written },
+            Self::Sleep { written } => Request::Sleep { written },
+            Self::Detach => Request::Detach,
+            Self::Sample(socket) => Request::Sample(convert(socket)?),
             Self::Drain => Request::Drain,
             Self::Learnt => Request::Learnt,
             Self::Stats => Request::Stats,
@@ -277,6 +302,7 @@ impl<F> Report<F> {
                 Report::Snapshot { state: convert(state)?, ram: convert(ram)? }
             }
             Self::Frozen => Report::Frozen,
+            Self::Detached => Report::Detached,
             Self::Learnt(pages) => Report::Learnt(convert(pages)?),
             Self::Stats(stats) => Report::Stats(stats),
             Self::Verified(difference) => Report::Verified(difference),
@@ -298,6 +324,7 @@ impl<F> WorkingSet<F> {
             Self::Ignore => WorkingSet::Ignore,
             Self::Learn => WorkingSet::Learn,
             Self::Prepopulate(pages) => WorkingSet::Prepopulate(convert(pages)?),
+            Self::Refine(pages) => WorkingSet::Refine(convert(pages)?),
         })
     }
 }

@@ -177,6 +177,7 @@ mod tests {
             state: fd(3),
             working_set: WorkingSet::Prepopulate(fd(4)),
             rewindable: true,
+            lean: false,
             carrier: Carrier::Rings(fd(5)),
         });
         let (server, vmm) = Socket::pair().unwrap();

@@ -25,6 +25,16 @@ enum Place {
 }
 
 impl TierAddress {
+    /// The name by which requests know the tier.
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// Whether its pages are used where they lie. Those of the others are fetched, and then kept.
+    pub fn is_memory(&self) -> bool {
+        matches!(self.place, Place::Cxl { .. })
+    }
+
     /// `node` is this host's id.
     pub(crate) fn open(&self, node: &str) -> io::Result<Arc<dyn Tier>> {
         Ok(match &self.place {

@@ -107,9 +107,12 @@ impl Manifest {
     /// The most bytes that one takes, encoded.
     pub const MAX_LEN: usize = 1 << 20;
 
-    /// The most pages in a working set: 64 MiB. A clone that touches more is a poor guide to the
-    /// next, and to fetch that much would slow every small one.
+    /// The most pages in a VM's working set: 64 MiB. A clone that touches more is a poor guide to
+    /// the next, and to fetch that much would slow every small one.
     pub const MAX_HOT_PAGES: usize = 16_384;
+
+    /// The most in a function's, whose invocations are more alike: 256 MiB.
+    pub const MAX_FUNCTION_HOT_PAGES: usize = 4 * Self::MAX_HOT_PAGES;
 
     /// The length of all its parts.
     pub fn bytes(&self) -> u64 {
@@ -156,7 +159,9 @@ impl Manifest {
             if blob.bytes > MAX_BYTES {
                 return Err(invalid(format!("gives {part} over {} GiB", MAX_BYTES >> 30)));
             }
-            if hot.pages().overlaps(blob.pages()..u32::MAX) || hot.len() > Self::MAX_HOT_PAGES {
+            if hot.pages().overlaps(blob.pages()..u32::MAX)
+                || hot.len() > Self::MAX_FUNCTION_HOT_PAGES
+            {
                 return Err(invalid(format!("gives {part} an impossible working set")));
             }
             if *public && *part != Part::Runtime {

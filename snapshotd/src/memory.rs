@@ -1,11 +1,12 @@
 //! Templates in this host's memory, within a budget.
 //!
-//! A template is loaded when it is first started. Each of its regions is then one of three kinds:
+//! A template is loaded when it is first started. Each of its regions is then one of four kinds:
 //!
 //! | Kind | Its pages are | When |
 //! |---|---|---|
 //! | In place | In a tier that guests can map | That tier lends the template |
 //! | Paged | Fetched as they are touched, hot ones at once | Another tier does, or it is too large |
+//! | Split | In a file on the disk, and the hot ones in the pools | It is a function's large code |
 //! | Pooled | All in the memory pools | Otherwise |
 
 mod in_place;
@@ -22,7 +23,9 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use quickmatch_mmtemplate::{PAGE_SIZE, Stored, Userfaults};
+use quickmatch_mmtemplate::{PAGE_SIZE, Split, Stored, Userfaults};
+
+use rustix::fs::{Advice, fadvise};
 
 use self::in_place::Leased;
 use self::paged::Paged;
@@ -66,11 +69,36 @@ impl Memory {
         if let Some(resident) = template.resident() {
             return Ok(resident);
         }
+        self.arrange(template)
+    }
+
+    /// Moves what a loaded template's working set now has of its code into the pools, and drops the
+    /// rest from the host's cache.
+    pub fn rearrange(&self, template: &Arc<Template>) -> io::Result<()> {
+        let (_loading, manifest) = (template.loading.lock(), template.manifest());
+        let Some(old) = template.peek() else { return Ok(()) };
+        for (region, (_, entry)) in old.regions.all().iter().zip(manifest.regions()) {
+            if let Region::Split(split) = region
+                && !split.suits(&entry.hot.pages())
+            {
+                self.arrange(template)?;
+                split.file().sync_data()?;
+                fadvise(split.file(), 0, None, Advice::DontNeed)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn arrange(&self, template: &Arc<Template>) -> io::Result<Arc<Resident>> {
         let (manifest, reader) = (template.manifest(), self.sources.reader(template.domain()));
         let (mut regions, mut room) = (Vec::new(), self.budget.max(SMALL_BYTES));
         for (&part, entry) in manifest.regions() {
             regions.push(self.region(template, part, entry, &reader, &mut room)?);
         }
+        // A function maps or copies its RAM by huge pages too. A host with none is only slower.
+        let small = usize::from(!manifest.parts.contains_key(&Part::Zip));
+        let huge = regions.iter().skip(small).filter_map(Region::pooled);
+        huge.flat_map(|it| it.segments()).for_each(|segment| _ = segment.use_huge_pages());
         if regions.iter().any(|region| matches!(region, Region::Paged(_))) {
             self.prefetch(template, &regions)?;
         }
@@ -82,9 +110,11 @@ impl Memory {
         let regions = Regions::mixed(regions, self.device.clone())?;
         let resident =
             Arc::new(Resident::new(regions, &state, file(Part::Disk)?, file(Part::Layer)?)?);
-        resident.set_working_set(&manifest)?;
-
+        // A lesson that comes meanwhile waits, and then finds the new form.
+        let latest = template.manifest.read();
+        resident.set_working_set(&latest)?;
         *template.resident.lock() = Some((resident.clone(), Instant::now()));
+        drop(latest);
         let mut loaded = self.loaded.lock();
         loaded.retain(|known| known.as_ptr() != Arc::as_ptr(template));
         loaded.push(Arc::downgrade(template));
@@ -133,6 +163,12 @@ impl Memory {
         }
         let is_far =
             template.is_lent(part) && self.sources.disk.holds(domain, &[blob.root])? != [true];
+        let is_function = template.manifest().parts.contains_key(&Part::Zip);
+        if is_function && part == Part::Code && blob.bytes >= Split::WORTHWHILE && !is_far {
+            let split =
+                Split::new(self.file(domain, blob, reader)?, &entry.hot.pages(), &reader.pool)?;
+            return Ok(Region::Split(split.into()));
+        }
         let occupied = Cursor::new(blob).occupied(reader)?;
         // This host's runtimes are in memory anyway.
         let bytes = if entry.public { 0 } else { (occupied.len() * PAGE_SIZE) as u64 };
@@ -168,14 +204,9 @@ impl Memory {
     fn pool(&self, part: Part, entry: &Entry, reader: &Reader) -> io::Result<Arc<Stored>> {
         let pool = if entry.public { &self.sources.pools.public() } else { &reader.pool };
         let (contents, budget) = (entry.blob.contents(reader)?, part.mappings().unwrap_or(1));
-        let stored = pool.fetch(contents, budget, |wanted, pages| {
+        pool.fetch(contents, budget, |wanted, pages| {
             reader.read(&Vec::from_iter(wanted.iter().map(|node| node.1)), pages)
-        })?;
-        if part == Part::Runtime {
-            // A host with no huge pages is only slower.
-            stored.segments().iter().for_each(|segment| _ = segment.use_huge_pages());
-        }
-        Ok(stored)
+        })
     }
 
     fn prefetch(&self, template: &Template, regions: &[Region]) -> io::Result<()> {

@@ -55,7 +55,7 @@ pub struct Store {
 pub enum Material {
     /// A region in the memory pools. A runtime must be one of the operator's.
     Pooled(Arc<Stored>),
-    /// A file. A disk must be open for reading only, and never change.
+    /// A file. A disk or code must be open for reading only, and never change.
     File(Arc<File>),
     /// The same part of another template.
     Inherited(Arc<Template>),
@@ -168,7 +168,7 @@ impl Store {
                     draft.copy(&entry, &self.sources.reader(domain)).and(Ok(entry))?
                 }
             };
-            if let (Part::Disk, Material::File(file)) = (part, material) {
+            if let (Part::Disk | Part::Code, Material::File(file)) = (part, material) {
                 self.memory.files.insert(domain, entry.blob, file.clone());
             }
             manifest.parts.insert(*part, entry);
@@ -188,6 +188,11 @@ impl Store {
     /// those that are known and not too many. It does not wait for the disk.
     pub fn learn(&self, template: &Arc<Template>, report: OwnedFd) -> io::Result<()> {
         self.upkeep.teacher().teach(template, Vec::decode(&blob::read(report, MAX_WIRE_BYTES)?)?)
+    }
+
+    /// Makes `sets`, one for each region, the working set of a function's template.
+    pub fn revise(&self, template: &Arc<Template>, sets: Vec<WorkingSet>) -> io::Result<()> {
+        self.upkeep.teacher().revise(template, sets)
     }
 
     /// Writes out all of one part, zeros too.

@@ -73,6 +73,11 @@ impl Template {
         self.resident.lock().as_ref().map(|(resident, _)| resident.clone())
     }
 
+    /// Lets go of that form. It is freed once no VM uses it.
+    pub fn evict(&self) {
+        self.resident.lock().take();
+    }
+
     /// Whether someone has found that it should be made again. The store makes nothing of this.
     pub fn is_lost(&self) -> bool {
         self.is_lost.load(SeqCst)

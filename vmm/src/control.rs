@@ -3,7 +3,9 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
+use quickmatch_mmtemplate::HugePages;
 use quickmatch_protocol::{Report, Request, Socket, Stats};
 use rustix::event::{PollFd, PollFlags};
 
@@ -13,7 +15,10 @@ use crate::sandbox::Sandbox;
 use crate::seccomp::{Confinement, Thread};
 use crate::{Failure, function, microvm};
 
-/// Serves one guest on this thread, until it ends or the server hangs up.
+/// How long a sandbox keeps the huge pages of its last guest.
+const KEEP_USED_PAGES: Duration = Duration::from_millis(200);
+
+/// Serves a guest at a time on this thread, until one ends or the server hangs up.
 pub fn serve(socket: Socket, console: File, confinement: Confinement) -> Result<(), Failure> {
     let (control, mut remains) = (Control(socket), function::Remains::default());
     let outcome = match live(&control, console, confinement, &mut remains) {
@@ -38,15 +43,36 @@ fn live(
     let Request::Equip { kvm, pagemap } = control.await_request()? else {
         return Err(Failure::OutOfTurn("is not equipped"));
     };
-    let mut sandbox = Sandbox::new(kvm, pagemap, console)?;
+    // A start that could not wait for a ready sandbox has sent its template by now.
+    control.0.set_nonblocking(true).to("look for a request")?;
+    let mut early = control.receive()?;
+    let known =
+        if let Some(Request::Attach(attach)) = &early { Some(&attach.memory) } else { None };
+    let mut sandbox = Sandbox::new(kvm, pagemap, console, known)?;
     Kicks::watch(&control.0).to("watch the control socket")?;
     confinement.apply(Thread::Sandbox)?;
+    control.send(Report::Ready)?;
     loop {
-        control.send(Report::Ready)?;
-        match control.await_request()? {
-            Request::Prepare { huge_pages } => sandbox.prepare(huge_pages)?,
+        if early.is_none() && sandbox.huge_pages.are_used() {
+            // They are worth keeping only while starts follow each other closely.
+            early = control.receive_by(Instant::now() + KEEP_USED_PAGES)?;
+            if early.is_none() {
+                sandbox.huge_pages = HugePages::default();
+            }
+        }
+        match early.take().map_or_else(|| control.await_request(), Ok)? {
+            Request::Prepare { huge_pages } => {
+                sandbox.prepare(huge_pages)?;
+                control.send(Report::Ready)?;
+            }
             Request::Start(vm) => return microvm::serve(control, sandbox, vm, confinement),
-            request => return function::serve(control, sandbox, request, confinement, remains),
+            request => match function::serve(control, sandbox, request, confinement, remains)? {
+                Some(detached) => {
+                    sandbox = detached;
+                    control.send(Report::Detached)?;
+                }
+                None => return Ok(()),
+            },
         }
     }
 }
@@ -64,9 +90,22 @@ impl Control {
         loop {
             match self.receive()? {
                 Some(request) => return Ok(request),
-                None => host::wait(&mut [PollFd::new(&self.0, PollFlags::IN)], None)?,
+                None => self.wait(None)?,
             }
         }
+    }
+
+    fn receive_by(&self, deadline: Instant) -> Result<Option<Request<OwnedFd>>, Failure> {
+        loop {
+            match self.receive()? {
+                None if Instant::now() < deadline => self.wait(Some(deadline))?,
+                request => return Ok(request),
+            }
+        }
+    }
+
+    fn wait(&self, deadline: Option<Instant>) -> Result<(), Failure> {
+        Ok(host::wait(&mut [PollFd::new(&self.0, PollFlags::IN)], deadline)?)
     }
 
     pub fn send(&self, report: Report<BorrowedFd<'_>>) -> Result<(), Failure> {

@@ -14,7 +14,7 @@ impl MicroVms {
         vm: protocol::MicroVm<BorrowedFd<'_>>,
         size: Size,
     ) -> io::Result<Sandbox> {
-        self.stock.assign(Request::Start(vm), size).await
+        self.stock.assign(Request::Start(vm), size, None).await
     }
 
     pub(crate) fn unikernel(&self) -> BorrowedFd<'_> {

@@ -1,13 +1,14 @@
 //! One running clone of a template.
 
 use std::io;
-use std::mem::take;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use quickmatch_protocol::{Carrier, Request};
 use quickmatch_snapshotd::Resident;
+use tokio::task::spawn_blocking;
 
+use super::stock::Starting;
 use super::{Sandbox, VmTemplate};
 use crate::backend::{Ended, Instance, Invocation, Log, Outcome, Reply, async_trait};
 use crate::channel::Channel;
@@ -19,10 +20,18 @@ pub struct MicroVm {
     template: Arc<VmTemplate>,
     /// Keeps the template from being evicted.
     _resident: Arc<Resident>,
-    /// It has yet to give its first reply.
-    starting: bool,
-    /// Its VMM is recording the pages that it touches.
-    learning: bool,
+    /// Present until its first reply, or until it is left idle without one.
+    starting: Option<Starting>,
+    /// Present until its first reply.
+    first: Option<Option<Lesson>>,
+}
+
+/// What a clone's first invocation is to teach its template.
+pub(super) enum Lesson {
+    /// The working set.
+    First,
+    /// What that lacks.
+    Sample,
 }
 
 impl MicroVm {
@@ -31,9 +40,16 @@ impl MicroVm {
         _resident: Arc<Resident>,
         sandbox: Sandbox,
         channel: Channel,
-        learning: bool,
+        (starting, lesson): (Starting, Option<Lesson>),
     ) -> Self {
-        Self { sandbox, channel, template, _resident, starting: true, learning }
+        Self {
+            sandbox,
+            channel,
+            template,
+            _resident,
+            starting: Some(starting),
+            first: Some(lesson),
+        }
     }
 
     /// Its VMM, which can be asked for its counts, or to compare memory with the template.
@@ -49,8 +65,20 @@ impl MicroVm {
         self.sandbox.explain(ended)
     }
 
-    async fn teach_template(&self) -> io::Result<()> {
-        self.template.learn(self.sandbox.learnt().await?)
+    async fn teach_template(&self, lesson: Lesson) -> io::Result<()> {
+        match lesson {
+            // This one reply waits for the lesson, since the VM may not outlive it.
+            Lesson::First => self.template.learn(self.sandbox.learnt().await?),
+            Lesson::Sample => {
+                let (sample, template) = (self.sandbox.sample()?, self.template.clone());
+                // If the VM ends first, later ones will give others.
+                tokio::spawn(async move {
+                    let sample = sample.await?;
+                    spawn_blocking(move || template.refine(sample)).await?
+                });
+                Ok(())
+            }
+        }
     }
 }
 
@@ -58,16 +86,15 @@ impl MicroVm {
 impl Instance for MicroVm {
     async fn invoke(&mut self, invocation: &Invocation<'_>, log: &mut Log) -> Result<Reply, Ended> {
         let reply = self.channel.invoke(invocation, log).await;
-        if take(&mut self.starting) {
-            self.template.stock.started();
+        self.starting = None;
+        let lesson = self.first.take().and_then(|lesson| {
             self.template.judge(matches!(reply, Ok(_) | Err(Ended::Exit { .. })));
-        }
+            lesson
+        });
         let reply = reply.map_err(|ended| self.explain(ended))?;
-        // This one reply waits for the lesson, since the VM may not outlive it. A handler that
-        // failed took some other path than the usual one, and teaches nothing.
-        if take(&mut self.learning)
-            && reply.outcome == Outcome::Result
-            && let Err(error) = self.teach_template().await
+        // A handler that failed took some other path than the usual one, and teaches nothing.
+        if let Some(lesson) = lesson.filter(|_| reply.outcome == Outcome::Result)
+            && let Err(error) = self.teach_template(lesson).await
         {
             tracing::warn!("cannot learn a working set: {error}");
         }
@@ -87,7 +114,19 @@ impl Instance for MicroVm {
     }
 
     fn freeze(&mut self) -> io::Result<()> {
+        self.starting = None;
         self.sandbox.freeze(&self.channel)
+    }
+
+    fn sleep(&mut self) {
+        self.starting = None;
+        // Which pages it has used cannot be told once it has slept.
+        self.first.iter_mut().for_each(|lesson| *lesson = None);
+        _ = self.sandbox.send(Request::Sleep { written: self.channel.written() });
+    }
+
+    fn retire(self: Box<Self>) {
+        self.template.stock.recycle(self.template.kept.domain().as_str(), self.sandbox);
     }
 
     fn is_alive(&mut self) -> bool {

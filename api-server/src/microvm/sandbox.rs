@@ -174,7 +174,8 @@ impl Sandbox {
         })
     }
 
-    pub(super) async fn snapshot(self) -> io::Result<Snapshot> {
+    /// Stops its guest for good. A clone's snapshot holds its requests, so none may be a template.
+    pub async fn snapshot(self) -> io::Result<Snapshot> {
         self.limit(self.size.limits_with_snapshot())?;
         let snapshot = self.ask(Request::Snapshot, |report| match report {
             Report::Snapshot { state, ram } => Some(Snapshot { state, ram: ram.into() }),
@@ -238,6 +239,26 @@ impl Sandbox {
         self.wait_for(|report| matches!(report, Report::Ready).then_some(())).await
     }
 
+    /// Whether its memory is all on this host.
+    pub(super) fn is_untethered(&self) -> bool {
+        self.tether.is_none()
+    }
+
+    /// Asks for a sample of the pages that its guest has used. Nothing need wait for the answer.
+    pub(super) fn sample(&self) -> io::Result<impl Future<Output = io::Result<OwnedFd>> + use<>> {
+        let (ours, theirs) = Socket::pair()?;
+        ours.set_nonblocking(true)?;
+        self.send(Request::Sample(theirs.as_fd()))?;
+        Ok(async move {
+            let socket = watch(&ours)?;
+            let report = socket.async_io(Interest::READABLE, || ours.recv_report());
+            match tokio::time::timeout(ANSWER_LIMIT, report).await?? {
+                Report::Learnt(pages) => Ok(pages),
+                _ => Err(ErrorKind::InvalidData.into()),
+            }
+        })
+    }
+
     /// Begins to stop the guest until there is more in its `channel`.
     pub(super) fn freeze(&self, channel: &Channel) -> io::Result<()> {
         // This also discards the answer to the freeze before, for which nobody waited.
@@ -254,7 +275,7 @@ impl Sandbox {
     }
 
     /// The pages that its guest has used, if it was told to learn them.
-    pub(crate) async fn learnt(&self) -> io::Result<OwnedFd> {
+    pub async fn learnt(&self) -> io::Result<OwnedFd> {
         let pages = self.ask(Request::Learnt, |report| match report {
             Report::Learnt(pages) => Some(pages),
             _ => None,
@@ -286,8 +307,7 @@ impl Sandbox {
         pick: impl Fn(Report<OwnedFd>) -> Option<T>,
     ) -> io::Result<T> {
         // The reactor watches the socket only now, so that reports nobody awaits wake no thread.
-        // The stream is never read: it is Tokio's safe way to learn that a socket is readable.
-        let socket = UnixStream::from_std(self.control.as_fd().try_clone_to_owned()?.into())?;
+        let socket = watch(&self.control)?;
         let answer = async {
             for _ in 0..MAX_UNREAD {
                 let report = socket.async_io(Interest::READABLE, || self.control.recv_report());
@@ -304,6 +324,11 @@ impl Sandbox {
         let late = |_| io::Error::new(ErrorKind::TimedOut, "the VMM did not answer");
         tokio::time::timeout(limit, answer).await.map_err(late)?
     }
+}
+
+/// The stream is never read: it is Tokio's safe way to learn that a socket is readable.
+fn watch(socket: &Socket) -> io::Result<UnixStream> {
+    UnixStream::from_std(socket.as_fd().try_clone_to_owned()?.into())
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -6,11 +6,14 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use parking_lot::Mutex;
 use quickmatch_gateway::{Held, Policy};
-use quickmatch_mmtemplate::{PAGE_SIZE, Stored};
-use quickmatch_protocol::{self as protocol, Attach, Carrier, Request};
-use quickmatch_snapshotd::{self as snapshotd, Part, Resident, Store};
+use quickmatch_mmtemplate::{MAX_WIRE_BYTES, PAGE_SIZE, Stored, Wire, WorkingSet};
+use quickmatch_protocol::{self as protocol, Attach, Carrier, Request, blob};
+use quickmatch_snapshotd::{self as snapshotd, Part, Region, Resident, Store};
 
+use super::instance::Lesson;
+use super::lessons::Lessons;
 use super::stock::Stock;
 use super::{MicroVm, Size};
 use crate::backend::{Instance, Template, async_trait};
@@ -27,6 +30,7 @@ pub struct VmTemplate {
     pub(super) stock: Arc<Stock>,
     /// Whether it is known to run here: this server made it, or a clone has replied.
     pub(super) is_proven: AtomicBool,
+    pub(super) lessons: Mutex<Lessons>,
 }
 
 impl VmTemplate {
@@ -40,23 +44,39 @@ impl VmTemplate {
 
     /// Starts a clone, which may be invoked at once. Until the working set is known, each learns it.
     pub async fn clone_vm(self: Arc<Self>) -> io::Result<MicroVm> {
-        let resident = self.load().await?;
+        self.attach(false).await
+    }
+
+    async fn attach(self: Arc<Self>, lean: bool) -> io::Result<MicroVm> {
+        let (resident, starting) = (self.load().await?, self.stock.starting());
         let ((channel, theirs), loan, hot) =
             (self.channel()?, resident.regions.lend()?, resident.prefault());
+        let (working_set, lesson) = match hot.as_deref().map(AsFd::as_fd) {
+            _ if !self.stock.tuning.prepopulates => (protocol::WorkingSet::Ignore, None),
+            None => (protocol::WorkingSet::Learn, Some(Lesson::First)),
+            Some(hot)
+                if loan.tether().is_none()
+                    && self.stock.has_spare_core()
+                    && self.lessons.lock().wants_sample() =>
+            {
+                (protocol::WorkingSet::Refine(hot), Some(Lesson::Sample))
+            }
+            Some(hot) => (protocol::WorkingSet::Prepopulate(hot), None),
+        };
         let attach = Attach {
             memory: loan.memory(),
             state: resident.state.as_fd(),
-            working_set: hot.as_ref().map_or(protocol::WorkingSet::Learn, |it| {
-                protocol::WorkingSet::Prepopulate(it.as_fd())
-            }),
+            working_set,
             rewindable: self.fresh,
+            lean,
             carrier: Carrier::Rings(theirs.as_fd()),
         };
         let pages = resident.regions.all().first().map_or(0, |ram| ram.layout().pages);
         let size = Size { ram_mib: pages.div_ceil((1 << 20) / PAGE_SIZE as u32), vcpus: 1 };
-        let sandbox =
-            self.stock.assign(Request::Attach(attach), size).await?.tied(loan.tether())?;
-        Ok(MicroVm::new(self, resident, sandbox, channel, hot.is_none()))
+        let domain = Some(self.kept.domain().as_str());
+        let sandbox = self.stock.assign(Request::Attach(attach), size, domain).await?;
+        let sandbox = sandbox.tied(loan.tether())?;
+        Ok(MicroVm::new(self, resident, sandbox, channel, (starting, lesson)))
     }
 
     /// Brings it into memory, unless it is there. If that fails, it is lost.
@@ -65,15 +85,7 @@ impl VmTemplate {
             return Ok(resident);
         }
         let (store, kept) = (self.store.clone(), self.kept.clone());
-        let load = move || {
-            let resident = store.load(&kept).inspect_err(|_| kept.set_lost(true))?;
-            // A start copies from these faster. A host with no huge pages has been told of already.
-            let ram = resident.regions.all().first().and_then(|ram| ram.pooled());
-            ram.iter()
-                .flat_map(|ram| ram.segments())
-                .for_each(|segment| _ = segment.use_huge_pages());
-            Ok(resident)
-        };
+        let load = move || store.load(&kept).inspect_err(|_| kept.set_lost(true));
         tokio::task::spawn_blocking(load).await?
     }
 
@@ -87,7 +99,22 @@ impl VmTemplate {
 
     /// Takes the page numbers that a VMM reported as the working set of later starts.
     pub(super) fn learn(&self, report: OwnedFd) -> io::Result<()> {
-        self.store.learn(&self.kept, report)
+        self.store.revise(&self.kept, Vec::decode(&blob::read(report, MAX_WIRE_BYTES)?)?)
+    }
+
+    /// Takes a VMM's sample of the pages of RAM, which may change that.
+    pub(super) fn refine(&self, report: OwnedFd) -> io::Result<()> {
+        let sample = Vec::<WorkingSet>::decode(&blob::read(report, MAX_WIRE_BYTES)?)?.pop();
+        let mut lessons = self.lessons.lock();
+        let manifest = self.kept.manifest();
+        let end = manifest.part(Part::Ram)?.blob.pages();
+        let sample = sample.filter(|it| !it.pages().overlaps(end..u32::MAX));
+        let mut sets = Vec::from_iter(manifest.regions().map(|(_, entry)| entry.hot.clone()));
+        let revised = lessons.revise(&sets[0], sample.ok_or(io::ErrorKind::InvalidData)?);
+        if std::mem::replace(&mut sets[0], revised) == sets[0] {
+            return Ok(());
+        }
+        self.store.revise(&self.kept, sets)
     }
 
     /// Hears whether a new clone lived to the end of its first request.
@@ -102,6 +129,10 @@ impl VmTemplate {
 impl Template for VmTemplate {
     async fn start(self: Arc<Self>) -> io::Result<Box<dyn Instance>> {
         Ok(Box::new(self.clone_vm().await?))
+    }
+
+    async fn start_lean(self: Arc<Self>) -> io::Result<Box<dyn Instance>> {
+        Ok(Box::new(self.attach(true).await?))
     }
 
     fn kept(&self) -> Option<&Arc<snapshotd::Template>> {
@@ -119,7 +150,10 @@ impl Template for VmTemplate {
             ("hot_read_pages", hot().map(|set| set.read.len() as u64).sum()),
             ("hot_written_pages", hot().map(|set| set.written.len() as u64).sum()),
         ];
-        if let Some(regions @ [ram, ..]) = resident.as_ref().map(|it| it.regions.all()) {
+        if let Some(regions @ [ram, .., code]) = resident.as_ref().map(|it| it.regions.all()) {
+            if let Region::Split(split) = code {
+                figures.push(("cold_code_pages", size(Part::Code) - split.hot().len() as u64));
+            }
             figures.push((
                 "mappings",
                 regions.iter().map(|it| it.layout().extents.len() as u64).sum(),

@@ -163,3 +163,61 @@ proptest! {
         }
     }
 }
+
+/// Three idle instances of 10, 30 and 20 bytes, oldest first. Asleep, each holds a tenth.
+struct Sleepers {
+    scheduler: Pids,
+    asleep: Vec<u32>,
+    began: Instant,
+}
+
+impl Sleepers {
+    fn new() -> Self {
+        let (mut scheduler, began) = (Pids::new(9, KEEP_ALIVE), Instant::now());
+        for (second, (function, pid)) in (0..).zip([(A, 10), (B, 30), (C, 20)]) {
+            let seat = start(&mut scheduler, function, pid, began);
+            scheduler.release(seat, pid, began + Duration::from_secs(second));
+        }
+        Self { scheduler, asleep: Vec::new(), began }
+    }
+
+    /// Gives those that end.
+    fn relieve(&mut self, second: u64, cap: Option<u64>, shortfall: u64) -> Vec<u32> {
+        let (budget, before) =
+            (Budget { sleep_after: Duration::from_secs(10), cap, shortfall }, self.asleep.clone());
+        let weigh = |pid| u64::from(if before.contains(&pid) { pid / 10 } else { pid });
+        let now = self.began + Duration::from_secs(second);
+        self.scheduler.relieve(now, budget, weigh, |&mut pid| self.asleep.push(pid))
+    }
+}
+
+#[test]
+fn an_idle_instance_sleeps_once_unless_it_is_provisioned() {
+    let mut sleepers = Sleepers::new();
+    sleepers.scheduler.floors.insert(C, 1);
+    for (second, asleep) in [(9, &[][..]), (10, &[10]), (50, &[10, 30])] {
+        assert_eq!((sleepers.relieve(second, None, 0), &sleepers.asleep[..]), (vec![], asleep));
+    }
+}
+
+#[test]
+fn when_memory_is_short_those_end_that_have_held_the_most_for_longest() {
+    let mut sleepers = Sleepers::new();
+    let is_tight = |it: &Sleepers, after| it.scheduler.is_tight(it.began + after);
+    assert_eq!(
+        (sleepers.relieve(3, Some(60), 0), is_tight(&sleepers, KEEP_ALIVE)),
+        (vec![], false)
+    );
+    assert_eq!((sleepers.relieve(3, Some(25), 0), sleepers.asleep.len()), (vec![30, 10], 0));
+    assert_eq!([1, 2].map(|it| is_tight(&sleepers, it * KEEP_ALIVE)), [true, false]);
+    assert_eq!(sleepers.scheduler.seats, 1);
+}
+
+#[test]
+fn a_sleeper_is_weighed_anew_and_a_provisioned_instance_sleeps_in_place_of_ending() {
+    let mut sleepers = Sleepers::new();
+    sleepers.scheduler.floors.insert(C, 1);
+    assert_eq!((sleepers.relieve(12, Some(60), 0), sleepers.asleep.len()), (vec![], 2));
+    assert_eq!((sleepers.relieve(13, Some(24), 0), sleepers.asleep.len()), (vec![], 2));
+    assert_eq!((sleepers.relieve(14, None, 99), sleepers.asleep[2]), (vec![30, 10], 20));
+}

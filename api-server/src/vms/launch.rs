@@ -223,7 +223,8 @@ impl Launcher<'_> {
         }
         let runtime = preparer.runtime_image(runtime).await?;
         pooled.insert(0, self.host.pool_runtime(runtime.path().into()).await.map_err(failed)?);
-        let images = Regions::new(pooled.clone()).map_err(failed)?;
+        let images = Regions::new(pooled.iter().cloned().map(quickmatch_snapshotd::Region::Pooled))
+            .map_err(failed)?;
         let loan = images.lend().map_err(failed)?;
 
         let mut variables = runtime.environment();

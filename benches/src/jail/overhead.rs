@@ -1,20 +1,15 @@
 //! The memory of a VMM that has served requests, leaving out its guest's.
 
-use std::fs;
 use std::ops::Range;
-use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use quickmatch_api_server::microvm::MicroVms;
-use quickmatch_api_server::{Config, Server};
-use quickmatch_image::Runtime;
-use quickmatch_jailer::Pool;
 
-use crate::client::Client;
-use crate::report::Figures;
+use super::WORKLOAD;
+use crate::bench::Bench;
+use crate::figures::Figures;
+use crate::rig::Rig;
 use crate::systems::System;
-use crate::workload::{Greeting, HELLO};
+use crate::workload::{HELLO, Workload};
 
 pub const METRICS: [&str; 3] = ["private_kib", "resident_kib", "page_tables_kib"];
 
@@ -33,32 +28,21 @@ struct Mapping {
     resident_kib: u64,
 }
 
-pub fn measure(vmm: &Path, figures: &mut Figures) -> Result<()> {
-    let runtime = Runtime::available().into_iter().find(|it| matches!(it, Runtime::Python(_)));
-    let runtime = runtime.context("this host has no Python from which to build a runtime")?;
-    eprintln!("Building the {runtime} image, and deploying.");
-    let folder = tempfile::tempdir()?;
-    let config = Config { listen: ([127, 0, 0, 1], 0).into(), ..Config::new(folder.path()) };
-    let server = Server::start(config, |store| {
-        Ok(Arc::new(MicroVms::new(store, vmm, Pool::open(None, 0)?, quickmatch_guest::KERNEL)?))
-    })?;
-    let client = Client::connect(server.address(), &server.access().token)?;
-    client.create(System::Warm.name(), runtime, HELLO, false)?;
-    client.invoke(System::Warm, &Greeting::for_learning())?;
-    client.end_instances(System::Warm)?;
+pub fn measure(bench: &Bench, figures: &mut Figures) -> Result<()> {
+    let (hello, rig) = (Workload::usual(bench, HELLO)?, Rig::start(bench, |_| {})?);
+    let function = rig.deploy(&hello, System::Warm)?;
     for number in 0..REQUESTS {
-        client.invoke(System::Warm, &Greeting::numbered(number))?;
+        rig.client.invoke(&function, hello.case(number))?;
     }
 
-    let pid = client.first_instance(System::Warm)?;
-    let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}"));
+    let read = |file| rig.inspect(&function, file);
     let [private, resident] = own_kib(&read("smaps")?)?;
     let tables = read("status")?.lines().find_map(|line| kib(line, "VmPTE:"));
     let values = [private, resident, tables.context("the kernel reports no page tables")?];
     METRICS
         .into_iter()
         .zip(values)
-        .for_each(|(metric, kib)| figures.add("vmm", metric, kib as f64));
+        .for_each(|(metric, kib)| figures.add(WORKLOAD, "vmm", metric, kib as f64));
     Ok(())
 }
 

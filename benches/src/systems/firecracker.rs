@@ -1,16 +1,14 @@
 //! Stock Firecracker, running our guest over vsock and pmem: a new process for each start, which
-//! loads a full snapshot from memory. It has no jailer and no seccomp filter to pay for.
+//! loads a full snapshot. It has no jailer and no seccomp filter to pay for.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use quickmatch_abi::{VSOCK_PORT, ram_mib};
 use quickmatch_api_server::backend::{
     Ended, Instance, Invocation, Log, PrepareError, Reply, Spec, Template, async_trait,
@@ -22,6 +20,7 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 
+use super::shelf::{Shelf, copy, memory_file, path_of};
 use crate::http;
 
 /// Both are relative to each process's own folder, so a snapshot needs no override.
@@ -29,14 +28,14 @@ const API_SOCKET: &str = "api";
 const VSOCK_SOCKET: &str = "vsock";
 
 const RETRY: Duration = Duration::from_micros(50);
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct FirecrackerTemplate {
     binary: PathBuf,
-    state: MemoryFile,
-    ram: MemoryFile,
+    state: File,
+    ram: File,
     /// The snapshot names them.
-    _images: [MemoryFile; 2],
+    images: [File; 2],
 }
 
 struct FirecrackerVm {
@@ -46,16 +45,17 @@ struct FirecrackerVm {
 
 pub async fn prepare(
     binary: &Path,
+    shelf: &Shelf,
     spec: &Spec,
     log: &mut Log,
 ) -> Result<FirecrackerTemplate, PrepareError> {
-    let kernel = MemoryFile::holding(KERNEL)?;
-    let runtime = MemoryFile(super::runtime_image(spec)?);
-    let code = MemoryFile::holding(File::open(&spec.code_image)?)?;
-    let (state, ram) = (MemoryFile::holding(io::empty())?, MemoryFile::holding(io::empty())?);
-    let pmem = |id, image: &MemoryFile| json!({ "id": id, "path_on_host": image.path(), "read_only": true });
+    let (mut kernel, state, ram) = (memory_file()?, memory_file()?, memory_file()?);
+    kernel.write_all(KERNEL)?;
+    let runtime = shelf.image(&spec.runtime_image, true)?;
+    let code = shelf.image(&spec.code_image, false)?;
+    let pmem = |id, image| json!({ "id": id, "path_on_host": path_of(image), "read_only": true });
     let boot = vec![
-        ("PUT /boot-source", json!({ "kernel_image_path": kernel.path() })),
+        ("PUT /boot-source", json!({ "kernel_image_path": path_of(&kernel) })),
         (
             "PUT /machine-config",
             json!({ "vcpu_count": 1, "mem_size_mib": ram_mib(spec.memory_mib) }),
@@ -68,16 +68,40 @@ pub async fn prepare(
     let FirecrackerVm { process, mut channel } = launch(binary.to_owned(), boot).await?;
     channel.boot(spec, log).await?;
 
-    let files = json!({ "snapshot_path": state.path(), "mem_file_path": ram.path() });
-    let save = [("PATCH /vm", json!({ "state": "Paused" })), ("PUT /snapshot/create", files)];
+    let save = saving(&state, &ram);
     spawn_blocking(move || process.call(&save)).await.map_err(io::Error::from)??;
-    Ok(FirecrackerTemplate { binary: binary.to_owned(), state, ram, _images: [runtime, code] })
+    // It writes out its zeros, which an operator would turn into holes.
+    let ram = copy(&ram, shelf.file()?)?;
+    Ok(FirecrackerTemplate { binary: binary.to_owned(), state, ram, images: [runtime, code] })
+}
+
+impl FirecrackerTemplate {
+    /// All that a start may read.
+    pub fn files(&self) -> impl Iterator<Item = &File> {
+        self.images.iter().chain([&self.ram])
+    }
+}
+
+/// The calls that stop a VM and write its snapshot.
+pub fn saving(state: &File, ram: &File) -> [(&'static str, Value); 2] {
+    let files = json!({ "snapshot_path": path_of(state), "mem_file_path": path_of(ram) });
+    [("PATCH /vm", json!({ "state": "Paused" })), ("PUT /snapshot/create", files)]
+}
+
+/// The call that runs that snapshot.
+pub fn loading(state: &File, ram: &File) -> (&'static str, Value) {
+    let load = json!({
+        "snapshot_path": path_of(state),
+        "mem_backend": { "backend_type": "File", "backend_path": path_of(ram) },
+        "resume_vm": true,
+    });
+    ("PUT /snapshot/load", load)
 }
 
 /// Starts a process, makes `calls` that leave its guest running, and connects to the guest.
 async fn launch(binary: PathBuf, calls: Vec<(&'static str, Value)>) -> io::Result<FirecrackerVm> {
     let launched = spawn_blocking(move || {
-        let process = Process::spawn(&binary)?;
+        let process = Process::spawn(&binary, Stdio::null(), Stdio::null())?;
         process.call(&calls)?;
         let stream = retry(|| process.dial_guest())?;
         stream.set_nonblocking(true)?;
@@ -87,43 +111,32 @@ async fn launch(binary: PathBuf, calls: Vec<(&'static str, Value)>) -> io::Resul
     launched.await?
 }
 
-/// A file in memory, which other processes can open by name.
-struct MemoryFile(File);
-
-impl MemoryFile {
-    fn holding(mut bytes: impl Read) -> io::Result<Self> {
-        let mut file = File::from(memfd_create("firecracker", MFdFlags::MFD_CLOEXEC)?);
-        io::copy(&mut bytes, &mut file)?;
-        Ok(Self(file))
-    }
-
-    fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
-    }
-}
-
-struct Process {
+/// It is killed when it is dropped, which must be inside a Tokio runtime.
+pub struct Process {
     child: Child,
     api: UnixStream,
     folder: TempDir,
 }
 
 impl Process {
-    fn spawn(binary: &Path) -> io::Result<Self> {
+    pub fn spawn(binary: &Path, input: Stdio, output: Stdio) -> io::Result<Self> {
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir())?;
-        let child = Command::new(binary)
+        let mut child = Command::new(binary)
             .args(["--no-seccomp", "--level", "Off", "--api-sock", API_SOCKET])
             .current_dir(&folder)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
+            .stdin(input)
+            .stdout(output)
             .kill_on_drop(true)
             .spawn()?;
-        let api = retry(|| UnixStream::connect(folder.path().join(API_SOCKET)))?;
+        let api = retry(|| match child.try_wait()? {
+            Some(status) => Ok(Err(io::Error::other(format!("Firecracker ended: {status}")))),
+            None => UnixStream::connect(folder.path().join(API_SOCKET)).map(Ok),
+        })??;
         api.set_read_timeout(Some(PATIENCE))?;
         Ok(Self { child, api, folder })
     }
 
-    fn call(&self, calls: &[(&str, Value)]) -> io::Result<()> {
+    pub fn call(&self, calls: &[(&str, Value)]) -> io::Result<()> {
         for (route, body) in calls {
             let request = http::encode(&format!("{route} HTTP/1.1"), body.to_string().as_bytes());
             http::exchange(&self.api, &request)
@@ -145,7 +158,7 @@ impl Process {
     }
 }
 
-fn retry<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+fn retry<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let began = Instant::now();
     loop {
         match attempt() {
@@ -158,12 +171,7 @@ fn retry<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
 #[async_trait]
 impl Template for FirecrackerTemplate {
     async fn start(self: Arc<Self>) -> io::Result<Box<dyn Instance>> {
-        let load = json!({
-            "snapshot_path": self.state.path(),
-            "mem_backend": { "backend_type": "File", "backend_path": self.ram.path() },
-            "resume_vm": true,
-        });
-        Ok(Box::new(launch(self.binary.clone(), vec![("PUT /snapshot/load", load)]).await?))
+        Ok(Box::new(launch(self.binary.clone(), vec![loading(&self.state, &self.ram)]).await?))
     }
 
     fn figures(&self) -> Vec<(&'static str, u64)> {
@@ -185,8 +193,9 @@ impl Instance for FirecrackerVm {
         Err(ErrorKind::Unsupported.into())
     }
 
+    /// An idle guest is halted already.
     fn freeze(&mut self) -> io::Result<()> {
-        Err(ErrorKind::Unsupported.into())
+        Ok(())
     }
 
     fn is_alive(&mut self) -> bool {

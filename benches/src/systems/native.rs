@@ -10,24 +10,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use quickmatch_api_server::backend::{
-    Ended, Instance, Invocation, Log, Outcome, Reply, Spec, Template, async_trait,
+    Ended, Instance, Invocation, Log, Outcome, Reply, Template, async_trait,
 };
-use quickmatch_image::{FunctionSpec, RuntimeImage};
-use tempfile::TempDir;
+use quickmatch_image::FunctionSpec;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
+use tokio::time::timeout;
 
 use crate::http;
-use crate::workload::{Function, HELLO};
+use crate::workload::Workload;
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(60);
 
-pub struct NativeTemplate {
-    python: Arc<RuntimeImage>,
-    spec: Spec,
-    task_root: TempDir,
-}
+pub struct Native(pub Arc<Workload>);
 
 struct Process {
     child: Child,
@@ -36,35 +32,22 @@ struct Process {
     inbox: Vec<u8>,
 }
 
-pub fn prepare(python: Arc<RuntimeImage>, spec: &Spec) -> io::Result<NativeTemplate> {
-    let task_root = tempfile::tempdir()?;
-    std::fs::write(task_root.path().join(Function::FILE), HELLO.0)?;
-    Ok(NativeTemplate { python, spec: spec.clone(), task_root })
+/// What one process answers to each of `events`.
+pub fn answers(workload: &Workload, events: &[Vec<u8>]) -> io::Result<Vec<Vec<u8>>> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let (mut process, mut replies) = (Process::start(workload).await?, Vec::new());
+        for event in events {
+            replies.push(timeout(PATIENCE, process.run(&super::invocation(event))).await??);
+            timeout(PATIENCE, process.expect("/invocation/next")).await??;
+        }
+        process.child.kill().await.and(Ok(replies))
+    })
 }
 
 #[async_trait]
-impl Template for NativeTemplate {
+impl Template for Native {
     async fn start(self: Arc<Self>) -> io::Result<Box<dyn Instance>> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let function = FunctionSpec {
-            name: &self.spec.name,
-            version: &self.spec.version,
-            handler: Function::HANDLER,
-            region: "us-east-1",
-            memory_mib: self.spec.memory_mib,
-            variables: &BTreeMap::new(),
-        };
-        let address = listener.local_addr()?.to_string();
-        let child = Command::from(self.python.native(&function, self.task_root.path(), &address))
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .kill_on_drop(true)
-            .spawn()?;
-        let (stream, _) = tokio::time::timeout(CONNECT_LIMIT, listener.accept()).await??;
-        stream.set_nodelay(true)?;
-        let mut process = Process { child, stream, inbox: Vec::new() };
-        process.expect("/invocation/next").await?;
-        Ok(Box::new(process))
+        Ok(Box::new(Process::start(&self.0).await?))
     }
 
     fn figures(&self) -> Vec<(&'static str, u64)> {
@@ -73,13 +56,41 @@ impl Template for NativeTemplate {
 }
 
 impl Process {
+    async fn start(workload: &Workload) -> io::Result<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let function = FunctionSpec {
+            name: "bench",
+            version: "$LATEST",
+            handler: &workload.handler,
+            region: "us-east-1",
+            memory_mib: workload.memory_mib,
+            variables: &BTreeMap::new(),
+        };
+        let address = listener.local_addr()?.to_string();
+        let mut child = Command::from(workload.image.native(&function, &workload.folder, &address))
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()?;
+        let (stream, _) = tokio::select! {
+            biased;
+            accepted = timeout(PATIENCE, listener.accept()) => accepted??,
+            status = child.wait() => return Err(io::Error::other(format!("it ended: {}", status?))),
+        };
+        stream.set_nodelay(true)?;
+        let mut process = Self { child, stream, inbox: Vec::new() };
+        timeout(PATIENCE, process.expect("/invocation/next")).await?.and(Ok(process))
+    }
+
     /// Reads a request, whose path must have this ending, and returns its body.
     async fn expect(&mut self, ending: &str) -> io::Result<Vec<u8>> {
         loop {
             if let Some((request, size)) = http::parse_request(&self.inbox)? {
                 self.inbox.drain(..size);
                 if !request.line.ends_with(ending) {
-                    return Err(io::Error::other(format!("the runtime called {}", request.line)));
+                    let body = String::from_utf8_lossy(&request.body);
+                    let (path, body) = (&request.line, body.escape_debug());
+                    return Err(io::Error::other(format!("the runtime posted to {path}: {body}")));
                 }
                 return Ok(request.body);
             }
@@ -124,7 +135,7 @@ impl Instance for Process {
         Err(ErrorKind::Unsupported.into())
     }
 
-    /// The process is asleep in a read, and `hello` has no other thread.
+    /// The process is asleep in a read.
     fn freeze(&mut self) -> io::Result<()> {
         Ok(())
     }

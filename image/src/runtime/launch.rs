@@ -168,8 +168,8 @@ impl RuntimeImage {
         wrapper.filter(|path| !path.is_empty() && !self.runtime.is_provided())
     }
 
-    /// A Python or provided runtime as a host process, with no isolation: a baseline for
-    /// benchmarks. The absolute path `task_root` holds the function's unpacked code, and
+    /// A Python, Node.js or provided runtime as a host process, with no isolation: a baseline
+    /// for benchmarks. The absolute path `task_root` holds the function's unpacked code, and
     /// `runtime_api` is the `host:port` of a Runtime API.
     pub fn native(&self, function: &FunctionSpec, task_root: &Path, runtime_api: &str) -> Command {
         let client = self.folder.join(CLIENT);
@@ -179,13 +179,14 @@ impl RuntimeImage {
             runtime_api,
             library_path: "",
         };
-        let mut command = match &self.interpreter {
-            Some(interpreter) => {
-                let mut python = Command::new(interpreter);
-                python.arg(PYTHON_FLAGS).arg(client.join(WRAPPER_PYC));
-                python
-            }
-            None => Command::new(task_root.join("bootstrap")),
+        let bootstrap = task_root.join("bootstrap");
+        let mut command = Command::new(self.interpreter.as_ref().unwrap_or(&bootstrap));
+        match self.runtime {
+            Runtime::Python(_) => command.arg(PYTHON_FLAGS).arg(client.join(WRAPPER_PYC)),
+            Runtime::Node(_) => command
+                .arg("--require")
+                .args([node::PRELOAD, node::WRAPPER].map(|it| client.join(it))),
+            _ => &mut command,
         };
         command.current_dir(task_root).env_clear().envs(self.variables(function, &place));
         command

@@ -9,55 +9,111 @@ use std::os::fd::OwnedFd;
 use rustix::mm::Advice;
 
 use super::mapping::Mapping;
-use crate::{HUGE_PAGES, Layout, PageSet, WorkingSet};
+use crate::{HUGE_PAGES, Layout, PageSet, WorkingSet, bytes};
 
 /// The hot pages for which a huge page is copied whole.
-const DENSE: u32 = 24;
+const DENSE: usize = 24;
 
-/// Huge pages of zeros. Where the host has none to give they are small ones, which still save
-/// the time to allocate and map.
-#[derive(Debug)]
-pub struct HugePages(Mapping);
+/// The most that are taken from one region for the next.
+const MAX_RECLAIMED: usize = 16;
+
+/// Huge pages that are faulted in. Where the host has none to give they are small ones, which still
+/// save the time to allocate and map. By default there are none, and each is faulted in when needed.
+#[derive(Debug, Default)]
+pub struct HugePages {
+    spare: Vec<Mapping>,
+    /// If not, they hold zeros.
+    are_used: bool,
+}
 
 impl HugePages {
     /// Faults in `count` of them.
     pub fn new(count: u8) -> io::Result<Self> {
-        let pages = Mapping::zeros(u32::from(count) * HUGE_PAGES)?;
-        let all = std::iter::once(0..pages.pages()).collect();
-        let _ = pages.advise(&all, Advice::LinuxHugepage);
-        pages.advise(&all, Advice::LinuxPopulateWrite)?;
-        Ok(Self(pages))
+        let pages = untouched(u32::from(count) * HUGE_PAGES)?;
+        pages.advise(&std::iter::once(0..pages.pages()).collect(), Advice::LinuxPopulateWrite)?;
+        Ok(Self { spare: vec![pages], are_used: false })
     }
 
-    /// Makes the parts of `memory` where `hot` is densest into copies, and returns their pages.
+    /// Takes those that were `copied` into `memory`, which is left with zeros there.
+    pub(super) fn reclaim(memory: &Mapping, copied: &PageSet) -> io::Result<Self> {
+        let firsts = copied.pages().step_by(HUGE_PAGES as usize).take(MAX_RECLAIMED);
+        let spare = firsts.map(|first| memory.surrender(first..first + HUGE_PAGES));
+        Ok(Self { spare: spare.collect::<io::Result<_>>()?, are_used: !copied.is_empty() })
+    }
+
+    /// Whether they hold what another region left in them.
+    pub fn are_used(&self) -> bool {
+        self.are_used
+    }
+
+    /// Makes the huge pages of `memory` that are to be `copied` into copies.
     pub(super) fn spend(
-        self,
-        memory: &mut Mapping,
+        mut self,
+        memory: &Mapping,
         (layout, segments): (&Layout, &[OwnedFd]),
-        hot: &WorkingSet,
-    ) -> io::Result<PageSet> {
-        let Self(mut spare) = self;
-        let copied = densest(hot, layout.pages, (spare.pages() / HUGE_PAGES) as usize);
-        for run in copied.runs() {
-            let mut copy = spare.split_off(run.end - run.start);
-            for extent in layout.within(run.clone()) {
-                copy.read(extent.page - run.start, &extent, &segments[extent.segment as usize])?;
+        copied: &PageSet,
+    ) -> io::Result<()> {
+        for mut rest in copied.runs().iter().cloned() {
+            while !rest.is_empty() {
+                let is_used = self.are_used && !self.spare.is_empty();
+                let mut copy = self.take(rest.end - rest.start)?;
+                let part = rest.start..rest.start + copy.pages();
+                if is_used {
+                    clear_unread(
+                        &mut copy,
+                        layout.within(part.clone()).map(|it| (it.page - part.start, it.pages)),
+                    );
+                }
+                for extent in layout.within(part.clone()) {
+                    copy.read(
+                        extent.page - part.start,
+                        &extent,
+                        &segments[extent.segment as usize],
+                    )?;
+                }
+                // If nothing was read into it, it would take a fault of its own.
+                copy.advise(
+                    &std::iter::once(0..copy.pages()).collect(),
+                    Advice::LinuxPopulateWrite,
+                )?;
+                memory.adopt(part.start, copy)?;
+                rest.start = part.end;
             }
-            memory.adopt(run.start, copy)?;
         }
-        Ok(copied)
+        Ok(())
+    }
+
+    /// At most `pages`.
+    fn take(&mut self, pages: u32) -> io::Result<Mapping> {
+        let Some(mut spare) = self.spare.pop() else { return untouched(pages) };
+        let taken = spare.split_off(pages.min(spare.pages()));
+        self.spare.extend(Some(spare).filter(|rest| rest.pages() > 0));
+        Ok(taken)
     }
 }
 
-/// The pages of the `count` huge pages, within a region of `pages`, that hold most of `hot`.
-fn densest(hot: &WorkingSet, pages: u32, count: usize) -> PageSet {
+/// Clears all of `copy` that reading these runs, each a first page and a count, will not overwrite.
+fn clear_unread(copy: &mut Mapping, read: impl Iterator<Item = (u32, u32)>) {
+    // A file may end within its last page.
+    let read = PageSet::from_iter(read.map(|(first, count)| first..first + count - 1));
+    for gap in PageSet::from_iter(std::iter::once(0..copy.pages())).difference(&read).runs() {
+        copy.as_mut_slice()[bytes(gap.start)..bytes(gap.end)].fill(0);
+    }
+}
+
+fn untouched(pages: u32) -> io::Result<Mapping> {
+    let zeros = Mapping::zeros(pages)?;
+    let _ = zeros.advise(&std::iter::once(0..pages).collect(), Advice::LinuxHugepage);
+    Ok(zeros)
+}
+
+/// The pages of the huge pages, within a region of `pages`, that hold much of `hot`.
+pub(super) fn dense(hot: &WorkingSet, pages: u32) -> PageSet {
     let hot = hot.pages();
     let inside = Vec::from_iter(hot.pages().take_while(|&page| page < pages - pages % HUGE_PAGES));
-    let mut groups = Vec::from_iter(inside.chunk_by(|a, b| a / HUGE_PAGES == b / HUGE_PAGES));
-    groups.retain(|group| group.len() >= DENSE as usize);
-    groups.sort_by_key(|group| std::cmp::Reverse(group.len()));
-    let starts = groups.iter().take(count).map(|group| group[0] - group[0] % HUGE_PAGES);
-    starts.map(|start| start..start + HUGE_PAGES).collect()
+    let groups = inside.chunk_by(|a, b| a / HUGE_PAGES == b / HUGE_PAGES);
+    PageSet::from_iter(groups.filter(|group| group.len() >= DENSE).map(|group| group[0]))
+        .huge_pages()
 }
 
 #[cfg(test)]
@@ -65,10 +121,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_densest_whole_huge_pages_are_chosen_and_sparse_ones_never() {
+    fn whole_huge_pages_that_are_dense_are_chosen() {
         let read = PageSet::from_iter([0..23, 512..542, 1024..1044, 1536..1600, 2048..2200]);
         let hot = WorkingSet { read, written: (1100..1120).collect() };
-        assert_eq!(densest(&hot, 2300, 9).runs(), std::slice::from_ref(&(512..2048)));
-        assert_eq!(densest(&hot, 2300, 2).runs(), std::slice::from_ref(&(1024..2048)));
+        assert_eq!(dense(&hot, 2300).runs(), std::slice::from_ref(&(512..2048)));
     }
 }

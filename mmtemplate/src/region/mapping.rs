@@ -51,7 +51,7 @@ impl Mapping {
     }
 
     /// Moves `other` here, in place of the pages from `page`.
-    pub fn adopt(&mut self, page: u32, other: Self) -> io::Result<()> {
+    pub fn adopt(&self, page: u32, other: Self) -> io::Result<()> {
         let libc::iovec { iov_base: to, iov_len: len } = self.span(page, other.pages);
         // SAFETY: both ranges are owned, and there are no references into either.
         unsafe { mm::mremap_fixed(other.start.cast(), len, len, MremapFlags::MAYMOVE, to)? };
@@ -60,12 +60,40 @@ impl Mapping {
         Ok(())
     }
 
+    /// Moves `pages`, which one call to [`Self::adopt`] put here, out again. They are left as zeros.
+    pub fn surrender(&self, pages: Range<u32>) -> io::Result<Self> {
+        let (other, from) = (
+            Self::zeros(pages.end - pages.start)?,
+            self.span(pages.start, pages.end - pages.start),
+        );
+        let (flags, len) = (MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP, from.iov_len);
+        // SAFETY: both ranges are owned and stay mapped, and there are no references into either.
+        unsafe { mm::mremap_fixed(from.iov_base, len, len, flags, other.start.cast())? };
+        Ok(other)
+    }
+
+    /// The bytes of one that is writable, and that no guest is shown.
+    pub fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: the pages are this mapping's, which is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start, bytes(self.pages)) }
+    }
+
+    /// Replaces `pages` with zeros.
+    pub fn clear(&self, pages: Range<u32>) -> io::Result<()> {
+        let libc::iovec { iov_base: start, iov_len: len } =
+            self.span(pages.start, pages.end - pages.start);
+        if len > 0 {
+            // SAFETY: the span lies in this mapping, into which there are no references.
+            unsafe { mm::mmap_anonymous(start, len, WRITABLE, PRIVATE | MapFlags::FIXED)? };
+            // As in `zeros`.
+            let _ = self.advise(&std::iter::once(pages).collect(), Advice::LinuxNoHugepage);
+        }
+        Ok(())
+    }
+
     /// Copies the pages of `extent` from `file`, to `page` and those after it.
     pub fn read(&mut self, page: u32, extent: &Extent, file: &OwnedFd) -> io::Result<()> {
-        let span = self.span(page, extent.pages);
-        // SAFETY: `span` lies in this mapping, which is borrowed exclusively.
-        let mut rest: &mut [u8] =
-            unsafe { std::slice::from_raw_parts_mut(span.iov_base.cast(), span.iov_len) };
+        let mut rest = &mut self.as_mut_slice()[bytes(page)..][..bytes(extent.pages)];
         let mut offset = bytes(extent.offset) as u64;
         // The file may end within the last page, whose rest stays zero.
         while !rest.is_empty()

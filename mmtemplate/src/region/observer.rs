@@ -6,8 +6,6 @@
 
 use std::io;
 
-use rustix::mm::Advice;
-
 use super::mapping::Mapping;
 use crate::Userfaults;
 
@@ -20,8 +18,6 @@ pub struct Observer {
 impl Observer {
     pub(super) fn new(memory: &Mapping) -> io::Result<Self> {
         let registration = Userfaults::of_protected_pages(memory.addresses(0, memory.pages()))?;
-        // This fails only where there are no huge pages.
-        _ = memory.advise(&std::iter::once(0..memory.pages()).collect(), Advice::LinuxNoHugepage);
         Ok(Self { _registration: registration })
     }
 }

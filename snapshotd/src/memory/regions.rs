@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use quickmatch_mmtemplate::{Layout, Stored, Wire};
+use quickmatch_mmtemplate::{Layout, Split, Stored, Wire};
 use quickmatch_protocol::{self as protocol, blob};
 
 use super::in_place::Leased;
@@ -18,6 +18,8 @@ use super::tether::Tether;
 pub enum Region {
     /// It is all in this host's memory.
     Pooled(Arc<Stored>),
+    /// It is on this host's disk, and what is used of it is in memory too.
+    Split(Arc<Split>),
     /// It is in memory that another host may share.
     InPlace(Arc<Leased>),
     /// Its pages come as they are touched.
@@ -44,6 +46,7 @@ impl Region {
     pub fn layout(&self) -> &Layout {
         match self {
             Self::Pooled(stored) => stored.layout(),
+            Self::Split(split) => split.layout(),
             Self::InPlace(leased) => &leased.0.layout,
             Self::Paged(paged) => &paged.layout,
         }
@@ -65,6 +68,7 @@ impl Region {
     fn segments(&self) -> Vec<BorrowedFd<'_>> {
         match self {
             Self::Pooled(stored) => stored.segments().iter().map(AsFd::as_fd).collect(),
+            Self::Split(split) => split.segments(),
             Self::InPlace(leased) => leased.0.segments.iter().map(AsFd::as_fd).collect(),
             Self::Paged(paged) => vec![paged.segment.as_fd()],
         }
@@ -72,9 +76,9 @@ impl Region {
 }
 
 impl Regions {
-    /// Regions that are all pooled, such as the images of a VM that is to boot.
-    pub fn new(pooled: impl IntoIterator<Item = Arc<Stored>>) -> io::Result<Self> {
-        Self::mixed(pooled.into_iter().map(Region::Pooled).collect(), None)
+    /// Regions that are all on this host, such as the images of a VM that is to boot.
+    pub fn new(local: impl IntoIterator<Item = Region>) -> io::Result<Self> {
+        Self::mixed(local.into_iter().collect(), None)
     }
 
     pub(super) fn mixed(regions: Vec<Region>, device: Option<Arc<File>>) -> io::Result<Self> {
@@ -97,7 +101,8 @@ impl Regions {
 
     /// Readies them for one VMM.
     pub fn lend(&self) -> io::Result<Loan<'_>> {
-        let is_local = self.regions.iter().all(|region| region.pooled().is_some());
+        let is_local =
+            self.regions.iter().all(|it| matches!(it, Region::Pooled(_) | Region::Split(_)));
         let tether = (!is_local).then(|| Tether::new(self.regions.clone())).transpose()?;
         let tether = tether.map(|(tether, theirs)| (tether.into(), theirs));
         Ok(Loan { regions: self, tether })

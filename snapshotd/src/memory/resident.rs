@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use quickmatch_mmtemplate::{HUGE_PAGES, Wire, WorkingSet};
+use quickmatch_mmtemplate::{HUGE_PAGES, PageSet, Wire, WorkingSet};
 use quickmatch_protocol::blob;
 
 use super::{Region, Regions};
-use crate::{Manifest, Part};
+use crate::Manifest;
 
 /// All that a VMM needs of a template. It is not evicted while anyone else holds it.
 pub struct Resident {
@@ -43,14 +43,8 @@ impl Resident {
 
     pub(crate) fn set_working_set(&self, manifest: &Manifest) -> io::Result<()> {
         if manifest.hot_pages() > 0 {
-            let sets =
-                manifest.regions().zip(self.regions.all()).map(|((&part, entry), region)| {
-                    if part == Part::Runtime && is_huge(region) {
-                        widen(&entry.hot, region)
-                    } else {
-                        entry.hot.clone()
-                    }
-                });
+            let sets = manifest.regions().zip(self.regions.all());
+            let sets = sets.map(|((_, entry), region)| condense(&entry.hot, region));
             let blob = blob::seal("quickmatch-working-set", &Vec::from_iter(sets).encode())?;
             *self.prefault.lock() = Some(blob.into());
         }
@@ -58,13 +52,15 @@ impl Resident {
     }
 }
 
-fn is_huge(region: &Region) -> bool {
-    region.pooled().is_some_and(|stored| stored.segments().iter().all(|it| it.is_huge()))
-}
-
-/// A huge page is mapped whole, so to name each hot run in it would only cost calls.
-fn widen(hot: &WorkingSet, region: &Region) -> WorkingSet {
-    let end = |page: u32| page.next_multiple_of(HUGE_PAGES).min(region.layout().pages);
-    let runs = hot.read.runs().iter().map(|run| run.start / HUGE_PAGES * HUGE_PAGES..end(run.end));
-    WorkingSet { read: runs.collect(), written: hot.written.clone() }
+/// A huge page that is only read is mapped whole at its first touch. To name its other pages would
+/// only cost calls, and would have a VMM copy it.
+fn condense(hot: &WorkingSet, region: &Region) -> WorkingSet {
+    let huge = match region {
+        Region::Pooled(stored) => stored.huge_pages(),
+        Region::Split(split) => split.huge_pages(),
+        Region::InPlace(_) | Region::Paged(_) => PageSet::default(),
+    };
+    let whole = huge.intersection(&hot.read.huge_pages()).difference(&hot.written.huge_pages());
+    let firsts = whole.pages().step_by(HUGE_PAGES as usize).collect();
+    WorkingSet { read: hot.read.difference(&whole).union(&firsts), written: hot.written.clone() }
 }

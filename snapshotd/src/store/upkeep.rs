@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use quickmatch_mmtemplate::WorkingSet;
+use quickmatch_mmtemplate::{WorkingSet, trim_heap};
 
 use crate::memory::Memory;
 use crate::{Disk, Manifest, Progress, Template, Tier};
@@ -52,8 +52,30 @@ impl Drop for Upkeep {
 }
 
 impl Teacher {
-    /// `sets` has one for each region, and comes from a stranger.
+    /// Keeps a VM's `sets` if they are more than is known, and not too many. There is one for each
+    /// region, and they come from a stranger.
     pub fn teach(&self, template: &Arc<Template>, sets: Vec<WorkingSet>) -> io::Result<()> {
+        self.set(template, sets, |old, new| (old + 1..=Manifest::MAX_HOT_PAGES).contains(&new))
+    }
+
+    /// The same for a function's, which replace what is known, and are cut short if need be.
+    pub fn revise(&self, template: &Arc<Template>, mut sets: Vec<WorkingSet>) -> io::Result<()> {
+        // Each run takes room in the manifest.
+        let (mut runs, mut room) = (Manifest::MAX_HOT_PAGES, Manifest::MAX_FUNCTION_HOT_PAGES);
+        for pages in sets.iter_mut().flat_map(|set| [&mut set.written, &mut set.read]) {
+            *pages = pages.runs().iter().take(runs).cloned().flatten().take(room).collect();
+            (runs, room) = (runs - pages.runs().len(), room - pages.len());
+        }
+        self.set(template, sets, |_, _| true)
+    }
+
+    /// `is_better` is given the number of pages that are known, and the number in `sets`.
+    fn set(
+        &self,
+        template: &Arc<Template>,
+        sets: Vec<WorkingSet>,
+        is_better: impl Fn(usize, usize) -> bool,
+    ) -> io::Result<()> {
         let mut slot = template.manifest.write();
         let mut manifest = Manifest::clone(&slot);
         let fits = |(set, (_, entry)): (&WorkingSet, (_, &crate::Entry))| {
@@ -66,7 +88,7 @@ impl Teacher {
         }
         // Regions sort before the other parts.
         manifest.parts.values_mut().zip(sets).for_each(|(entry, set)| entry.hot = set);
-        if (slot.hot_pages() + 1..=Manifest::MAX_HOT_PAGES).contains(&manifest.hot_pages()) {
+        if is_better(slot.hot_pages(), manifest.hot_pages()) {
             template.peek().iter().try_for_each(|resident| resident.set_working_set(&manifest))?;
             *slot = manifest.into();
             _ = self.0.send(Order::Record(template.clone()));
@@ -84,6 +106,10 @@ fn run(disk: &Disk, memory: &Memory, inbox: &Receiver<Order>) {
                 _ = disk
                     .update(&template)
                     .inspect_err(|it| tracing::warn!("Could not store a working set: {it}"));
+                _ = memory
+                    .rearrange(&template)
+                    .inspect_err(|it| tracing::warn!("Could not pool a function's hot code: {it}"));
+                trim_heap();
             }
             Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => {}

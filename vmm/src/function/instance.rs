@@ -1,19 +1,20 @@
-//! What ties a clone to its template: rewinding to it, comparing with it, and learning for it.
+//! What ties a clone to its template: rewinding to it, and comparing with it.
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use quickmatch_mmtemplate::{PageSet, Pagemap, Region};
+use quickmatch_mmtemplate::{PageSet, Region};
 use quickmatch_protocol::{Carrier, Difference, Stats};
 
+use super::clone_memory::CloneMemory;
 use super::machine::Machine;
 use super::state::State;
 use crate::Failure;
 use crate::host::{Attempt, HostError};
 use crate::map::{self, PAGE};
-use crate::memory::{self, Learner, Memory};
+use crate::memory::{self, Memory};
 
 /// How many pages a clone may keep beyond twice its usual number, before a rewind frees them.
 const SLACK_PAGES: usize = 1024;
@@ -21,13 +22,13 @@ const SLACK_PAGES: usize = 1024;
 /// A clone's record of its template.
 pub struct Instance {
     state: State,
-    pagemap: Pagemap,
+    pub pages: CloneMemory,
+    /// If so, it can never be a sandbox again.
+    pub is_tethered: bool,
     rewindable: bool,
     /// The pages of RAM that are worth keeping private: the working set, or else the first run's,
     /// until a run is far larger or smaller.
     usual: Option<PageSet>,
-    /// Present while the working set is being learnt.
-    pub learner: Option<Learner>,
     attached: Duration,
     prepopulated: Duration,
     rewinding: Duration,
@@ -36,13 +37,18 @@ pub struct Instance {
 }
 
 impl Instance {
-    pub fn new(state: State, pagemap: Pagemap, attached: Duration, prepopulated: Duration) -> Self {
+    pub fn new(
+        state: State,
+        pages: CloneMemory,
+        attached: Duration,
+        prepopulated: Duration,
+    ) -> Self {
         Self {
             state,
-            pagemap,
+            pages,
+            is_tethered: false,
             rewindable: false,
             usual: None,
-            learner: None,
             attached,
             prepopulated,
             rewinding: Duration::ZERO,
@@ -54,13 +60,6 @@ impl Instance {
     /// `usual` is the pages of RAM that an invocation is known to write.
     pub fn allow_rewinds(&mut self, usual: Option<PageSet>) {
         (self.rewindable, self.usual) = (true, usual);
-    }
-
-    /// Ends the learning, and gives the working set.
-    pub fn learnt(&mut self, memory: &Memory) -> Result<OwnedFd, Failure> {
-        let learner = self.learner.take().ok_or(Failure::OutOfTurn("is not learning"))?;
-        let pages = learner.touched(memory, &self.pagemap)?;
-        Ok(learner.finish(memory).map(|()| pages)?)
     }
 
     /// Puts `machine` back as it was attached, but for the pages that it has mapped.
@@ -79,7 +78,7 @@ impl Instance {
         let memory = machine.memory.clone();
         let ram = &memory.regions()[0];
         let tables = self.page_tables(ram);
-        let private = ram.private_pages(&self.pagemap).to("find the written pages")?;
+        let private = ram.private_pages(&self.pages.pagemap).to("find the written pages")?;
         // Even tables that look the same may have held a mapping that was never flushed.
         if tables.clone().is_some_and(|tables| private.overlaps(tables)) {
             machine.vcpu.flush_tlb(&self.state.vcpu)?;

@@ -3,16 +3,19 @@
 //! One thread does everything: it runs the vCPU, serves its exits, and sleeps on the sockets while
 //! the guest is parked. So input reaches a parked guest by one wake-up.
 
+use std::fs::File;
 use std::mem::take;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use kvm_ioctls::VcpuExit;
 use quickmatch_abi::rings::DRAIN_INTERVAL_MS;
+use quickmatch_mmtemplate::PageSet;
 use quickmatch_protocol as protocol;
 use rustix::event::{PollFd, PollFlags};
 
 use super::bus::{Bus, Carrier};
+use super::clone_memory::CloneMemory;
 use super::rings::Park;
 use super::state::State;
 use crate::Failure;
@@ -21,6 +24,7 @@ use crate::devices::{Fault, Watch};
 use crate::host::{self, Attempt, HostError};
 use crate::kvm::{Kicks, MAX_SETTLING_EXITS, Vcpu, Vm};
 use crate::memory::Memory;
+use crate::sandbox::Sandbox;
 use crate::state::StateError;
 
 /// How long a guest that has asked for work gets to park, so that its clones start parked.
@@ -41,6 +45,8 @@ enum Gate {
 pub enum Pause {
     /// The control socket may have something.
     Requests,
+    /// The guest is asleep, and has input.
+    Input,
     /// The guest has asked to end, and all its output has been sent.
     Exited,
 }
@@ -48,6 +54,7 @@ pub enum Pause {
 /// What the thread does next.
 enum Next {
     Run,
+    Wake,
     /// Sleeps on the carrier's sockets.
     Wait(Park),
 }
@@ -61,10 +68,14 @@ pub struct Machine {
     /// Last, since all of the above point into it.
     pub memory: Memory,
     gate: Gate,
+    /// Its memory is not all there, so nothing may touch it.
+    is_asleep: bool,
     /// Work that signals have announced.
     check_control: bool,
     check_carrier: bool,
     pub exits: u64,
+    /// The time for which the vCPU has run.
+    pub running: Duration,
 }
 
 impl Machine {
@@ -77,9 +88,11 @@ impl Machine {
             bus,
             memory,
             gate,
+            is_asleep: false,
             check_control: true,
             check_carrier: false,
             exits: 0,
+            running: Duration::ZERO,
         }
     }
 
@@ -92,6 +105,7 @@ impl Machine {
             }
             match self.next()? {
                 Next::Run => self.enter()?,
+                Next::Wake => return Ok(Pause::Input),
                 Next::Wait(_) if self.bus.reset && self.gate == Gate::Shut => {
                     return Ok(Pause::Exited);
                 }
@@ -127,6 +141,9 @@ impl Machine {
             }
             (Carrier::Rings(rings), Gate::Held) => {
                 if rings.receive() {
+                    if self.is_asleep {
+                        return Ok(Next::Wake);
+                    }
                     rings.deliver()?;
                     self.gate = Gate::Open;
                     return self.next();
@@ -194,7 +211,9 @@ impl Machine {
         if let Carrier::Rings(_) = self.bus.carrier {
             self.kicks.ring_within(Duration::from_millis(DRAIN_INTERVAL_MS))?;
         }
-        let Some(exit) = self.vcpu.run()? else { return Ok(()) };
+        let (entered, exit) = (Instant::now(), self.vcpu.run()?);
+        self.running += entered.elapsed();
+        let Some(exit) = exit else { return Ok(()) };
         self.exits += 1;
         let served = serve(&mut self.bus, exit);
         if self.bus.reset {
@@ -229,11 +248,64 @@ impl Machine {
             Carrier::Rings(rings) => rings.skip_to(written),
             Carrier::Vsock(_) => false,
         };
-        if self.gate == Gate::Open && !overtaken {
+        if overtaken { Ok(()) } else { self.hold() }
+    }
+
+    fn hold(&mut self) -> Result<(), HostError> {
+        if self.gate == Gate::Open {
             self.gate = Gate::Held;
             self.vcpu.stop_timer()?;
         }
         Ok(())
+    }
+
+    /// Holds the guest, and has nothing touch its memory until [`Self::rouse`]. It refuses unless the
+    /// guest has been given just the channel's first `written` bytes, and there are no more.
+    pub fn lull(&mut self, written: u64) -> Result<bool, Fault> {
+        let is_idle = matches!(&self.bus.carrier, Carrier::Rings(it) if it.has_delivered(written));
+        if is_idle && !self.has_input() {
+            self.hold()?;
+        }
+        if is_idle && self.gate == Gate::Held && !self.has_input() {
+            self.settle()?;
+            self.memory.set_shown(&self.vm, false)?;
+            self.is_asleep = true;
+        }
+        Ok(self.is_asleep)
+    }
+
+    pub fn rouse(&mut self) -> Result<(), HostError> {
+        if take(&mut self.is_asleep) { self.memory.set_shown(&self.vm, true) } else { Ok(()) }
+    }
+
+    /// With vsock, that cannot be told without touching memory.
+    pub fn has_input(&mut self) -> bool {
+        match &mut self.bus.carrier {
+            Carrier::Rings(rings) => rings.receive(),
+            Carrier::Vsock(_) => true,
+        }
+    }
+
+    /// The pages of RAM whose contents the guest does not need.
+    pub fn spare_pages(&self) -> PageSet {
+        match &self.bus.carrier {
+            Carrier::Rings(rings) => rings.stale_pages().unwrap_or_default(),
+            Carrier::Vsock(_) => PageSet::default(),
+        }
+    }
+
+    /// Drops the guest, and all that KVM has learnt of it. The next is restored over its vCPU,
+    /// just as a rewind is.
+    pub fn into_sandbox(mut self, pages: CloneMemory, console: File) -> Result<Sandbox, Failure> {
+        self.rouse()?;
+        self.settle()?;
+        let Self { kicks, mut vcpu, vm, bus, memory, .. } = self;
+        drop(bus);
+        vcpu.stop_timer()?;
+        vm.drop_translations()?;
+        let huge_pages = memory.regions()[0].reclaim(&pages.copied);
+        let (huge_pages, reservation) = (huge_pages.to("keep huge pages")?, memory.release()?);
+        Ok(Sandbox { kicks, vcpu, vm, reservation, pagemap: pages.pagemap, huge_pages, console })
     }
 
     /// Stops the guest, and starts to send what it has written.
@@ -252,7 +324,7 @@ impl Machine {
                 Next::Wait(Park::Until(time)) => {
                     self.wait(None, Park::Until(time.min(deadline)))?
                 }
-                Next::Wait(Park::Forever) => break,
+                Next::Wait(Park::Forever) | Next::Wake => break,
             }
         }
         self.gate = Gate::Shut;

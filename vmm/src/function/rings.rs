@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use quickmatch_abi::rings::{
     AREA_SIZE, PARK_FOREVER, PORT_AREA, PORT_DOORBELL, PORT_TABLES_END, PORT_TABLES_START,
-    RING_SIZE, Ring, Span, TO_GUEST, TO_HOST,
+    RING_SIZE, Ring, STALE_MAP_ADDRESS, STALE_MAP_LEN, Span, TO_GUEST, TO_HOST,
 };
+use quickmatch_mmtemplate::PageSet;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use crate::devices::Fault;
-use crate::map::PAGE;
+use crate::map::{self, PAGE};
 use crate::memory::Ram;
 use crate::state::StateError;
 
@@ -168,6 +169,10 @@ impl Rings {
         self.delivered > count
     }
 
+    pub fn has_delivered(&self, count: u64) -> bool {
+        self.delivered == count
+    }
+
     fn take(&mut self, len: usize) {
         self.inbox.drain(..len);
         self.delivered += len as u64;
@@ -222,6 +227,20 @@ impl Rings {
             Err(_) => self.connect(None),
         }
         Ok(())
+    }
+
+    /// The pages of RAM whose contents a parked guest says that it does not need.
+    pub fn stale_pages(&self) -> Option<PageSet> {
+        let area = self.area().filter(|_| self.park.is_some())?;
+        let read = |offset| self.ram.read_obj::<u32>(at(area, offset)).ok().map(u64::from);
+        let most = (self.ram.last_addr().0 + 1) / PAGE / 8;
+        let mut bits = vec![0u8; read(STALE_MAP_LEN)?.min(most) as usize];
+        self.ram.read_slice(&mut bits, GuestAddress(read(STALE_MAP_ADDRESS)?)).ok()?;
+        let bytes = (0..).step_by(8).zip(bits).filter(|&(_, byte)| byte != 0);
+        let set = bytes.flat_map(|(first, byte)| {
+            (0..8).filter(move |bit| byte >> bit & 1 == 1).map(move |bit| first + bit)
+        });
+        Some(set.map(|frame: u64| (map::ram_offset(frame * PAGE) / PAGE) as u32).collect())
     }
 
     fn area(&self) -> Option<u64> {

@@ -7,6 +7,7 @@ use quickmatch_mmtemplate::Pagemap;
 use quickmatch_protocol::{Attach, Boot, WorkingSet, blob};
 
 use super::bus::Bus;
+use super::clone_memory::CloneMemory;
 use super::instance::Instance;
 use super::machine::Machine;
 use super::state::State;
@@ -14,7 +15,7 @@ use crate::Failure;
 use crate::boot::{self, Kernel, Lent};
 use crate::host::Attempt;
 use crate::map::MIB;
-use crate::memory::{Learner, prepopulate, read_working_set};
+use crate::memory::{Learner, read_working_set};
 use crate::sandbox::Sandbox;
 use crate::seccomp::Confinement;
 use crate::state::{Format, StateError};
@@ -37,13 +38,21 @@ pub fn attach(
 ) -> Result<(Machine, Instance), Failure> {
     let start = Instant::now();
     let Sandbox { kicks, vcpu, mut vm, reservation, pagemap, huge_pages, console } = sandbox;
-    let mut hot = read_working_set(&attach.working_set)?;
+    let hot = read_working_set(&attach.working_set)?;
     let tether = attach.memory.tether.take();
     // Every rewind would have to compare all of each huge page. Tethered memory either has holes,
     // or lies in a tier so that no host need copy it.
-    let huge_pages = huge_pages.filter(|_| !attach.rewindable && tether.is_none());
-    let (memory, copied) =
-        reservation.attach(&mut vm, attach.memory, hot.first().zip(huge_pages))?;
+    let is_tethered = tether.is_some();
+    let copies = !(attach.lean || attach.rewindable || is_tethered) && !vcpu.can_pre_fault();
+    let (memory, copied) = reservation.attach(
+        &mut vm,
+        attach.memory,
+        hot.first().zip(copies.then_some(huge_pages)),
+    )?;
+    if copies && !hot.is_empty() {
+        // So that what the working set lacks costs a fault for each 2 MiB.
+        memory.regions()[0].prefer_huge_pages();
+    }
     memory.tie(tether, matches!(attach.working_set, WorkingSet::Learn), confinement)?;
 
     let state = State::decode(&blob::read(&attach.state, State::MAX_LEN).to("read the state")?)?;
@@ -55,14 +64,17 @@ pub fn attach(
     machine.restore(&state)?;
     let attached = start.elapsed();
 
-    if let Some(ram) = hot.first_mut() {
-        *ram = ram.without(&copied);
+    let usual = attach.rewindable.then(|| hot.first().map(|ram| ram.written.clone()));
+    let (learner, observer, deltas) = Default::default();
+    let mut pages = CloneMemory { pagemap, hot, copied, learner, observer, deltas };
+    pages.prepopulate(&mut machine, &pages.copied)?;
+    pages.learner = Learner::start(&attach.working_set, &machine.memory);
+    if let WorkingSet::Refine(_) = attach.working_set {
+        // A host that refuses gives coarser pages.
+        pages.observer = machine.memory.regions()[0].observe_small_pages().ok();
     }
-    prepopulate(&machine.memory, &mut machine.vcpu, &hot)?;
-    let mut instance = Instance::new(state, pagemap, attached, start.elapsed() - attached);
-    if attach.rewindable {
-        instance.allow_rewinds(hot.into_iter().next().map(|ram| ram.written));
-    }
-    instance.learner = Learner::start(&attach.working_set, &machine.memory);
+    let mut instance = Instance::new(state, pages, attached, start.elapsed() - attached);
+    usual.into_iter().for_each(|usual| instance.allow_rewinds(usual));
+    instance.is_tethered = is_tethered;
     Ok((machine, instance))
 }

@@ -50,6 +50,8 @@ pub struct Vm {
     kvm: Kvm,
     fd: Arc<VmFd>,
     next_slot: u32,
+    /// The numbers of the slots that have been removed.
+    free_slots: Vec<u32>,
 }
 
 impl Vm {
@@ -77,7 +79,8 @@ impl Vm {
             .to("hide performance counters")?;
         }
         fd.set_tss_address(KVM_TSS as usize).to("place KVM's TSS")?;
-        let vm = Self { kvm, fd: Arc::new(fd), next_slot: Self::RESET_SLOT + 1 };
+        let vm =
+            Self { kvm, fd: Arc::new(fd), next_slot: Self::RESET_SLOT + 1, free_slots: Vec::new() };
         vm.set(Self::reset_slot()).map(|()| vm)
     }
 
@@ -101,7 +104,7 @@ impl Vm {
 
     /// Makes KVM forget every translation, as it does whenever a slot is deleted.
     pub fn drop_translations(&self) -> Result<(), HostError> {
-        self.remove(Self::reset_slot())?;
+        self.delete(Self::reset_slot())?;
         self.set(Self::reset_slot())
     }
 
@@ -126,19 +129,29 @@ impl Vm {
         host: *mut u8,
         flags: u32,
     ) -> Result<Slot, HostError> {
+        let number = self.free_slots.pop().unwrap_or(self.next_slot);
+        self.next_slot = self.next_slot.max(number + 1);
         let slot = Slot(kvm_userspace_memory_region {
-            slot: self.next_slot,
+            slot: number,
             flags,
             guest_phys_addr: addresses.start,
             memory_size: addresses.end - addresses.start,
             userspace_addr: host as u64,
         });
-        self.next_slot += 1;
         self.set(slot).map(|()| slot)
     }
 
     /// Takes a slot away from the guest.
-    pub fn remove(&self, slot: Slot) -> Result<(), HostError> {
+    pub fn remove(&mut self, slot: Slot) -> Result<(), HostError> {
+        self.delete(slot).map(|()| self.free_slots.push(slot.0.slot))
+    }
+
+    /// Takes it away for a while, or gives it back.
+    pub fn set_shown(&self, slot: Slot, is_shown: bool) -> Result<(), HostError> {
+        if is_shown { self.set(slot) } else { self.delete(slot) }
+    }
+
+    fn delete(&self, slot: Slot) -> Result<(), HostError> {
         self.set(Slot(kvm_userspace_memory_region { memory_size: 0, ..slot.0 }))
     }
 

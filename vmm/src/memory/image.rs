@@ -36,9 +36,9 @@ impl Memory {
         self.bitmaps().for_each(|(_, bitmap)| bitmap.reset());
     }
 
-    /// Writes all of RAM to an empty `file`, with holes for zeros.
-    pub fn export(&self, pagemap: &Pagemap, file: &File) -> io::Result<()> {
-        write_ram(self, &self.regions[0].occupied(pagemap)?, true, file)
+    /// Writes all of RAM to an empty `file`, with holes for zeros and for the `spare` pages.
+    pub fn export(&self, pagemap: &Pagemap, spare: &PageSet, file: &File) -> io::Result<()> {
+        write_ram(self, &self.regions()[0].occupied(pagemap)?.difference(spare), true, file)
     }
 
     /// The bitmap of each piece of RAM, with the number of its first page.
@@ -54,7 +54,7 @@ impl Memory {
 /// file is new, zeros are left as holes. A file of the right length is never cut short, since it
 /// may be a base to update or the very one that RAM maps.
 pub fn write_ram(memory: &Memory, pages: &PageSet, all: bool, file: &File) -> io::Result<()> {
-    let ram = &memory.regions[0];
+    let ram = &memory.regions()[0];
     let is_new = file.metadata()?.len() != size(ram);
     if is_new {
         file.set_len(0)?;

@@ -10,7 +10,7 @@ use quickmatch_mmtemplate::{Layout, Region};
 use rustix::mm::{MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
-use super::{Memory, MemoryError, describe, show};
+use super::{Memory, MemoryError, Reservation, describe, show};
 use crate::host::{Attempt, HostError};
 use crate::kvm::Vm;
 use crate::map::{self, MIB, PAGE, PMEM_ALIGN};
@@ -66,7 +66,8 @@ impl Memory {
         let slots = map::ram_pieces(0..size).map(|piece| show(vm, &regions, 0, piece, flags));
         let mut logged = slots.collect::<Result<Vec<_>, _>>()?;
         logged.retain(|_| plan.tracked);
-        Ok(Self { regions: regions.into(), count: 1, ram, logged })
+        let reservation = Reservation { regions: regions.into(), slots: Vec::new() }.into();
+        Ok(Self { reservation, count: 1, ram, logged })
     }
 }
 

@@ -55,13 +55,15 @@ pub enum MemoryError {
 /// Addresses for regions, with slots over the part that a usual function needs.
 pub struct Reservation {
     regions: Vec<Region>,
-    ram_slot: Slot,
+    /// For each region, its slots in order, each with the offset at which it ends.
+    slots: Vec<Vec<(Slot, u64)>>,
 }
 
 /// RAM as region 0, then the images.
 #[derive(Clone)]
 pub struct Memory {
-    regions: Arc<[Region]>,
+    /// Its regions, and any that an earlier guest had.
+    reservation: Arc<Reservation>,
     /// How many of the regions the guest is told of.
     count: usize,
     ram: Ram,
@@ -70,13 +72,19 @@ pub struct Memory {
 }
 
 impl Reservation {
-    pub fn new(vm: &mut Vm) -> Result<Self, HostError> {
+    /// If the template is `known` already, its slots are made now, when that is quickest.
+    pub fn new(vm: &mut Vm, known: Option<&protocol::Memory<OwnedFd>>) -> Result<Self, HostError> {
         let regions = (0..PREPARED.len()).map(reserve).collect::<Result<Vec<_>, _>>()?;
-        let ram_slot = show(vm, &regions, 0, 0..PREPARED[0], 0)?;
-        for (index, len) in PREPARED.into_iter().enumerate().skip(1) {
-            show(vm, &regions, index, 0..len, 0)?;
+        let mut reservation = Self { regions, slots: vec![Vec::new(); PREPARED.len()] };
+        let known = known.and_then(|memory| layouts(memory).ok()).unwrap_or_default();
+        for (index, usual) in PREPARED.into_iter().enumerate() {
+            let pages = known
+                .get(index)
+                .map(|it| it.pages)
+                .filter(|&it| it <= reservation.regions[index].pages());
+            reservation.fit(vm, index, pages.map_or(usual, |pages| u64::from(pages) * PAGE))?;
         }
-        Ok(Self { regions, ram_slot })
+        Ok(reservation)
     }
 
     /// Memory for a new guest: `images`, and zeros.
@@ -91,7 +99,7 @@ impl Reservation {
         layouts.insert(0, Layout { pages, extents: Vec::new() });
         let (memory, _) = self.fill(vm, layouts, images.segments, None)?;
         // A guest fills its RAM in order, and KVM maps ahead only pages that the host has backed.
-        memory.regions[0].prefer_huge_pages();
+        memory.regions()[0].prefer_huge_pages();
         Ok(memory)
     }
 
@@ -106,13 +114,12 @@ impl Reservation {
     }
 
     fn fill(
-        self,
+        mut self,
         vm: &mut Vm,
         layouts: Vec<Layout>,
         segments: Vec<OwnedFd>,
         mut hot: Option<(&WorkingSet, HugePages)>,
     ) -> Result<(Memory, PageSet), MemoryError> {
-        let Self { mut regions, ram_slot } = self;
         let ram_size = layouts.first().map_or(0, |ram| u64::from(ram.pages) * PAGE);
         if !RAM_SIZES.contains(&ram_size) {
             return Err(MemoryError::RamSize(ram_size));
@@ -125,37 +132,70 @@ impl Reservation {
         let mut copied = PageSet::default();
         // An unused reservation must stay, under its slot, so it becomes an image of no pages.
         let layouts = layouts.into_iter().chain(std::iter::repeat(Layout::default()));
-        for (index, layout) in layouts.take(count.max(PREPARED.len())).enumerate() {
-            if index == regions.len() {
-                regions.push(reserve(index)?);
+        for (index, layout) in layouts.take(count.max(self.regions.len())).enumerate() {
+            if index == self.regions.len() {
+                self.regions.push(reserve(index)?);
+                self.slots.push(Vec::new());
             }
-            let copies = regions[index].attach_hot(layout, Arc::clone(&segments), hot.take())?;
-            let prepared = PREPARED.get(index).copied().unwrap_or(0);
-            let len = size(&regions[index]);
-            if index > 0 {
-                protect(&regions[index], len)?;
-                let len = len.next_multiple_of(PMEM_ALIGN);
-                if len > prepared {
-                    show(vm, &regions, index, prepared..len, 0)?;
-                }
-                continue;
+            let region = &mut self.regions[index];
+            let copies = region.attach_hot(layout, Arc::clone(&segments), hot.take())?;
+            let len = size(region);
+            if index == 0 {
+                copied = copies;
+            } else {
+                protect(region, len)?;
             }
-            copied = copies;
-            // A slot longer than RAM would be memory that no rewind reaches.
-            let shown = if len < prepared { vm.remove(ram_slot).map(|()| 0)? } else { prepared };
-            for piece in map::ram_pieces(shown..len) {
-                show(vm, &regions, index, piece, 0)?;
-            }
+            self.fit(vm, index, len)?;
         }
-        let ram = describe(&regions[0], false)?;
-        Ok((Memory { regions: regions.into(), count, ram, logged: Vec::new() }, copied))
+        let ram = describe(&self.regions[0], false)?;
+        Ok((Memory { reservation: self.into(), count, ram, logged: Vec::new() }, copied))
+    }
+
+    /// Gives slots to the first `len` bytes of a region.
+    fn fit(&mut self, vm: &mut Vm, index: usize, len: u64) -> Result<(), HostError> {
+        let slots = &mut self.slots[index];
+        // A slot longer than RAM would be memory that no rewind reaches.
+        while let Some((slot, _)) = slots.pop_if(|(_, end)| index == 0 && *end > len) {
+            vm.remove(slot)?;
+        }
+        let shown = slots.last().map_or(0, |&(_, end)| end);
+        // Only RAM has a hole, but to split an image's slot there does no harm.
+        for piece in
+            map::ram_pieces(shown..if index == 0 { len } else { len.next_multiple_of(PMEM_ALIGN) })
+        {
+            slots.push((show(vm, &self.regions, index, piece.clone(), 0)?, piece.end));
+        }
+        Ok(())
     }
 }
 
 impl Memory {
     /// RAM, then each image.
     pub fn regions(&self) -> &[Region] {
-        &self.regions[..self.count]
+        &self.reservation.regions[..self.count]
+    }
+
+    /// Takes its slots from KVM, which frees all that it holds for them, or gives them back.
+    pub fn set_shown(&self, vm: &Vm, is_shown: bool) -> Result<(), HostError> {
+        self.reservation
+            .slots
+            .iter()
+            .flatten()
+            .try_for_each(|&(slot, _)| vm.set_shown(slot, is_shown))
+    }
+
+    /// Unmaps all of it, and keeps its slots for the next guest. It must have no clone left.
+    pub fn release(self) -> Result<Reservation, HostError> {
+        let busy = Err(io::ErrorKind::ResourceBusy).to("release memory");
+        let Some(mut reservation) = Arc::into_inner(self.reservation) else { return busy };
+        for (index, region) in reservation.regions.iter_mut().enumerate() {
+            let len = size(region);
+            region.detach().to("release memory")?;
+            if index > 0 {
+                protect(region, len)?;
+            }
+        }
+        Ok(reservation)
     }
 
     /// The size of each region, in bytes.

@@ -32,7 +32,7 @@ pub struct PageServer {
 impl PageServer {
     /// Hands the untouched RAM of `memory` to whoever listens at `path`.
     pub fn connect(path: &Path, memory: &Memory, page_size: u64) -> Result<Self, HostError> {
-        let (start, len) = (memory.regions[0].as_ptr().addr() as u64, size(&memory.regions[0]));
+        let (start, len) = (memory.regions()[0].as_ptr().addr() as u64, size(&memory.regions()[0]));
         let ram = start..start + len;
         let faults =
             Userfaults::of_missing_pages(ram.clone()).to("register RAM with a userfaultfd")?;

@@ -15,7 +15,9 @@ use crate::map::{self, PAGE};
 pub fn read_working_set(
     wish: &protocol::WorkingSet<OwnedFd>,
 ) -> Result<Vec<WorkingSet>, HostError> {
-    let protocol::WorkingSet::Prepopulate(pages) = wish else { return Ok(Vec::new()) };
+    use protocol::WorkingSet::{Prepopulate, Refine};
+
+    let (Prepopulate(pages) | Refine(pages)) = wish else { return Ok(Vec::new()) };
     let bytes = blob::read(pages, MAX_WIRE_BYTES);
     bytes.and_then(|bytes| Wire::decode(&bytes)).to("read the working set")
 }
@@ -66,8 +68,13 @@ impl Learner {
 
     /// Gives a blob of the pages that have been touched so far.
     pub fn touched(&self, memory: &Memory, pagemap: &Pagemap) -> Result<OwnedFd, HostError> {
-        let sets = memory.regions().iter().map(|region| region.working_set(pagemap));
-        let sets = sets.collect::<io::Result<Vec<_>>>().to("read the working set")?;
+        let sets = Self::sets(memory, pagemap)?;
         blob::seal("quickmatch-working-set", &sets.encode()).to("store the working set")
+    }
+
+    /// The same, for each region.
+    pub fn sets(memory: &Memory, pagemap: &Pagemap) -> Result<Vec<WorkingSet>, HostError> {
+        let sets = memory.regions().iter().map(|region| region.working_set(pagemap));
+        sets.collect::<io::Result<_>>().to("read the working set")
     }
 }

@@ -148,7 +148,7 @@ impl Pooled {
         }
         let saved = self.vm.save(String::new())?.to_file()?;
         File::from(state).write_all_at(&saved, 0).to("write the state")?;
-        self.vm.memory.export(&self.pagemap, &ram.into()).to("write RAM")?;
+        self.vm.memory.export(&self.pagemap, &Default::default(), &ram.into()).to("write RAM")?;
         let save_disk = |block: &mut Block| disk.map(|file| block.disk.save(file.into()));
         match self.vm.with_device(DISK, save_disk)? {
             Some(None) => Err(Failure::OutOfTurn("has a disk to save")),

@@ -79,7 +79,14 @@ impl Template {
 
     pub fn attach<'a>(&'a self, carrier: Carrier<BorrowedFd<'a>>) -> Attach<BorrowedFd<'a>> {
         let (memory, state) = (self.memory.lend(), self.state.as_fd());
-        Attach { memory, state, working_set: WorkingSet::Ignore, rewindable: true, carrier }
+        Attach {
+            memory,
+            state,
+            working_set: WorkingSet::Ignore,
+            rewindable: true,
+            lean: false,
+            carrier,
+        }
     }
 
     pub fn start(&self) -> (Vmm, Channel) {

@@ -266,8 +266,7 @@ fn a_restore_ends_every_stream_and_new_ones_wait_for_the_guest_to_know() {
 
     let state = guest.driver.mmio.save();
     // Its count of calls must come from the state, as it does in a new process.
-    let _later = guest.listener.call(b"CONNECT 52\n");
-    assert_eq!(guest.next_op(), Some(REQUEST));
+    guest.driver.mmio.device.restore(&7u32.to_le_bytes()).unwrap();
     guest.driver.mmio.restore(&state).unwrap();
     assert!(is_closed(old));
     let _new = guest.listener.call(b"CONNECT 52\n");

@@ -43,7 +43,7 @@ pub fn attach(
     // Every rewind would have to compare all of each huge page. Tethered memory either has holes,
     // or lies in a tier so that no host need copy it.
     let is_tethered = tether.is_some();
-    let copies = !(attach.lean || attach.rewindable || is_tethered) && !vcpu.can_pre_fault();
+    let copies = !(attach.lean || attach.rewindable || is_tethered || vcpu.can_pre_fault());
     let (memory, copied) = reservation.attach(
         &mut vm,
         attach.memory,

@@ -98,8 +98,11 @@ def test_a_function_moves_as_two_files_and_is_made_again_for_another_build(serve
 
 def test_idle_templates_are_evicted_to_meet_the_budget_and_come_back_the_same(own_server):
     server = own_server("--template-memory", "0")
-    busy, idle = server.create("origin.handler"), server.create("origin.handler")
-    birthmarks = [function.invoke().value for function in (busy, idle)]
+    # The first to be pooled lends its pages to the second, so only the second frees any alone.
+    busy = server.create("origin.handler")
+    birthmarks = [busy.invoke().value]
+    idle = server.create("origin.handler")
+    birthmarks.append(idle.invoke().value)
     held = tiers(server)["memory"]["held_bytes"]
     call(server, "DELETE", f"/v1/functions/{idle.name}/instances", expect=204)
 

@@ -14,7 +14,7 @@
 //!
 //! If the caller takes a stream, `Begin Chunk*` carry the result, and `Reply` says how it ended.
 //!
-//! From `Ready` until the next `Invoke` the guest runs no thread. `Exit` may come at any time,
+//! From `Ready` until the next `Invoke` or [offer](shm) the guest runs no thread. `Exit` may come at any time,
 //! and is the last frame. Either side may send a [`Flow`] at any time after `Boot`.
 //!
 //! A program that is not a function can be stopped at any moment, to be paused or saved:
@@ -31,6 +31,7 @@ use core::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::flow::{Flow, FlowId};
+use crate::shm;
 
 /// Raised whenever a frame changes its encoding or its meaning.
 pub const VERSION: u32 = 1;
@@ -73,6 +74,18 @@ impl Mount<'_> {
     pub const ROOT: Self = Self { image: 0, folder: "", at: "/" };
 }
 
+/// How far the kernel is kept from the program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Gates {
+    /// Not at all.
+    Off,
+    /// From its accidents, by protection keys where the host enforces them.
+    #[default]
+    On,
+    /// From its malice too. Without such keys, the guest ends.
+    Strict,
+}
+
 /// The program that a new guest is to run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Boot<'a> {
@@ -92,6 +105,10 @@ pub struct Boot<'a> {
     /// Whether it is a function, which is served the Runtime API and has no input. Any other
     /// program reads [`crate::flow::STDIN`], and simply runs until `Exit`.
     pub is_function: bool,
+    /// For a function that never asks for work: it is ready once it listens here, and waits.
+    pub service_port: Option<u16>,
+    /// What guards the kernel.
+    pub gates: Gates,
     /// Whether to print each system call as [`Stream::Kernel`] output.
     pub trace: bool,
 }
@@ -135,6 +152,8 @@ pub enum ToGuest<'a> {
     Hold,
     /// Lets the threads go on.
     Release(Refresh),
+    /// News of shared memory.
+    Shm(shm::News<'a>),
 }
 
 /// A frame from the guest.
@@ -167,6 +186,8 @@ pub enum ToHost<'a> {
     Begin(&'a str),
     /// More of it.
     Chunk(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// A step about shared memory.
+    Shm(shm::Ask<'a>),
 }
 
 /// Who wrote some output.
@@ -204,6 +225,8 @@ pub enum ExitCause {
     OutOfMemory,
     /// It could not be started, for this errno.
     NotStarted(u16),
+    /// It was not started, since its gates are strict and the host does not enforce keys.
+    NoKeys,
 }
 
 /// Why bytes are not a frame.

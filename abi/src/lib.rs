@@ -1,7 +1,8 @@
 //! Every layout that the host and the guest share.
 //!
 //! A guest talks to the host over one *channel*: a byte stream of [`frame`]s. The stream is
-//! carried by shared-memory [`rings`] where the VMM has that device, and by vsock elsewhere.
+//! carried by shared-memory [`rings`] where the VMM has that device, and by vsock elsewhere. Guests
+//! reach each other through [`shm`].
 //!
 //! This crate trusts neither side, and knows nothing of KVM or of Lambda's HTTP API.
 
@@ -13,6 +14,7 @@ extern crate alloc;
 pub mod flow;
 pub mod frame;
 pub mod rings;
+pub mod shm;
 
 /// The size of a guest page, in bytes.
 pub const PAGE_SIZE: usize = 4096;

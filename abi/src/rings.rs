@@ -1,7 +1,8 @@
 //! The ring device: two byte rings in guest RAM, which the VMM joins to a host socket.
 //!
 //! The VMM announces the device with [`CMDLINE_FLAG`]. Its registers are 32-bit write-only I/O
-//! ports, since a port write is the cheapest exit from ring 3. It raises no interrupt.
+//! ports, since a port write is the cheapest exit from ring 3. It raises no interrupt. The program
+//! can write to ports too, so all but the doorbell keep the first value that they are given.
 //!
 //! The guest sets aside [`AREA_SIZE`] contiguous bytes: a page of cursors, then the data of
 //! [`TO_HOST`], then that of [`TO_GUEST`]. Cursors are little-endian `u32` byte counts that wrap.

@@ -5,9 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use quickmatch_abi::shm::sidecar::Counts;
+use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::error::{ApiError, Kind};
+use crate::function::Sidecar;
 use crate::instances::Start;
 use crate::journal::{Journal, Journals};
 
@@ -47,7 +51,14 @@ pub struct Activity {
     /// The calls within each of [`BOUNDS_US`], and not within the one before.
     pub latencies: [Count; BOUNDS_US.len()],
     pub latency_us: Count,
+    /// Its family's sidecar, for its instances to follow.
+    pub sidecar: watch::Sender<Sidecar>,
+    pub messages: Messages,
 }
+
+/// What its sidecars have counted, which is as true as its guests' kernels are.
+#[derive(Default)]
+pub struct Messages(Mutex<Counts>);
 
 #[derive(Default)]
 pub struct Count(AtomicU64);
@@ -57,8 +68,17 @@ pub struct Turn(Arc<AtomicU32>);
 
 impl Activity {
     pub fn new(id: Uuid, journals: &Journals) -> Arc<Self> {
-        let (busy, starts, errors, throttles, failed_events, latencies, latency_us) =
-            Default::default();
+        let (
+            busy,
+            starts,
+            errors,
+            throttles,
+            failed_events,
+            latencies,
+            latency_us,
+            sidecar,
+            messages,
+        ) = Default::default();
         let journal = journals.journal(id);
         Arc::new(Self {
             id,
@@ -70,6 +90,8 @@ impl Activity {
             failed_events,
             latencies,
             latency_us,
+            sidecar,
+            messages,
         })
     }
 
@@ -80,6 +102,20 @@ impl Activity {
         self.errors.add(has_failed.into());
         self.latency_us.add(us);
         self.latencies.get(BOUNDS_US.partition_point(|&bound| bound < us)).inspect(|it| it.add(1));
+    }
+}
+
+impl Messages {
+    pub fn add(&self, more: &Counts) {
+        let Counts { messages: [a, b], bytes: [c, d], denied, delayed } = &mut *self.0.lock();
+        let more = [more.messages, more.bytes, [more.denied, more.delayed]];
+        for (count, more) in [a, b, c, d, denied, delayed].into_iter().zip(more.as_flattened()) {
+            *count = count.saturating_add(*more);
+        }
+    }
+
+    pub fn get(&self) -> Counts {
+        *self.0.lock()
     }
 }
 

@@ -12,13 +12,14 @@ use std::sync::Arc;
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
 use quickmatch_abi::frame::Mount;
-pub use quickmatch_abi::frame::{ExitCause, Outcome};
+pub use quickmatch_abi::frame::{ExitCause, Gates, Outcome};
 use quickmatch_image::{LAYERED_FOLDERS, TASK_ROOT};
 use quickmatch_snapshotd as snapshotd;
 
 pub use crate::log::Log;
 use crate::microvm::MicroVms;
 pub use crate::network::Network;
+pub use crate::shm::Offer;
 
 /// Everything that decides what a template holds.
 #[derive(Clone, Debug)]
@@ -51,6 +52,10 @@ pub struct Spec {
     pub memory_mib: u32,
     /// Whether instances are rewound after every invocation.
     pub fresh: bool,
+    /// What guards its kernel.
+    pub gates: Gates,
+    /// Where it listens, if it never asks for work.
+    pub service_port: Option<u16>,
     /// Whether instances may be clones.
     pub cloning: Cloning,
     /// What it can reach.
@@ -247,6 +252,16 @@ pub trait Instance: Send {
     /// Waits, after a reply, until the runtime asks for more work. If it has already asked, the
     /// first poll says so. The future may be dropped and made again with nothing lost.
     async fn ready(&mut self, log: &mut Log) -> Result<(), Ended>;
+
+    /// Gives a connection to an instance that is ready, or is serving others. [`Self::serve`] must
+    /// follow. One that cannot share memory drops it, and so refuses it.
+    fn offer(&mut self, _offer: Offer) {}
+
+    /// Waits until the instance has closed all that it was offered, and is ready again. The future
+    /// may be dropped and made again with nothing lost.
+    async fn serve(&mut self, _log: &mut Log) -> Result<(), Ended> {
+        Ok(())
+    }
 
     /// Begins to put the instance back to its template. It may be invoked at once. After an
     /// error, [`io::ErrorKind::Unsupported`] included, it is dropped and the next start is cold.

@@ -14,6 +14,7 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
+use quickmatch_abi::frame::Gates;
 use quickmatch_snapshotd as snapshotd;
 use uuid::Uuid;
 
@@ -47,6 +48,8 @@ pub struct Parts {
     pub templates: Arc<snapshotd::Store>,
     pub instances: Arc<Instances>,
     pub journals: Journals,
+    /// Whether guests have protection keys.
+    pub has_keys: bool,
 }
 
 #[derive(Default)]
@@ -148,6 +151,18 @@ impl Catalog {
         self.get(target).map_or(Ok(()), |_| Err(exists()))
     }
 
+    /// Refuses tags that are wrong anywhere, and those that this host cannot honour.
+    pub fn check_tags(&self, target: &Target, tags: &Tags) -> Result<(), ApiError> {
+        if Traits::of(tags).gates == Gates::Strict && !self.parts.has_keys {
+            return Err(ApiError::invalid(format!(
+                "{} has quickmatch:gates=strict, and this host does not enforce protection keys. \
+                 See `quickmatch doctor`",
+                target.name
+            )));
+        }
+        Traits::check(tags)
+    }
+
     /// Changes a function durably, or not at all. Any qualifier in `target` must exist.
     pub async fn change<T>(
         &self,
@@ -183,7 +198,7 @@ impl Catalog {
     async fn commit(&self, writer: &Writer<'_>, draft: Draft) -> Result<Arc<Entry>, ApiError> {
         let (Parts { code, tenants, .. }, target) = (&self.parts, draft.family.latest.target());
         let tenant = tenants.living(target.domain)?;
-        Traits::check(&draft.family.tags)?;
+        self.check_tags(&target, &draft.family.tags)?;
         draft.check_quotas(
             self.usage(target.domain),
             &tenant.account,

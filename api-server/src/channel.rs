@@ -6,6 +6,7 @@
 mod outbox;
 mod program;
 mod refresh;
+mod serving;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +20,7 @@ use std::task::{Context, Waker};
 use bytes::{Buf, Bytes, BytesMut};
 use quickmatch_abi::flow::{Flow, Transport};
 use quickmatch_abi::frame::{self, Boot, ExitCause, Invoke, Outcome, Stream, ToGuest, ToHost};
+use quickmatch_abi::shm::INVOKER;
 use quickmatch_gateway::{Gateway, Held, Policy};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -29,6 +31,7 @@ use self::outbox::Outbox;
 pub(crate) use self::program::Loose;
 pub use self::refresh::{refresh, tsc_khz};
 use crate::backend::{Ended, Invocation, Log, Piece, PrepareError, Reply, Spec};
+use crate::shm::Port;
 
 /// The least room offered to a read, and the most that an idle channel keeps.
 const READ_SIZE: usize = 4096;
@@ -37,13 +40,13 @@ const READ_SIZE: usize = 4096;
 pub(crate) const MAX_STREAM: usize = 200 << 20;
 
 /// A conversation with one guest.
-#[derive(Debug)]
 pub struct Channel {
     stream: UnixStream,
     /// Bytes that have been read and not yet decoded.
     inbox: BytesMut,
     outbox: Outbox,
     gateway: Gateway,
+    port: Option<Port>,
     /// The guest has been told to hold, so news of its flows must wait.
     holding: bool,
 }
@@ -53,6 +56,7 @@ enum Turn {
     Ready,
     Reply(Reply),
     Piece(Piece),
+    Served,
 }
 
 impl Channel {
@@ -63,6 +67,7 @@ impl Channel {
             inbox: BytesMut::new(),
             outbox: Outbox::default(),
             gateway: Gateway::default(),
+            port: None,
             holding: false,
         }
     }
@@ -90,6 +95,8 @@ impl Channel {
             cwd: &spec.cwd,
             memory_mib: spec.memory_mib,
             is_function: true,
+            service_port: spec.service_port,
+            gates: spec.gates,
             trace: false,
         };
         self.outbox.push(&ToGuest::Boot(boot))?;
@@ -102,9 +109,7 @@ impl Channel {
             Turn::Reply(Reply { outcome: Outcome::InitError, body, .. }) => {
                 Err(PrepareError::Init(body))
             }
-            Turn::Reply(_) | Turn::Piece(_) => {
-                Err(violation("the guest replied before it was invoked").into())
-            }
+            _ => Err(violation("the guest replied before it was invoked").into()),
         }
     }
 
@@ -187,7 +192,9 @@ impl Channel {
             Ok(_) if self.written() < end => Err(violation("the guest replied before it had read")),
             Ok(Turn::Reply(reply)) => Ok(reply),
             Ok(Turn::Piece(_)) => Err(violation("the guest streamed unasked")),
-            Ok(Turn::Ready) => Err(violation("the guest asked for work without replying")),
+            Ok(Turn::Ready | Turn::Served) => {
+                Err(violation("the guest asked for work without replying"))
+            }
             // Linux resets a Unix stream only if its peer closes with bytes unread. So a VMM that
             // was already dying when we wrote is told apart from one that ran the handler, as
             // long as the request was the last thing written.
@@ -205,7 +212,7 @@ impl Channel {
     pub async fn ready(&mut self, log: &mut Log) -> Result<(), Ended> {
         match self.next_turn(log).await? {
             Turn::Ready => Ok(()),
-            Turn::Reply(_) | Turn::Piece(_) => Err(violation("the guest replied twice")),
+            _ => Err(violation("the guest replied twice")),
         }
     }
 
@@ -242,7 +249,13 @@ impl Channel {
             let mut turn = None;
             match message {
                 ToHost::Output(stream, bytes) => output(stream, bytes).map_err(Ended::Lost)?,
+                ToHost::Shm(ask) => {
+                    turn = serving::receive(self.port.as_mut(), &mut self.outbox, ask)?
+                }
                 ToHost::Flow(id, flow) => {
+                    if flow == Flow::Connect(Transport::Tcp, INVOKER.into()) {
+                        self.port.iter_mut().for_each(Port::follow_sidecar);
+                    }
                     if let Some(denial) = self.gateway.receive(id, flow).map_err(violation)? {
                         let line = format!("quickmatch: {denial}\n");
                         output(Stream::Kernel, line.as_bytes()).map_err(Ended::Lost)?;
@@ -276,6 +289,7 @@ impl Channel {
         self.inbox.reserve(frame_size.saturating_sub(self.inbox.len()) + READ_SIZE);
         let read = poll_fn(|cx| {
             while self.outbox.poll_flush(cx, &self.stream).is_ready() && self.gather_news(cx) {}
+            self.port.iter_mut().for_each(Port::nudge);
             pin!(self.stream.read_buf(&mut self.inbox)).poll(cx)
         });
         match read.await.map_err(Ended::Lost)? {
@@ -284,9 +298,14 @@ impl Channel {
         }
     }
 
-    /// Moves what the gateway has for the guest into the outbox, and says whether there was any.
+    /// Moves what the port and the gateway have for the guest into the outbox, and says whether there was any.
     fn gather_news(&mut self, cx: &mut Context) -> bool {
         let (outbox, mut any) = (&mut self.outbox, false);
+        while let Some(port) = self.port.as_mut().filter(|_| outbox.has_room())
+            && port.poll_news(cx, |news| outbox.push_shm(news)).is_ready()
+        {
+            any = true;
+        }
         while !self.holding
             && outbox.has_room()
             && self.gateway.poll_news(cx, |id, flow| outbox.push_flow(id, flow)).is_ready()

@@ -26,6 +26,10 @@ pub struct Config {
     pub instance_memory: Option<u64>,
     /// The most instances at once, of all functions together.
     pub max_instances: usize,
+    /// The bytes of regions that each account may have.
+    pub region_memory: u64,
+    /// Whether KVM gives guests protection keys.
+    pub has_keys: bool,
     /// PEM files of the authorities that functions trust, beside the usual ones.
     pub ca_certificates: Vec<PathBuf>,
     /// Where templates are kept beside the data folder, and who else may have them.
@@ -57,7 +61,8 @@ impl Config {
     pub const SLEEP_AFTER: Duration = Duration::from_secs(5);
     /// The default of [`Self::max_instances`]. It is Lambda's.
     pub const MAX_INSTANCES: usize = 1000;
-
+    /// The default of [`Self::region_memory`].
+    pub const REGION_MEMORY: u64 = 1 << 30;
     /// The default of [`Self::log_bytes`].
     pub const LOG_BYTES: u64 = 16 << 20;
     /// The default of [`Self::retry_delay`]. It is Lambda's.
@@ -72,6 +77,8 @@ impl Config {
             sleep_after: Self::SLEEP_AFTER,
             instance_memory: None,
             max_instances: Self::MAX_INSTANCES,
+            region_memory: Self::REGION_MEMORY,
+            has_keys: false,
             ca_certificates: Vec::new(),
             templates: Settings::default(),
             tls: None,

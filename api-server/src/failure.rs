@@ -103,6 +103,7 @@ impl Failure {
             Self::Timeout(_) => Some("Sandbox.Timedout"),
             Self::Exit(ExitCause::OutOfMemory) => Some("Runtime.OutOfMemory"),
             Self::Exit(ExitCause::NotStarted(_)) => Some("Runtime.InvalidEntrypoint"),
+            Self::Exit(ExitCause::NoKeys) => Some("Sandbox.Failure"),
             Self::Exit(ExitCause::Status(_) | ExitCause::Signal(_)) => Some(EXIT_ERROR),
             Self::TooLarge | Self::Overflow => Some("Function.ResponseSizeTooLarge"),
         }
@@ -118,6 +119,7 @@ fn describe(cause: ExitCause) -> String {
             Some(name) => format!("Runtime exited with error: signal: {name}"),
             None => format!("Runtime exited with error: signal: signal {signal}"),
         },
+        ExitCause::NoKeys => "The function has quickmatch:gates=strict, and this host does not enforce protection keys".into(),
         ExitCause::NotStarted(errno) => {
             let is = |known: Errno| known.raw_os_error() == i32::from(errno);
             let why = if is(Errno::NOENT) {

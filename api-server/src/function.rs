@@ -6,6 +6,8 @@ mod name;
 mod noted;
 pub mod request;
 mod settings;
+mod sidecar;
+mod traits;
 
 use std::time::Duration;
 
@@ -15,7 +17,9 @@ use uuid::Uuid;
 
 pub use self::family::{Alias, Attached, Cors, EventRules, Family, Provisioned, Tags, Url};
 pub use self::name::{Target, Version, is_word};
-pub use self::settings::{ImageConfig, Layer, Settings, Traits};
+pub use self::settings::{ImageConfig, Layer, Settings};
+pub use self::sidecar::Sidecar;
+pub use self::traits::Traits;
 use crate::account::REGION;
 use crate::backend::Cloning;
 use crate::code::Blob;

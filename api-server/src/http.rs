@@ -7,6 +7,7 @@ mod figures;
 mod gatekeeper;
 mod lambda;
 mod openapi;
+mod sidecar;
 mod sigv4;
 mod templates;
 mod uploads;
@@ -115,6 +116,6 @@ fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<Cow<'a, str>> {
 }
 
 /// Runs `work`, whose cost grows with `bytes`.
-fn in_proportion_to<T>(bytes: &[u8], work: impl FnOnce() -> T) -> T {
+pub fn in_proportion_to<T>(bytes: &[u8], work: impl FnOnce() -> T) -> T {
     if bytes.len() > BRIEF_WORK { tokio::task::block_in_place(work) } else { work() }
 }

@@ -193,6 +193,13 @@ impl Lease {
         &self.claim.deployment.function
     }
 
+    /// Whether the instance is to end once it is released.
+    pub fn is_doomed(&self) -> bool {
+        let Claim { instances, deployment, seat } = &self.claim;
+        deployment.is_dismissed()
+            || seat.is_none_or(|seat| instances.scheduler.lock().is_doomed(seat))
+    }
+
     /// Says that the instance has replied, and should be released very soon.
     pub fn settling(&self) {
         if let Some(seat) = self.claim.seat {

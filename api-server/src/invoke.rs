@@ -9,6 +9,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use serde::de::IgnoredAny;
 use tokio::time::{Instant, timeout, timeout_at};
 use uuid::Uuid;
 
@@ -18,7 +19,8 @@ use crate::backend::{Ended, Invocation, Log, Outcome, Reply, Sink};
 use crate::deployment::Deployment;
 use crate::error::{ApiError, Kind};
 use crate::failure::Failure;
-use crate::function::{Function, Target};
+use crate::function::{Function, Target, Traits};
+use crate::http::in_proportion_to;
 use crate::instances::{Lease, Start};
 use crate::node::Node;
 use crate::preparer::{InitFailure, Unprepared, initialise};
@@ -70,6 +72,20 @@ impl Call {
             payload,
         }
     }
+
+    /// A caller's `body` as an event, which must be JSON. Nothing is built and nothing recurses, so
+    /// any depth is safe.
+    pub fn event(body: Bytes) -> Result<Bytes, ApiError> {
+        let event = if body.is_empty() { Bytes::from_static(b"{}") } else { body };
+        let check = || -> Result<IgnoredAny, Box<dyn std::error::Error>> {
+            Ok(serde_json::from_str(str::from_utf8(&event)?)?)
+        };
+        let malformed = |error| {
+            Kind::InvalidRequestContent
+                .because(format!("Could not parse request body into json: {error}"))
+        };
+        in_proportion_to(&event, check).map_err(malformed).and(Ok(event))
+    }
 }
 
 /// Runs `call` on an instance. The handler runs at most once. With a `sink`, its result goes there
@@ -102,11 +118,37 @@ async fn deliver(
     sink: Option<&Sink>,
     log: &mut Log,
 ) -> Result<Run, ApiError> {
-    let (arrived, mut deployment, mut deliveries) =
-        (Instant::now(), admission.deployment.clone(), 0);
+    let (arrived, mut deliveries) = (Instant::now(), 0);
+    if let Function { name, traits: Traits { service_port: Some(port), .. }, .. } =
+        &admission.deployment.function
+    {
+        return Err(ApiError::invalid(format!(
+            "{name} is a service. It takes connections on port {port}, and no invocations"
+        )));
+    }
     loop {
         deliveries += 1;
-        let may_retry = deliveries < DELIVERIES;
+        let lease = match obtain(node, admission, log).await? {
+            Ok(lease) => lease,
+            Err(failure) => return Ok(failure.into()),
+        };
+        match run(lease, admission, call, sink, log, arrived).await {
+            Err(_) if deliveries < DELIVERIES => {}
+            run => return run.map_err(|it| ApiError::host("hand the request to an instance", it)),
+        }
+    }
+}
+
+/// An instance that is ready for work, unless the function's initialisation fails.
+pub async fn obtain(
+    node: &Node,
+    admission: &Admission,
+    log: &mut Log,
+) -> Result<Result<Lease, InitFailure>, ApiError> {
+    let (mut deployment, mut attempts) = (admission.deployment.clone(), 0);
+    loop {
+        attempts += 1;
+        let may_retry = attempts < DELIVERIES;
         let template = match deployment.template(&node.preparer).await {
             Ok(template) => template,
             // An update has taken its code away.
@@ -118,7 +160,7 @@ async fn deliver(
             }
             Err(Unprepared::Init(failure)) => {
                 log.quote(&failure.log);
-                return Ok(failure.into());
+                return Ok(Err(failure));
             }
             Err(Unprepared::Host(error)) => return Err(error),
         };
@@ -126,17 +168,14 @@ async fn deliver(
             Err(_) if template.is_lost() && may_retry => continue,
             lease => lease?,
         };
-        if lease.start == Start::Cold {
-            match initialise(&deployment.function, &mut *lease.instance, log).await {
-                Ok(()) => {}
-                Err(Unprepared::Init(failure)) => return Ok(failure.into()),
-                Err(Unprepared::Host(error)) => return Err(error),
-            }
+        if lease.start != Start::Cold {
+            return Ok(Ok(lease));
         }
-        match run(lease, admission, call, sink, log, arrived).await {
-            Err(_) if may_retry => {}
-            run => return run.map_err(|it| ApiError::host("hand the request to an instance", it)),
-        }
+        return match initialise(&deployment.function, &mut *lease.instance, log).await {
+            Ok(()) => Ok(Ok(lease)),
+            Err(Unprepared::Init(failure)) => Ok(Err(failure)),
+            Err(Unprepared::Host(error)) => Err(error),
+        };
     }
 }
 
@@ -186,7 +225,8 @@ async fn run(
     Ok(Run { result, start, wait: began - arrived, duration, peak_mib })
 }
 
-fn rewind(mut lease: Lease) {
+/// Makes an instance idle again, as its template was.
+pub fn rewind(mut lease: Lease) {
     if lease.instance.rewind().is_ok() {
         lease.release();
     }

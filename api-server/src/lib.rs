@@ -16,7 +16,7 @@
 //! | `invoke` | Enforces concurrency and the timeout, writes the `journal`, and gives the instance back |
 //! | [`channel`] | Talks to the guest |
 //!
-//! An asynchronous one waits among the `events` first.
+//! An asynchronous one waits among the `events` first. Functions reach each other through `shm`.
 //!
 //! VMs that are not functions are in `vms`. The pages of all `templates` are kept by `snapshotd`.
 
@@ -52,6 +52,7 @@ mod registries;
 mod roles;
 mod scheduler;
 mod server;
+mod shm;
 mod standby;
 mod store;
 mod templates;

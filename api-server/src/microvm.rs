@@ -164,6 +164,7 @@ impl MicroVms {
             kept,
             fresh,
             policy,
+            member: network.member.clone(),
             held,
             stock,
             is_proven: false.into(),
@@ -216,6 +217,7 @@ impl Backend for MicroVms {
             (Cloning::Never, _) => Obstacle::Choice,
             // The guest runs no thread now, so it can be given none after this look.
             _ if desk.is_some_and(|desk| desk.has_issued()) => Obstacle::Credentials,
+            _ if vm.channel.is_sharing() => Obstacle::Sharing,
             (Cloning::UnlessConnected, Some(connection)) => Obstacle::Connection(connection.peer),
             _ => return Ok(Arc::new(self.capture(recipe, vm).await?)),
         };

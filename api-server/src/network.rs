@@ -2,16 +2,21 @@
 
 use std::sync::Arc;
 
+use quickmatch_abi::flow::CREDENTIALS;
+use quickmatch_abi::shm::INVOKER;
 use quickmatch_gateway::{Policy, SharedEgress};
 
 use crate::roles::{Desk, Issuer};
+use crate::shm::Member;
 
-/// A function's way out, and its role's credentials. The default has neither rules nor a role.
+/// A function's way out, its role's credentials, and the other functions of its domain. The default
+/// has none of them.
 #[derive(Clone, Debug, Default)]
 pub struct Network {
     pub(crate) egress: SharedEgress,
     pub(crate) function: String,
     pub(crate) issuer: Option<Arc<Issuer>>,
+    pub(crate) member: Option<Member>,
 }
 
 impl Network {
@@ -32,9 +37,12 @@ impl Network {
     }
 
     fn open(&self, is_for_template: bool) -> (Arc<Policy>, Option<Arc<Desk>>) {
-        let policy = self.egress.policy(Some(&self.function));
+        let mut policy = self.egress.policy(Some(&self.function));
+        if let Some(member) = self.member.clone() {
+            policy = policy.with_service(INVOKER, Arc::new(member));
+        }
         match self.issuer.clone().map(|issuer| Desk::new(issuer, is_for_template)) {
-            Some(desk) => (policy.with_credentials(desk.clone()).into(), Some(desk)),
+            Some(desk) => (policy.with_service(CREDENTIALS, desk.clone()).into(), Some(desk)),
             None => (policy.into(), None),
         }
     }

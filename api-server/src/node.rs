@@ -32,6 +32,7 @@ use crate::links::Links;
 use crate::preparer::Preparer;
 use crate::registries::Registries;
 use crate::roles::Roles;
+use crate::shm::Hub;
 use crate::standby::{self, Standbys};
 use crate::store::{Embedded, Store};
 use crate::templates::function_of;
@@ -103,14 +104,23 @@ impl Node {
             templates: templates.clone(),
             instances: instances.clone(),
             journals: journals.clone(),
+            has_keys: config.has_keys,
         };
         let catalog = Catalog::open(store, parts).await?;
         code.sweep()?;
         journals.sweep(&catalog.matching(|_| true).iter().map(|it| it.family.id).collect())?;
         let vms = Vms::open(&data.join("vms"), templates.clone(), backend.clone().microvms())?;
         let roles = Roles::new(config.roles.clone())?;
-        let preparer =
-            Preparer::new(backend, code, templates.clone(), runtimes, tenants.clone(), roles);
+        let hub = Hub::new(config.region_memory);
+        let preparer = Preparer::new(
+            backend,
+            code,
+            templates.clone(),
+            runtimes,
+            tenants.clone(),
+            roles,
+            hub.clone(),
+        );
         let node = Arc::new(Self {
             tenants,
             catalog,
@@ -127,6 +137,7 @@ impl Node {
             registries: Registries::new(config.registries.clone())?,
             unpacking: Semaphore::new(UNPACKING_AT_ONCE),
         });
+        hub.node.get_or_init(|| Arc::downgrade(&node));
         if runs_guests {
             events::resume(&node);
             tokio::spawn(node.instances.clone().age());

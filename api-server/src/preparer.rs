@@ -22,6 +22,7 @@ use crate::failure::Failure;
 use crate::function::Function;
 use crate::journal::Journal;
 use crate::roles::{self, Roles};
+use crate::shm::{Hub, Member};
 use crate::templates::SavedFunction;
 use crate::tenants::Tenants;
 use crate::versioned::Versioned;
@@ -69,6 +70,7 @@ pub struct Preparer {
     installed: Mutex<Vec<Runtime>>,
     tenants: Arc<Tenants>,
     roles: Roles,
+    hub: Arc<Hub>,
     recalls: Semaphore,
 }
 
@@ -80,6 +82,7 @@ impl Preparer {
         runtimes: RuntimeStore,
         tenants: Arc<Tenants>,
         roles: Roles,
+        hub: Arc<Hub>,
     ) -> Self {
         let (installed, recalls) = (Mutex::default(), Semaphore::new(RECALLS_AT_ONCE));
         Self {
@@ -90,6 +93,7 @@ impl Preparer {
             installed,
             tenants,
             roles,
+            hub,
             recalls,
         }
     }
@@ -187,7 +191,9 @@ impl Preparer {
     fn network(&self, function: &Function) -> Result<Network, ApiError> {
         let tenant = self.tenants.living(&function.domain)?;
         let issuer = self.roles.find(&tenant.account, &function.settings.role);
-        Ok(Network { egress: tenant.egress.clone(), function: function.name.clone(), issuer })
+        let (domain, function) = (function.domain.clone(), function.name.clone());
+        let member = Some(Member { hub: self.hub.clone(), domain, function: function.clone() });
+        Ok(Network { egress: tenant.egress.clone(), function, issuer, member })
     }
 
     /// The function's variables, and ours where it has none of that name.
@@ -242,6 +248,8 @@ impl Preparer {
             cwd,
             memory_mib: settings.memory_mib,
             fresh: function.traits.is_fresh,
+            gates: function.traits.gates,
+            service_port: function.traits.service_port,
             cloning: function.cloning(),
             network,
         };

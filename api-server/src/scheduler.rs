@@ -159,6 +159,11 @@ impl<T> Scheduler<T> {
         }
     }
 
+    /// Whether a busy instance is to end with its request.
+    pub fn is_doomed(&mut self, seat: Seat) -> bool {
+        self.busy(seat).is_none_or(|busy| busy.doomed)
+    }
+
     /// Makes an instance idle, or hands it back if it is to end.
     pub fn release(&mut self, seat: Seat, instance: T, now: Instant) -> Option<T> {
         let is_spare = self.keep_alive.is_zero() && self.surplus(seat.function) > 0;

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use jiff::Timestamp;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use quickmatch_gateway::{Egress, SharedEgress};
+use quickmatch_ivshmem_device::Monitor;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
@@ -40,12 +41,14 @@ pub struct Shares {
     pub long_work: Arc<AtomicU32>,
     /// Turns at making a template. Each takes a VM, for as long as the function likes.
     pub inits: Arc<Semaphore>,
+    /// Its shared memory, once it has used any.
+    pub monitor: Arc<Mutex<Option<Arc<Monitor>>>>,
 }
 
 impl Default for Shares {
     fn default() -> Self {
-        let (unreserved, vms, long_work) = Default::default();
-        Self { unreserved, vms, long_work, inits: Semaphore::new(INITS_AT_ONCE).into() }
+        let (unreserved, vms, long_work, monitor) = Default::default();
+        Self { unreserved, vms, long_work, monitor, inits: Semaphore::new(INITS_AT_ONCE).into() }
     }
 }
 

@@ -33,14 +33,14 @@ impl<T> Entry<T> {
 }
 
 impl Figures {
-    /// Records a figure, to one decimal place.
+    /// Records a figure, to one decimal place, or to three if it is below ten.
     pub fn add(&mut self, workload: &str, system: &str, metric: &str, value: f64) {
-        self.figures.push(Entry::new(workload, system, metric, tenths(value)));
+        self.figures.push(Entry::new(workload, system, metric, rounded(value)));
     }
 
     /// Keeps samples, in the order in which they were taken.
     pub fn keep(&mut self, workload: &str, system: &str, metric: &str, samples: &[f64]) {
-        let samples = samples.iter().copied().map(tenths).collect();
+        let samples = samples.iter().copied().map(rounded).collect();
         self.samples.push(Entry::new(workload, system, metric, samples));
     }
 
@@ -97,7 +97,11 @@ impl Figures {
             row(workload, &str::to_owned);
             for system in systems {
                 let figure = |metric: &str| self.get(workload, system, metric);
-                row(system, &|metric| figure(metric).map_or("-".into(), |it| format!("{it:.0}")));
+                row(system, &|metric| {
+                    figure(metric).map_or("-".into(), |it: f64| {
+                        format!("{it:.*}", if it < 10.0 && it.fract() != 0.0 { 2 } else { 0 })
+                    })
+                });
             }
             text.push('\n');
         }
@@ -141,8 +145,9 @@ pub fn micros(time: std::time::Duration) -> f64 {
     time.as_secs_f64() * 1e6
 }
 
-fn tenths(value: f64) -> f64 {
-    (value * 10.0).round() / 10.0
+fn rounded(value: f64) -> f64 {
+    let scale = if value.abs() < 10.0 { 1000.0 } else { 10.0 };
+    (value * scale).round() / scale
 }
 
 fn distinct<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {

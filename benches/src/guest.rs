@@ -4,13 +4,14 @@
 
 use std::hint::black_box;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::figures::{Bound, Figures, percentile};
 use crate::options::Options;
+use crate::pair::output;
 
 const WORKLOAD: &str = "guest";
 
@@ -107,13 +108,7 @@ pub fn run(options: &Options) -> Result<Figures> {
 
 /// Runs a program, and returns the numbers that it printed.
 fn numbers(command: &mut Command) -> Result<Vec<f64>> {
-    let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output();
-    let output = output.with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(output.status.success(), "{command:?} failed");
-    Ok(str::from_utf8(&output.stdout)?
-        .split_whitespace()
-        .map(str::parse)
-        .collect::<Result<_, _>>()?)
+    Ok(output(command)?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
 }
 
 pub fn table(figures: &Figures) -> String {

@@ -17,12 +17,15 @@ mod figures;
 mod guest;
 mod http;
 mod import;
+mod ipc;
 mod jail;
 mod memory;
 mod options;
+mod pair;
 mod parts;
 mod rate;
 mod record;
+mod redis;
 mod report;
 mod rig;
 mod start;
@@ -59,6 +62,7 @@ fn run(options: &Options) -> anyhow::Result<()> {
     let Some((run, table)) = options.name.steps() else {
         return match options.name {
             Benchmark::Probe => guest::probe(),
+            Benchmark::Peer => ipc::peer::main(&options.role),
             _ => report::write(&options.folder()?),
         };
     };
@@ -86,11 +90,13 @@ impl Benchmark {
             Self::Memory => (memory::run, memory::table),
             Self::Density => (density::run, density::table),
             Self::Rate => (rate::run, rate::table),
+            Self::Ipc => (ipc::run, ipc::table),
+            Self::Redis => (redis::run, redis::table),
             Self::Clone => (clone::run, clone::table),
             Self::Guest => (guest::run, guest::table),
             Self::Jail => (jail::run, jail::table),
             Self::Import => (import::run, import::table),
-            Self::Report | Self::Probe => return None,
+            Self::Report | Self::Probe | Self::Peer => return None,
         })
     }
 }

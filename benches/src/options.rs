@@ -67,6 +67,9 @@ pub struct Options {
     /// clone: the size of the crowd
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u8).range(2..=100))]
     pub clones: u8,
+    /// What `peer` is to do
+    #[arg(last = true, hide = true)]
+    pub role: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -84,6 +87,10 @@ pub enum Benchmark {
     Density,
     /// Sustained cold starts
     Rate,
+    /// A message and its echo, between two VMs and between two processes
+    Ipc,
+    /// Unmodified Redis and its client, in two VMs and as two processes
+    Redis,
     /// Cloning a Linux VM, once and many times
     Clone,
     /// Computing, system calls and imports in the guest, against the host
@@ -97,6 +104,9 @@ pub enum Benchmark {
     /// The program that `guest` runs
     #[value(hide = true)]
     Probe,
+    /// The program that `ipc` runs
+    #[value(hide = true)]
+    Peer,
 }
 
 impl Benchmark {
@@ -108,14 +118,18 @@ impl Benchmark {
 impl Options {
     /// Refuses a flag that would change nothing, or a figure could be taken for what it is not.
     pub fn check(&self) -> Result<()> {
-        use Benchmark::{Burst, Clone, Guest, Import, Jail, Memory, Parts, Start};
+        use Benchmark::{Burst, Clone, Guest, Import, Ipc, Jail, Memory, Parts, Redis, Start};
 
         let of_functions = &[Start, Parts, Burst, Memory][..];
         let flags = [
             ("--firecracker", self.firecracker.is_some(), &[Start, Burst, Memory, Clone][..]),
             ("--only", !self.only.is_empty(), of_functions),
             ("--function", !self.function.is_empty(), of_functions),
-            ("--rounds", self.rounds.is_some(), &[Start, Parts, Clone, Guest, Jail, Import]),
+            (
+                "--rounds",
+                self.rounds.is_some(),
+                &[Start, Parts, Ipc, Redis, Clone, Guest, Jail, Import],
+            ),
             ("--cold-cache", self.cold_cache, &[Start]),
             ("--tier", self.tier.is_some(), &[Start]),
             ("--trace", self.trace.is_some(), &[Burst]),

@@ -36,7 +36,7 @@ pub struct Host {
     /// Whether it is itself a VM, or is emulated.
     pub is_virtual: bool,
     pub transparent_huge_pages: String,
-    /// Whether it has protection keys to enforce.
+    /// Whether it enforces protection keys in guests.
     pub has_protection_keys: bool,
 }
 
@@ -98,7 +98,7 @@ impl Host {
                 .collect(),
             is_virtual: has("hypervisor"),
             transparent_huge_pages: huge_pages.unwrap_or_default().trim().into(),
-            has_protection_keys: has("ospke"),
+            has_protection_keys: quickmatch_vmm::has_keys(),
         })
     }
 }

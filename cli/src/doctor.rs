@@ -60,6 +60,7 @@ pub fn run(data_dir: &DataDir, json: bool) -> Result<ExitCode> {
             ("kvm capabilities", kvm::capabilities(&vm)),
             ("paging", kvm::paging()),
             ("KVM_PRE_FAULT_MEMORY", kvm::pre_fault(&vm)),
+            ("protection keys", kvm::keys()),
         ],
         Err(finding) => vec![("kvm", finding)],
     };

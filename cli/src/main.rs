@@ -12,6 +12,7 @@ mod deploy;
 mod doctor;
 mod env;
 mod invoke;
+mod ivshmem;
 mod logs;
 mod run;
 mod runtime;
@@ -70,6 +71,8 @@ enum Command {
     /// Inspect, verify, move, import and export templates
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// Run a monitor, through which lone VMMs share memory
+    Ivshmem(ivshmem::Options),
     /// Add, list and remove runtimes
     #[command(subcommand)]
     Runtime(runtime::Command),
@@ -94,6 +97,7 @@ fn main() -> ExitCode {
         Command::Runtime(command) => runtime::run(command, &data_dir, json),
         Command::Vm(command) => vm::run(command, &data_dir, json),
         Command::Snapshot(command) => snapshot::run(command, &data_dir, json),
+        Command::Ivshmem(options) => ivshmem::run(options, json),
         Command::Doctor => doctor::run(&data_dir, json),
     });
     outcome.unwrap_or_else(|error| {

@@ -65,6 +65,8 @@ pub fn run(options: Options, data_dir: &DataDir) -> Result<ExitCode> {
         cwd: "/tmp",
         memory_mib: options.memory,
         is_function: false,
+        service_port: None,
+        gates: frame::Gates::On,
         trace: options.trace,
     };
     let jails = Arc::new(serve::jails(&data_dir, 0)?);

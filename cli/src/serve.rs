@@ -45,6 +45,9 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = Config::MAX_INSTANCES)]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
     max_instances: usize,
+    /// The memory that each account's functions may hold in regions
+    #[arg(long, value_name = "MIB", default_value_t = (Config::REGION_MEMORY >> 20) as u32)]
+    region_memory: u32,
     /// A PEM file of further certificate authorities for functions to trust
     #[arg(long, value_name = "FILE")]
     ca_certificate: Vec<PathBuf>,
@@ -147,6 +150,8 @@ pub fn run(options: Options, tables: Tables, data_dir: &DataDir, json: bool) -> 
         let data_dir = config.data_dir.clone();
         let config = Config {
             keep_alive: Duration::from_secs(options.keep_alive),
+            region_memory: u64::from(options.region_memory) << 20,
+            has_keys: quickmatch_vmm::has_keys(),
             sleep_after: Duration::from_secs(options.sleep_after.into()),
             instance_memory: options.instance_memory.map(|mib| u64::from(mib) << 20),
             max_instances: options.max_instances,

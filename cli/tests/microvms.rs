@@ -83,6 +83,8 @@ fn spec(folder: &Path, domain: &str, name: &str, source: &str) -> Spec {
         cwd: TASK_ROOT.into(),
         memory_mib: function.memory_mib,
         fresh: source == PROBE,
+        gates: Default::default(),
+        service_port: None,
         cloning: Cloning::UnlessConnected,
         network: Network::default(),
     }

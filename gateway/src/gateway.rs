@@ -235,7 +235,9 @@ impl Gateway {
 
     fn reach(&mut self, held: Held) -> (io::Result<End>, Option<Denial>) {
         let Some(policy) = &self.policy else { return (Err(Errno::NETUNREACH.into()), None) };
-        if let Some(service) = policy.credentials.clone().filter(|_| held.is_for_credentials()) {
+        if let Some(service) =
+            policy.service(held.peer).filter(|_| held.transport == Transport::Tcp)
+        {
             let pipe = Arc::new(Pipe::new());
             let theirs = pipe.clone();
             let visit = move |reporter| async move { theirs.visit(service, &reporter).await };

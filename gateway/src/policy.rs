@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::{fmt, fs, io};
@@ -45,7 +45,7 @@ impl SharedEgress {
 
     /// The policy for `function`, or for a program that is not one.
     pub fn policy(&self, function: Option<&str>) -> Policy {
-        Policy { function: function.map(Into::into), egress: self.clone(), credentials: None }
+        Policy { function: function.map(Into::into), egress: self.clone(), services: Vec::new() }
     }
 }
 
@@ -60,7 +60,7 @@ pub trait Service: fmt::Debug + Send + Sync {
 pub struct Policy {
     function: Option<String>,
     egress: SharedEgress,
-    pub(crate) credentials: Option<Arc<dyn Service>>,
+    services: Vec<(SocketAddr, Arc<dyn Service>)>,
 }
 
 /// A flow that was not allowed. It displays as one short line, with no text of the guest's.
@@ -89,9 +89,15 @@ impl fmt::Display for Denial {
 }
 
 impl Policy {
-    /// Has `service` answer at [`quickmatch_abi::flow::CREDENTIALS`].
-    pub fn with_credentials(self, service: Arc<dyn Service>) -> Self {
-        Self { credentials: Some(service), ..self }
+    /// Has `service` answer TCP at `address`.
+    pub fn with_service(mut self, address: SocketAddrV4, service: Arc<dyn Service>) -> Self {
+        self.services.push((address.into(), service));
+        self
+    }
+
+    pub(crate) fn service(&self, wanted: SocketAddr) -> Option<Arc<dyn Service>> {
+        let wanted = SocketAddr::new(wanted.ip().to_canonical(), wanted.port());
+        self.services.iter().find(|it| it.0 == wanted).map(|it| it.1.clone())
     }
 
     /// Whether the host may connect to `to` on its guest's behalf.

@@ -7,9 +7,11 @@ const transport = require("./transport.cjs");
 // The template is taken inside the first `next`.
 let isTemplate = true;
 function next() {
-  const invocation = isTemplate ? whileCloning(transport.next) : transport.next();
+  if (!isTemplate) return transport.next();
   isTemplate = false;
-  return invocation;
+  // A clone that serves connections wakes with no event.
+  const listens = process.getActiveResourcesInfo().includes("TCPServerWrap");
+  return listens ? whileCloning(transport.restore).then(transport.next) : whileCloning(transport.next);
 }
 
 // The client's own transport is C++ that a host would have to compile. Ours takes its place.

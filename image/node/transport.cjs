@@ -1,4 +1,4 @@
-// The three calls with which aws-lambda-ric reaches the Runtime API, over one connection.
+// The calls with which aws-lambda-ric and its wrapper reach the Runtime API, over one connection.
 //
 // The client may exit as soon as it has posted an error. `node:http` would not have sent it by
 // then, but a write to an idle socket is made at once.
@@ -43,7 +43,7 @@ socket.on("close", () => process.exit(1));
 
 function request(method, path, body = "") {
   const text =
-    `${method} /2018-06-01/runtime/invocation/${path} HTTP/1.1\r\n` +
+    `${method} /2018-06-01/runtime/${path} HTTP/1.1\r\n` +
     `Host: ${host}\r\nContent-Length: ${Buffer.byteLength(body)}\r\n\r\n${body}`;
   return new Promise((resolve) => {
     if (queue.push({ text, resolve }) === 1) socket.ref().write(text);
@@ -51,9 +51,10 @@ function request(method, path, body = "") {
 }
 
 exports.next = async () => {
-  const response = await request("GET", "next");
+  const response = await request("GET", "invocation/next");
   if (!response.status.includes(" 200")) throw new Error(`Runtime API: ${response.status}`);
   return response;
 };
-exports.done = (id, body) => void request("POST", `${id}/response`, body);
-exports.error = (id, body) => void request("POST", `${id}/error`, body);
+exports.restore = () => request("GET", "restore/next");
+exports.done = (id, body) => void request("POST", `invocation/${id}/response`, body);
+exports.error = (id, body) => void request("POST", `invocation/${id}/error`, body);

@@ -4,6 +4,7 @@ What runs before `unpack_environment` is the same for every function, so templat
 that it fills. What runs after the first invocation arrives is paid for by every cold start.
 """
 
+import _thread
 import gc
 import json
 import os
@@ -32,7 +33,11 @@ class TemplateClient(LambdaRuntimeClient):  # type: ignore[misc]  # The base cla
         reseeders = loaded_reseeders()
         # Or a clone's first collection would write to, and so copy, the whole heap.
         gc.freeze()
-        self._held = super().wait_next_invocation()
+        if _thread._count():
+            # Another thread may serve connections, for which a clone wakes with no event.
+            super().restore_next()
+        else:
+            self._held = super().wait_next_invocation()
         for reseed in reseeders:
             reseed()
 

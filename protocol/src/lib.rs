@@ -6,11 +6,13 @@
 //! opaque to it: they travel as sealed [`blob`]s, made once and sent many times.
 
 pub mod blob;
+mod grant;
 pub mod greeting;
 mod message;
 mod microvm;
 mod socket;
 
+pub use grant::{Grant, Share};
 pub use message::{
     Attach, Boot, Carrier, Difference, Memory, Report, Request, Stats, Tether, WorkingSet,
 };

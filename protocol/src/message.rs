@@ -24,7 +24,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MicroVm, Saving};
+use crate::{Grant, MicroVm, Saving};
 
 /// A message from the server to a VMM.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +93,11 @@ pub enum Request<F> {
     /// Writes out a paused VM, which can then go on. Answered by [`Report::Saved`], or by
     /// [`Report::Refused`].
     Save(Saving<F>),
+    /// For the ivshmem device, which a function's VM gets with its first. It is served before the
+    /// guest sees anything that is written to the channel later. Not answered.
+    Grant(Grant<F>),
+    /// Has a running guest given its channel's input now, and not within 10 ms. Not answered.
+    Nudge,
 }
 
 /// A new VM with one vCPU.
@@ -286,6 +291,8 @@ impl<F> Request<F> {
             Self::Pause => Request::Pause,
             Self::Resume => Request::Resume,
             Self::Save(files) => Request::Save(files.map(convert)?),
+            Self::Grant(grant) => Request::Grant(grant.map(convert)?),
+            Self::Nudge => Request::Nudge,
         })
     }
 }

@@ -3,15 +3,17 @@
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::Path;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Grant;
 use crate::message::{Mark, Report, Request};
 
 /// The largest encoded message, in bytes.
@@ -38,6 +40,27 @@ impl Socket {
         Ok((Self(a), Self(b)))
     }
 
+    /// Listens at `path`. Each socket that is accepted there is one of these.
+    pub fn listen(path: &Path) -> io::Result<OwnedFd> {
+        let listener = Self::unconnected()?;
+        rustix::net::bind(&listener, &SocketAddrUnix::new(path)?)?;
+        rustix::net::listen(&listener, 64)?;
+        Ok(listener)
+    }
+
+    /// Connects to such a listener, without waiting. The socket is non-blocking.
+    pub fn connect(path: &Path) -> io::Result<Self> {
+        let socket = Self(Self::unconnected()?);
+        socket.set_nonblocking(true)?;
+        rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        Ok(socket)
+    }
+
+    fn unconnected() -> io::Result<OwnedFd> {
+        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
+        Ok(rustix::net::socket_with(AddressFamily::UNIX, kind, flags, None)?)
+    }
+
     /// Makes calls on this end fail where they would wait.
     pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
         Ok(rustix::io::ioctl_fionbio(&self.0, nonblocking)?)
@@ -45,6 +68,15 @@ impl Socket {
 
     /// Sends a request to the VMM.
     pub fn send_request(&self, request: Request<BorrowedFd<'_>>) -> io::Result<()> {
+        self.send_any_request(request)
+    }
+
+    /// Sends it a grant, and closes what that held.
+    pub fn send_grant(&self, grant: Grant<OwnedFd>) -> io::Result<()> {
+        self.send_any_request(Request::Grant(grant))
+    }
+
+    fn send_any_request(&self, request: Request<impl AsFd>) -> io::Result<()> {
         let mut fds = Vec::new();
         self.send(&request.map(&mut |fd| Ok(set_aside(&mut fds, fd)))?, &fds)
     }
@@ -65,7 +97,8 @@ impl Socket {
         self.recv(|wire: Report<Mark>, next| wire.map(&mut |_| next()))
     }
 
-    fn send(&self, wire: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    fn send(&self, wire: &impl Serialize, fds: &[impl AsFd]) -> io::Result<()> {
+        let fds = &Vec::from_iter(fds.iter().map(AsFd::as_fd));
         let too_large = |what| io::Error::new(ErrorKind::InvalidInput, what);
         let mut bytes = [0; MAX_MESSAGE];
         let bytes = postcard::to_slice(wire, &mut bytes)
@@ -127,7 +160,7 @@ impl Socket {
     }
 }
 
-fn set_aside<'a>(fds: &mut Vec<BorrowedFd<'a>>, fd: BorrowedFd<'a>) -> Mark {
+fn set_aside<F>(fds: &mut Vec<F>, fd: F) -> Mark {
     fds.push(fd);
     Mark::default()
 }
@@ -192,7 +225,7 @@ mod tests {
     #[test]
     fn the_wrong_number_of_descriptors_is_refused() {
         let (server, vmm) = Socket::pair().unwrap();
-        server.send(&Request::<Mark>::Rewind(Carrier::Rings(0)), &[]).unwrap();
+        server.send(&Request::<Mark>::Rewind(Carrier::Rings(0)), &[] as &[OwnedFd]).unwrap();
         server.send(&Request::<Mark>::Stats, &[server.as_fd()]).unwrap();
         assert_eq!(vmm.recv_request().unwrap_err().to_string(), "a descriptor is missing");
         assert!(vmm.recv_request().unwrap_err().to_string().contains("to spare"));

@@ -42,6 +42,7 @@ use quickmatch_protocol::blob;
 
 use crate::arguments::Command;
 use crate::host::Attempt;
+pub use crate::kvm::has_keys;
 use crate::microvm::{MAX_CPUS, MAX_DEVICES, Snapshot};
 use crate::state::Format;
 

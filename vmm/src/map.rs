@@ -34,6 +34,7 @@ pub const I8042_COMMAND: u16 = 0x64;
 pub const SLEEP_PORT: u16 = 0x600;
 
 pub const KEYBOARD_IRQ: u32 = 1;
+pub const IVSHMEM_IRQ: u32 = 3;
 pub const SERIAL_IRQ: u32 = 4;
 pub const GENERATION_IRQ: u32 = 23;
 
@@ -43,6 +44,9 @@ pub const BOOT_TIMER: u64 = 0xc000_0000;
 pub const VIRTIO_START: u64 = 0xc000_1000;
 /// The interrupts of the virtio devices, in their order.
 pub const VIRTIO_IRQS: Range<u32> = 5..GENERATION_IRQ;
+
+/// A general VM's ivshmem doorbell.
+pub const IVSHMEM_DOORBELL: u64 = 0xc010_0000;
 
 /// Three pages that KVM needs on Intel hosts.
 pub const KVM_TSS: u64 = 0xfffb_d000;
@@ -69,7 +73,7 @@ pub fn virtio_arguments(count: usize) -> impl Iterator<Item = String> {
 }
 
 /// The address of the byte at `offset` in RAM.
-pub fn ram_address(offset: u64) -> u64 {
+pub const fn ram_address(offset: u64) -> u64 {
     if offset < HOLE.start { offset } else { offset + (HOLE.end - HOLE.start) }
 }
 

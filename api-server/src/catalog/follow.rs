@@ -58,6 +58,9 @@ impl Catalog {
             .or(staged.get(&family.latest.revision_id).map(|it| &it.activity))
             .cloned()
             .unwrap_or_else(|| self.activity(family.id));
+        if *activity.sidecar.borrow() != family.sidecar {
+            activity.sidecar.send_replace(family.sidecar.clone());
+        }
         let deploy = |(version, function): (Version, Function)| {
             let function = Function { traits, ..function };
             let held =

@@ -5,6 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use quickmatch_abi::flow::{Flow, FlowId, WINDOW};
 use quickmatch_abi::frame::{self, ToGuest};
+use quickmatch_abi::shm::News;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 use tokio::io::Interest;
@@ -31,7 +32,11 @@ impl Outbox {
         self.push(&ToGuest::Flow(id, flow)).expect("a flow's data is far smaller than a frame");
     }
 
-    /// Whether to take more news of flows.
+    pub fn push_shm(&mut self, news: News) {
+        self.push(&ToGuest::Shm(news)).expect("a sidecar is far smaller than a frame");
+    }
+
+    /// Whether to take more news.
     pub fn has_room(&self) -> bool {
         !self.broken && self.bytes.len() < WINDOW
     }

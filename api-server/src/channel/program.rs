@@ -58,7 +58,7 @@ impl Channel {
         self.outbox.push(&ToGuest::Hold).map_err(Ended::Lost)?;
         match self.converse(output).await? {
             Turn::Ready => Ok(()),
-            Turn::Reply(_) | Turn::Piece(_) => Err(acted_as_function()),
+            _ => Err(acted_as_function()),
         }
     }
 

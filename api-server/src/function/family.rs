@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Function, Version};
+use super::{Function, Sidecar, Version};
 use crate::versioned::Versioned;
 
 pub type Tags = BTreeMap<String, String>;
@@ -25,6 +25,8 @@ pub struct Family {
     pub reserved: Option<u32>,
     /// By qualifier. What was given with none is under `$LATEST`.
     pub attached: BTreeMap<String, Attached>,
+    #[serde(default)]
+    pub sidecar: Sidecar,
 }
 
 impl Versioned for Family {
@@ -102,8 +104,8 @@ pub struct Cors {
 
 impl Family {
     pub fn new(id: Uuid, latest: Function, tags: Tags) -> Self {
-        let (aliases, attached) = Default::default();
-        Self { id, latest, published: None, tags, aliases, reserved: None, attached }
+        let (aliases, attached, sidecar) = Default::default();
+        Self { id, latest, published: None, tags, aliases, reserved: None, attached, sidecar }
     }
 
     /// The versions that a qualifier leads to, each with its share of the calls.

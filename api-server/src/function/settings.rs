@@ -7,9 +7,9 @@ use quickmatch_image::{Runtime, is_reserved_variable};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::Package;
 use super::check::{Pattern, matching, no_longer, short_list, whole, within};
 use super::noted::Noted;
-use super::{Package, Tags};
 use crate::code::Blob;
 use crate::error::ApiError;
 
@@ -17,11 +17,6 @@ pub const TIMEOUT_S: RangeInclusive<u32> = 1..=900;
 pub const MEMORY_MIB: RangeInclusive<u32> = 128..=10_240;
 pub const MAX_LAYERS: usize = 5;
 const MAX_VARIABLES_BYTES: usize = 4096;
-const MAX_TAGS: usize = 50;
-
-/// The tags that are ours, each with the one value that it takes.
-const FRESH: (&str, &str) = ("quickmatch:isolation", "fresh");
-const UNCLONED: (&str, &str) = ("quickmatch:snapshot", "off");
 
 static ROLE: Pattern =
     Pattern::new(|| whole(r"arn:(aws[a-zA-Z-]*)?:iam::\d{12}:role/?[a-zA-Z_0-9+=,.@\-_/]+"));
@@ -63,15 +58,6 @@ pub struct ImageConfig {
     pub command: Vec<String>,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub working_directory: String,
-}
-
-/// What a function's tags ask of its instances.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Traits {
-    /// Nothing that one request does may reach the next.
-    pub is_fresh: bool,
-    /// Each runs the initialisation itself.
-    pub is_uncloned: bool,
 }
 
 impl Default for Settings {
@@ -148,45 +134,6 @@ impl ImageConfig {
             true => Err(ApiError::invalid("ImageConfig has a NUL character")),
             false => Ok(()),
         }
-    }
-}
-
-impl Traits {
-    pub fn of(tags: &Tags) -> Self {
-        let has = |(key, value): (&str, &str)| tags.get(key).is_some_and(|it| it == value);
-        Self { is_fresh: has(FRESH), is_uncloned: has(UNCLONED) }
-    }
-
-    /// Makes `tags` say the same.
-    pub fn write(self, tags: &mut Tags) {
-        for ((key, value), is_set) in [(FRESH, self.is_fresh), (UNCLONED, self.is_uncloned)] {
-            _ = if is_set { tags.insert(key.into(), value.into()) } else { tags.remove(key) };
-        }
-    }
-
-    /// Refuses tags that Lambda would, and those that look like ours and are not.
-    pub fn check(tags: &Tags) -> Result<(), ApiError> {
-        let refuse = |why: String| Err(ApiError::invalid(why));
-        if tags.len() > MAX_TAGS {
-            return refuse(format!("Number of tags exceeds resource tag limit of {MAX_TAGS}."));
-        }
-        for (key, value) in tags {
-            no_longer(key, "tags", 128)?;
-            no_longer(value, "tags", 256)?;
-            if key.is_empty() {
-                return refuse("A tag's key cannot be empty".into());
-            }
-            // A slip of the keyboard must not quietly cost a function its isolation.
-            let ours = key.to_ascii_lowercase().starts_with("quickmatch:");
-            if ours && ![FRESH, UNCLONED].contains(&(key, value)) {
-                let [first, second] =
-                    [FRESH, UNCLONED].map(|(key, value)| format!("{key}={value}"));
-                return refuse(format!(
-                    "The tag {key}={value} means nothing. Did you mean {first}, or {second}?"
-                ));
-            }
-        }
-        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ use axum::Extension;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use quickmatch_abi::shm::sidecar::Counts;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -42,12 +43,28 @@ pub struct Figures {
     latency_us: u64,
     /// The calls within each of `bounds_us`, and not within the one before.
     latencies: Vec<u64>,
+    /// What its sidecar's metrics handler has counted.
+    messages_sent: u64,
+    messages_received: u64,
+    bytes_sent: u64,
+    bytes_received: u64,
+    messages_denied: u64,
+    messages_delayed: u64,
+}
+
+/// The shared memory that an account's instances hold.
+#[derive(Serialize, ToSchema)]
+pub struct SharedMemory {
+    /// A connection has two, until one side lets go.
+    connection_ends: u64,
+    region_bytes: u64,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct FunctionList {
     functions: Vec<Figures>,
     bounds_us: Vec<u64>,
+    shared_memory: SharedMemory,
 }
 
 /// A metric's name, type and meaning, and how to read it.
@@ -56,13 +73,23 @@ type Metric = (&'static str, &'static str, &'static str, fn(&Figures) -> u64);
 /// What follows its name, what follows the function's labels, and a value.
 type Sample = (&'static str, String, f64);
 
-const METRICS: [Metric; 6] = [
+const METRICS: [Metric; 12] = [
     ("errors_total", "counter", "Calls that the function failed.", |it| it.errors),
     ("throttles_total", "counter", "Calls refused for want of concurrency.", |it| it.throttles),
     ("failed_events_total", "counter", "Events that were given up on.", |it| it.failed_events),
     ("concurrent_executions", "gauge", "Calls under way.", |it| it.busy),
     ("idle_instances", "gauge", "Instances that are idle or frozen.", |it| it.idle),
     ("queued_events", "gauge", "Events that wait or run.", |it| it.queued),
+    ("messages_sent_total", "counter", "Messages to other functions.", |it| it.messages_sent),
+    ("messages_received_total", "counter", "Messages from them.", |it| it.messages_received),
+    ("sent_bytes_total", "counter", "The bytes of those sent.", |it| it.bytes_sent),
+    ("received_bytes_total", "counter", "The bytes of those received.", |it| it.bytes_received),
+    ("messages_denied_total", "counter", "Those that an allow-list stopped.", |it| {
+        it.messages_denied
+    }),
+    ("messages_delayed_total", "counter", "Those that a rate limit held up.", |it| {
+        it.messages_delayed
+    }),
 ];
 
 /// Lists functions, with their figures.
@@ -74,7 +101,11 @@ pub async fn list_functions(
 ) -> Json<FunctionList> {
     let functions =
         node.catalog.list(&domain, "", usize::MAX).iter().map(|it| figures(&node, it)).collect();
-    Json(FunctionList { functions, bounds_us: BOUNDS_US.into() })
+    let monitor = node.tenants.living(&domain).ok().and_then(|it| it.shares.monitor.lock().clone());
+    let usage = monitor.map(|it| it.usage()).unwrap_or_default();
+    let shared_memory =
+        SharedMemory { connection_ends: usage.ends, region_bytes: usage.region_bytes };
+    Json(FunctionList { functions, bounds_us: BOUNDS_US.into(), shared_memory })
 }
 
 /// The same for Prometheus. The operator is given those of every account.
@@ -104,6 +135,7 @@ fn figures(node: &Node, entry: &Entry) -> Figures {
     let (activity, instances) =
         (&entry.activity, entry.versions.values().flat_map(|it| node.instances.list(it)));
     let [cold, warm, rewind] = activity.starts.each_ref().map(Count::get);
+    let Counts { messages, bytes, denied, delayed } = activity.messages.get();
     Figures {
         name: entry.family.latest.name.clone(),
         busy: activity.busy.load(std::sync::atomic::Ordering::Relaxed).into(),
@@ -117,6 +149,12 @@ fn figures(node: &Node, entry: &Entry) -> Figures {
         failed_events: activity.failed_events.get(),
         latency_us: activity.latency_us.get(),
         latencies: activity.latencies.iter().map(Count::get).collect(),
+        messages_sent: messages[0],
+        messages_received: messages[1],
+        bytes_sent: bytes[0],
+        bytes_received: bytes[1],
+        messages_denied: denied,
+        messages_delayed: delayed,
     }
 }
 

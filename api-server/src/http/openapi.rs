@@ -11,7 +11,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::templates::{self, files, pages, tiers};
-use super::{Json, accounts, figures, lambda, uploads, v1, vms};
+use super::{Json, accounts, figures, lambda, sidecar, uploads, v1, vms};
 use crate::node::Node;
 
 #[derive(OpenApi)]
@@ -79,6 +79,7 @@ fn for_guests() -> OpenApiRouter<Arc<Node>> {
         .routes(routes!(v1::read_log))
         .routes(routes!(v1::instances, v1::end_instances))
         .routes(routes!(v1::template))
+        .routes(routes!(sidecar::get_sidecar, sidecar::put_sidecar))
         .routes(routes!(uploads::list_uploads))
         .routes(routes!(uploads::put_upload, uploads::get_upload, uploads::delete_upload))
         .routes(routes!(vms::create_vm, vms::list_vms))

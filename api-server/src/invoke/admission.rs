@@ -13,15 +13,14 @@ use crate::node::Node;
 
 /// A call's share of its function's concurrency, and of its account's.
 pub struct Admission {
-    pub(super) deployment: Arc<Deployment>,
+    pub deployment: Arc<Deployment>,
     turns: [Option<Turn>; 2],
 }
 
 impl Admission {
     /// `id` is the request's. It decides between an alias's two versions.
     pub fn new(node: &Node, entry: &Entry, target: &Target, id: Uuid) -> Result<Self, ApiError> {
-        let lot = f64::from(id.as_u128() as u32) / (f64::from(u32::MAX) + 1.0);
-        let deployment = entry.pick(target, lot)?.serving();
+        let deployment = Self::draw(entry, target, id)?;
         let (family, busy) = (&entry.family, &entry.activity.busy);
         let provisioned =
             || Some(family.attached.get(target.qualifier())?.provisioned.as_ref()?.count);
@@ -44,6 +43,12 @@ impl Admission {
             }
         };
         Ok(Self { deployment, turns })
+    }
+
+    /// The revision that the request `id` goes to.
+    pub fn draw(entry: &Entry, target: &Target, id: Uuid) -> Result<Arc<Deployment>, ApiError> {
+        let lot = f64::from(id.as_u128() as u32) / (f64::from(u32::MAX) + 1.0);
+        Ok(entry.pick(target, lot)?.serving())
     }
 
     /// The way to take the same turns again, whatever the limits, once these have been given up.

@@ -11,7 +11,7 @@ use quickmatch_snapshotd::Regions;
 use super::stock::Stock;
 use super::{Sandbox, Size};
 use crate::backend::{
-    Ended, Instance, Invocation, Log, PrepareError, Reply, Spec, Template, async_trait,
+    Ended, Instance, Invocation, Log, Offer, PrepareError, Reply, Spec, Template, async_trait,
 };
 use crate::channel::Channel;
 
@@ -33,6 +33,7 @@ impl Recipe {
         let images = self.images.lend()?;
         let channel = sandbox.power_on(self.kernel.as_fd(), images.memory(), &spec).await?;
         let channel = channel.with_network(self.policy.clone());
+        let channel = channel.with_peers(spec.network.member.as_ref(), &sandbox.control);
         Ok(BootedVm { sandbox, channel, spec, _images: self.images.clone() })
     }
 }
@@ -50,6 +51,8 @@ pub enum Obstacle {
     Choice,
     /// Its initialisation leaves a connection to this peer open.
     Connection(SocketAddr),
+    /// It leaves one to another function open, or keeps a region.
+    Sharing,
     /// Its initialisation fetches its role's credentials.
     Credentials,
 }
@@ -80,6 +83,10 @@ impl Template for Uncloned {
                 format!("leaves a connection to {peer} open"),
                 "connect in the handler, or set SnapStart's ApplyOn to PublishedVersions and \
                  reconnect when the connection is reset",
+            ),
+            Obstacle::Sharing => (
+                "keeps a connection to another function, or a region".into(),
+                "make those in the handler",
             ),
             Obstacle::Credentials => (
                 "fetches its role's credentials, which no template may hold".into(),
@@ -114,6 +121,14 @@ impl Instance for BootedVm {
 
     async fn ready(&mut self, log: &mut Log) -> Result<(), Ended> {
         self.channel.ready(log).await.map_err(|ended| self.sandbox.explain(ended))
+    }
+
+    fn offer(&mut self, offer: Offer) {
+        self.channel.offer(offer);
+    }
+
+    async fn serve(&mut self, log: &mut Log) -> Result<(), Ended> {
+        self.channel.serve(log).await.map_err(|ended| self.sandbox.explain(ended))
     }
 
     fn rewind(&mut self) -> io::Result<()> {

@@ -3,15 +3,20 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use quickmatch_protocol::{Carrier, Request};
 use quickmatch_snapshotd::Resident;
 use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout_at};
 
 use super::stock::Starting;
 use super::{Sandbox, VmTemplate};
-use crate::backend::{Ended, Instance, Invocation, Log, Outcome, Reply, async_trait};
+use crate::backend::{Ended, Instance, Invocation, Log, Offer, Outcome, Reply, async_trait};
 use crate::channel::Channel;
+
+/// A connection may last for ever, so only this much of the first one teaches the working set.
+const FIRST_CONNECTION: Duration = Duration::from_millis(100);
 
 /// A VM that serves one function.
 pub struct MicroVm {
@@ -24,6 +29,8 @@ pub struct MicroVm {
     starting: Option<Starting>,
     /// Present until its first reply.
     first: Option<Option<Lesson>>,
+    /// When it was first offered a connection.
+    first_served: Option<Instant>,
 }
 
 /// What a clone's first invocation is to teach its template.
@@ -49,6 +56,7 @@ impl MicroVm {
             _resident,
             starting: Some(starting),
             first: Some(lesson),
+            first_served: None,
         }
     }
 
@@ -63,6 +71,18 @@ impl MicroVm {
             self.template.kept.set_lost(true);
         }
         self.sandbox.explain(ended)
+    }
+
+    /// Tells the template how the clone's first work went, if this was that.
+    async fn end_first(&mut self, has_run: bool, is_typical: bool) {
+        self.starting = None;
+        let Some(lesson) = self.first.take() else { return };
+        self.template.judge(has_run);
+        if let Some(lesson) = lesson.filter(|_| is_typical)
+            && let Err(error) = self.teach_template(lesson).await
+        {
+            tracing::warn!("cannot learn a working set: {error}");
+        }
     }
 
     async fn teach_template(&self, lesson: Lesson) -> io::Result<()> {
@@ -86,30 +106,40 @@ impl MicroVm {
 impl Instance for MicroVm {
     async fn invoke(&mut self, invocation: &Invocation<'_>, log: &mut Log) -> Result<Reply, Ended> {
         let reply = self.channel.invoke(invocation, log).await;
-        self.starting = None;
-        let lesson = self.first.take().and_then(|lesson| {
-            self.template.judge(matches!(reply, Ok(_) | Err(Ended::Exit { .. })));
-            lesson
-        });
-        let reply = reply.map_err(|ended| self.explain(ended))?;
+        let has_run = matches!(reply, Ok(_) | Err(Ended::Exit { .. }));
         // A handler that failed took some other path than the usual one, and teaches nothing.
-        if let Some(lesson) = lesson.filter(|_| reply.outcome == Outcome::Result)
-            && let Err(error) = self.teach_template(lesson).await
-        {
-            tracing::warn!("cannot learn a working set: {error}");
-        }
-        Ok(reply)
+        self.end_first(has_run, matches!(reply, Ok(Reply { outcome: Outcome::Result, .. }))).await;
+        reply.map_err(|ended| self.explain(ended))
     }
 
     async fn ready(&mut self, log: &mut Log) -> Result<(), Ended> {
         self.channel.ready(log).await.map_err(|ended| self.explain(ended))
     }
 
+    fn offer(&mut self, offer: Offer) {
+        self.first_served.get_or_insert_with(Instant::now);
+        self.channel.offer(offer);
+    }
+
+    async fn serve(&mut self, log: &mut Log) -> Result<(), Ended> {
+        let mut served = None;
+        if let (Some(_), Some(began)) = (&self.first, self.first_served) {
+            served = timeout_at(began + FIRST_CONNECTION, self.channel.serve(log)).await.ok();
+            let has_run = matches!(served, None | Some(Ok(()) | Err(Ended::Exit { .. })));
+            self.end_first(has_run, matches!(served, None | Some(Ok(())))).await;
+        }
+        match served {
+            Some(served) => served,
+            None => self.channel.serve(log).await,
+        }
+        .map_err(|ended| self.explain(ended))
+    }
+
     fn rewind(&mut self) -> io::Result<()> {
         // Nothing that the last request left in the old channel, or in its flows, can reach the next.
         let (channel, theirs) = self.template.channel()?;
         self.sandbox.send(Request::Rewind(Carrier::Rings(theirs.as_fd())))?;
-        self.channel = channel;
+        self.channel = channel.with_peers(self.template.member.as_ref(), &self.sandbox.control);
         Ok(())
     }
 

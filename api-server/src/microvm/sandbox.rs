@@ -35,7 +35,7 @@ const MAX_UNREAD: usize = 16;
 #[derive(Debug)]
 pub struct Sandbox {
     process: Process,
-    control: Socket,
+    pub(super) control: Arc<Socket>,
     size: Size,
     tether: Option<Arc<Tether>>,
 }
@@ -94,7 +94,7 @@ impl Sandbox {
             let console = console.try_clone_to_owned()?;
             let sandbox = Self {
                 process: start([theirs.into(), null, console])?,
-                control,
+                control: control.into(),
                 size,
                 tether: None,
             };

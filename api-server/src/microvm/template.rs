@@ -18,6 +18,7 @@ use super::stock::Stock;
 use super::{MicroVm, Size};
 use crate::backend::{Instance, Template, async_trait};
 use crate::channel::Channel;
+use crate::shm::Member;
 
 /// A function as it was when it first asked for work.
 pub struct VmTemplate {
@@ -25,6 +26,7 @@ pub struct VmTemplate {
     pub(super) kept: Arc<snapshotd::Template>,
     pub(super) fresh: bool,
     pub(super) policy: Arc<Policy>,
+    pub(super) member: Option<Member>,
     /// The flows that were open when it was taken.
     pub(super) held: Vec<Held>,
     pub(super) stock: Arc<Stock>,
@@ -76,6 +78,7 @@ impl VmTemplate {
         let domain = Some(self.kept.domain().as_str());
         let sandbox = self.stock.assign(Request::Attach(attach), size, domain).await?;
         let sandbox = sandbox.tied(loan.tether())?;
+        let channel = channel.with_peers(self.member.as_ref(), &sandbox.control);
         Ok(MicroVm::new(self, resident, sandbox, channel, (starting, lesson)))
     }
 

@@ -52,7 +52,7 @@ impl Node {
         publish: bool,
     ) -> Result<(Version, Arc<Entry>), ApiError> {
         self.catalog.check_vacant(target)?;
-        Traits::check(&tags)?;
+        self.catalog.check_tags(target, &tags)?;
         let (_hold, package) = self.fetch(target.domain, source).await?;
         let function = Function::new(target, package, settings, Traits::of(&tags));
         let staged = self.stage(function, None, State::Pending).await?;
@@ -99,7 +99,7 @@ impl Node {
         tags: Tags,
         old: Option<&Entry>,
     ) -> Result<Arc<Deployment>, Unprepared> {
-        Traits::check(&tags)?;
+        self.catalog.check_tags(target, &tags)?;
         let (_hold, package) = self.fetch(target.domain, source).await?;
         let function = Function::new(target, package, settings, Traits::of(&tags));
         let staged = self.stage(function, old, State::Pending).await?;

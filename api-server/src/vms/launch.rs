@@ -239,6 +239,8 @@ impl Launcher<'_> {
             cwd: if code.is_some() { TASK_ROOT } else { "/tmp" },
             memory_mib,
             is_function: false,
+            service_port: None,
+            gates: frame::Gates::On,
             trace: false,
         };
         let shape = Shape { kind: Flavour::Unikernel, memory_mib, vcpus: 1 };

@@ -95,6 +95,7 @@ impl From<ExitCause> for Status {
             }
             ExitCause::Signal(signal) => format!("the program was killed by signal {signal}"),
             ExitCause::OutOfMemory => "the program ran out of memory".into(),
+            ExitCause::NoKeys => "the host does not enforce protection keys".into(),
             ExitCause::NotStarted(errno) => {
                 format!("cannot run the program: {}", io::Error::from_raw_os_error(errno.into()))
             }

@@ -75,6 +75,15 @@ pub fn pre_fault(vm: &VmFd) -> Finding {
     Finding::warn("absent", advice)
 }
 
+pub fn keys() -> Finding {
+    if quickmatch_vmm::has_keys() {
+        return Finding::ok("enforced in guests");
+    }
+    let advice = "Functions can reach their own kernels, and those tagged quickmatch:gates=strict \
+                  are refused. It needs a CPU with PKU, and hardware paging.";
+    Finding::warn("not enforced in guests", advice)
+}
+
 fn has(vm: &VmFd, capability: u32) -> bool {
     vm.check_extension_raw(capability.into()) > 0
 }

@@ -31,6 +31,9 @@ impl Outcome {
                 let advice = format!("{program} needed more than {memory_mib} MiB; raise --memory");
                 (SIGNALLED | SIGKILL as u8, Some(advice))
             }
+            ExitCause::NoKeys => {
+                (CANNOT_EXECUTE, Some("the host does not enforce protection keys".into()))
+            }
             ExitCause::NotStarted(errno) => {
                 let error = io::Error::from_raw_os_error(errno.into());
                 let missing = error.kind() == io::ErrorKind::NotFound;

@@ -2,14 +2,19 @@
 //!
 //! To the kernel a thread is a function call. [`run`] leaves through the gate, and returns when
 //! the thread comes back through it, by a system call or by a trap that the stub reflected.
+//!
+//! With [keys](crate::keys), the gate trusts no register and no memory of the program's. Every WRPKRU
+//! here is checked once it has run, so a jump straight to one gains nothing: opening the keys leads
+//! on into a system call, and shutting them is repeated until they are shut.
 
 use core::arch::{asm, global_asm};
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use quickmatch_libos::machine::{Context, Registers, Trap, USER_END};
+use zerocopy::FromZeros;
 
-use crate::stub;
+use crate::{keys, stub};
 
 const TRAP_FLAG: usize = 1 << 8;
 const PAGE_FAULT: usize = 14;
@@ -20,6 +25,9 @@ pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Written by the stub: a trap's vector, error code, RIP, RFLAGS, RSP and fault address.
 pub static TRAP: [AtomicUsize; 6] = [const { AtomicUsize::new(0) }; 6];
+
+/// Set by the stub when a trap finds the keys shut, and so is the program's wherever it happened.
+pub static WAS_SHUT: AtomicBool = AtomicBool::new(false);
 
 /// The kernel's stack pointer, as [`run`] left it.
 pub static KERNEL_RSP: AtomicUsize = AtomicUsize::new(0);
@@ -54,6 +62,27 @@ global_asm!(
     \move \name, [rax + slot]
     .endm
 
+    // WRPKRU needs three registers, and no memory of the kernel's can hold them meanwhile. Nothing
+    // runs between their store and their load, since no interrupt takes the CPU from the window.
+    .macro set_keys value
+8:  mov eax, \value
+    mov ecx, 0
+    mov edx, 0
+    wrpkru
+    lea ecx, [rax - \value]     // The flags are the program's.
+    jrcxz 9f
+    jmp 8b
+9:  mov rax, [rip + porch]
+    mov rcx, [rip + porch + 8]
+    mov rdx, [rip + porch + 16]
+    .endm
+    .macro open_keys
+    mov [rip + porch], rax
+    mov [rip + porch + 8], rcx
+    mov [rip + porch + 16], rdx
+    set_keys 0
+    .endm
+
     .global gate_leave
 gate_leave:
     .irp name, rbx, rbp, r12, r13, r14, r15
@@ -62,6 +91,8 @@ gate_leave:
     mov [rip + {kernel_rsp}], rsp
     mov [rip + {context}], rdi
     mov rax, rdi
+    cmp byte ptr [rip + {keys_are_used}], 0
+    jne keyed_leave
     test sil, sil
     each_register load_register
     jz 2f
@@ -80,6 +111,33 @@ gate_leave:
     mov rax, [rax + {RAX}]
     iretq
 
+    // The frame for IRET is in the porch too, since the keys are shut by the time that it is used.
+keyed_leave:
+    lea rsp, [rip + porch_top]
+    push 0
+    mov [rsp], ss
+    push qword ptr [rax + {RSP}]
+    push qword ptr [rax + {RFLAGS}]
+    push 0
+    mov [rsp], cs
+    push qword ptr [rax + {RIP}]
+    test sil, sil
+    each_register load_register
+    mov rax, [rax + {RAX}]
+    mov [rip + porch], rax
+    mov [rip + porch + 8], rcx
+    mov [rip + porch + 16], rdx
+    set_keys {SHUT}
+    jz 2f
+    push r11
+    popfq
+    mov rsp, [rsp + 24]
+    jmp rcx
+2:  iretq
+
+    .global keyed_jump
+keyed_jump:
+    open_keys
     // The program's stack is not ours to push on, so the flags go through the kernel's.
     .global gate_jump
 gate_jump:
@@ -91,6 +149,9 @@ gate_jump:
     pop r11
     jmp 6f
 
+    .global keyed_syscall
+keyed_syscall:
+    open_keys
     .global gate_syscall
 gate_syscall:
     mov [rip + {scratch}], rax
@@ -117,6 +178,8 @@ gate_syscall:
     .global gate_trap
 gate_trap:
     mov [rip + {scratch}], rax
+    shr byte ptr [rip + {was_shut}], 1
+    jc 2f
     mov rax, {USER_END}
     cmp rax, [rip + {trap} + 16]
     ja 2f
@@ -135,6 +198,18 @@ gate_trap:
     ret
 5:  lea rsp, [rip + kernel_stack_top]
     call {crash}
+
+    // Run as the program, it faults on reading `rdi` only if keys are enforced. A host may enforce
+    // them on a page's first touch alone, so the kernel has touched it already.
+    .global gate_probe
+gate_probe:
+    mov al, [rdi]
+    ud2
+
+    .section .porch, "aw"
+porch:
+    .skip 128
+porch_top:
     .text
     "#,
     REGISTERS = const offset_of!(Context, registers),
@@ -145,6 +220,9 @@ gate_trap:
     RFLAGS = const offset_of!(Context, registers.rflags),
     KERNEL_FLAGS = const stub::KERNEL_FLAGS,
     USER_END = const USER_END,
+    SHUT = const keys::SHUT,
+    keys_are_used = sym keys::ARE_USED,
+    was_shut = sym WAS_SHUT,
     kernel_rsp = sym KERNEL_RSP,
     context = sym CONTEXT,
     scratch = sym SCRATCH,
@@ -156,11 +234,22 @@ unsafe extern "C" {
     /// Returns whether the thread came back by a system call.
     fn gate_leave(context: *mut Context, by_jump: bool) -> bool;
     static gate_jump: u8;
+    static keyed_jump: u8;
+    static gate_probe: u8;
 }
 
 /// Where a program may jump, with its return address in RCX, in place of `syscall`.
 pub fn direct_entry() -> usize {
-    (&raw const gate_jump).addr()
+    if stub::has_keys() { &raw const keyed_jump } else { &raw const gate_jump }.addr()
+}
+
+/// Whether a program faults on a byte of the kernel's.
+pub fn stops_a_read_of(byte: *const u8) -> bool {
+    let mut context = Context::new_zeroed();
+    let (rip, rflags) = ((&raw const gate_probe).addr(), stub::KERNEL_FLAGS as usize);
+    context.registers = Registers { rip, rflags, rdi: byte.addr(), ..context.registers };
+    take_interrupt();
+    matches!(run(&mut context), Trap::Exception { vector, .. } if usize::from(vector) == PAGE_FAULT)
 }
 
 pub fn take_interrupt() -> bool {

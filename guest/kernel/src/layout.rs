@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! physical   0 boot data │ 1 MiB kernel │ 2 MiB page tables │ heap │ the program's frames …
-//! virtual    0 the program … │ WINDOW + physical address │ IMAGES, one after another
+//! virtual    0 the program … │ WINDOW + physical address │ what it is lent │ IMAGES, one after another
 //! ```
 
 use alloc::vec::Vec;

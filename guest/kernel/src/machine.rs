@@ -4,27 +4,33 @@ use alloc::vec::Vec;
 use core::arch::asm;
 use core::arch::x86_64::_rdtsc;
 use core::cell::Cell;
+use core::ops::Range;
 use core::ptr::{copy_nonoverlapping, with_exposed_provenance, with_exposed_provenance_mut};
 
 use quickmatch_abi::PAGE_SIZE;
+use quickmatch_abi::frame::Gates;
+use quickmatch_abi::shm::device::{APERTURE, APERTURE_SIZE, PORT_DOORBELL};
 use quickmatch_libos::machine::{
-    Context, Fault, Frame, Machine, TICK_NS, TimeBase, Trap, USER_END, XSAVE_COMPONENTS,
+    Context, Errno, Fault, Frame, Machine, TICK_NS, TimeBase, Trap, USER_END, XSAVE_COMPONENTS,
+    is_programs,
 };
 
 use crate::layout::{Layout, physical, pointer};
-use crate::{apic, channel, gate, stub, vdso, window};
+use crate::{apic, channel, gate, keys, ports, stub, vdso, window};
 
 pub struct Cpu {
     layout: Layout,
     components: u32,
+    /// A page table for the seal.
+    table: u64,
 }
 
 impl Cpu {
-    pub fn new(layout: Layout) -> Self {
+    pub fn new(layout: Layout, table: u64) -> Self {
         let enabled: u32;
         // SAFETY: the stub, or the host, has turned XSAVE on.
         unsafe { asm!("xgetbv", in("ecx") 0, out("eax") enabled, out("edx") _, options(nomem)) };
-        Self { layout, components: enabled & XSAVE_COMPONENTS as u32 }
+        Self { layout, table, components: enabled & XSAVE_COMPONENTS as u32 }
     }
 
     /// Bytes of a program's frame, which the kernel holds no reference to.
@@ -39,7 +45,17 @@ impl Cpu {
     }
 }
 
+/// Bytes of the aperture.
+fn in_aperture(offsets: &Range<usize>) -> *mut u8 {
+    assert!(offsets.start <= offsets.end && offsets.end <= APERTURE_SIZE);
+    pointer(APERTURE + offsets.start as u64)
+}
+
 impl Machine for Cpu {
+    fn seal(&self, gates: Gates) -> bool {
+        keys::seal(gates, self.table)
+    }
+
     fn run(&self, context: &mut Context) -> Trap {
         gate::run(context)
     }
@@ -107,18 +123,46 @@ impl Machine for Cpu {
         unsafe { stub::load_tables(root.address()) }
     }
 
+    fn flush(&self, addresses: Range<usize>) {
+        stub::flush(addresses);
+    }
+
     fn read_user(&self, address: usize, bytes: &mut [u8]) -> Result<(), Fault> {
-        assert!(address.saturating_add(bytes.len()) <= USER_END);
+        assert!(is_programs(address, bytes.len()));
         let from = with_exposed_provenance(address);
         // SAFETY: one range is a slice, and the other was just checked.
         unsafe { stub::copy(bytes.as_mut_ptr(), from, bytes.len()) }.map_err(Fault)
     }
 
     fn write_user(&self, address: usize, bytes: &[u8]) -> Result<(), Fault> {
-        assert!(address.saturating_add(bytes.len()) <= USER_END);
+        assert!(is_programs(address, bytes.len()));
         let to = with_exposed_provenance_mut(address);
         // SAFETY: as for `read_user`.
         unsafe { stub::copy(to, bytes.as_ptr(), bytes.len()) }.map_err(Fault)
+    }
+
+    fn ring(&self) {
+        // SAFETY: the device touches only its aperture.
+        unsafe { ports::write(PORT_DOORBELL, 0) }
+    }
+
+    fn read_shared(
+        &self,
+        offsets: Range<usize>,
+        copy: &mut dyn FnMut(&[u8]) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        // SAFETY: the window maps the aperture. A peer may race, but the bytes are only ever copied,
+        // by a string instruction about which the compiler assumes nothing.
+        copy(unsafe { core::slice::from_raw_parts(in_aperture(&offsets), offsets.len()) })
+    }
+
+    fn write_shared(
+        &self,
+        offsets: Range<usize>,
+        copy: &mut dyn FnMut(&mut [u8]) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        // SAFETY: as for `read_shared`.
+        copy(unsafe { core::slice::from_raw_parts_mut(in_aperture(&offsets), offsets.len()) })
     }
 
     fn send(&self, bytes: &[u8]) {

@@ -21,6 +21,8 @@ mod channel;
 mod gate;
 #[expect(unsafe_code)]
 mod heap;
+#[expect(unsafe_code)]
+mod keys;
 mod layout;
 #[expect(unsafe_code)]
 mod machine;
@@ -62,6 +64,7 @@ extern "C" fn start(parameters: u64) -> ! {
     let images = images.map(|range| window.map_image(range)).collect();
     channel::install(boot.command_line(), &devices, &layout);
 
+    let (aperture, table) = (window.map_aperture(), window.take_table());
     let resources = Resources {
         frames: layout.frames(boot.ram()),
         tables: window.spare_tables(),
@@ -69,8 +72,9 @@ extern "C" fn start(parameters: u64) -> ! {
         images,
         vdso: vdso::frame(),
         gate: gate::direct_entry(),
+        aperture,
     };
-    quickmatch_libos::run(Box::leak(Box::new(machine::Cpu::new(layout))), resources);
+    quickmatch_libos::run(Box::leak(Box::new(machine::Cpu::new(layout, table))), resources);
     ports::power_off()
 }
 

@@ -3,13 +3,18 @@
 //! It keeps to plain integer instructions, since some hosts emulate it and know no others.
 //! Ring 3 calls it by executing `hlt`, which faults: `syscall` is the program's, and on those
 //! hosts does not leave ring 3.
+//!
+//! [Keys](crate::keys) bind ring 0 too, so it opens them on entry. What they were tells it whether
+//! the kernel was running: it serves nobody else, and resumes nobody else with them open.
 
 use core::arch::global_asm;
+use core::ops::Range;
 
-use quickmatch_abi::rings;
+use quickmatch_abi::PAGE_SIZE;
+use quickmatch_abi::shm::device::PORT_DOORBELL;
 
 use crate::layout::{TABLES, WINDOW};
-use crate::{apic, gate, ports, window};
+use crate::{apic, gate, keys, ports, window};
 
 /// Selectors. They are Linux's, in the order that `sysret` demands.
 const KERNEL_CODE: u64 = 0x10;
@@ -27,7 +32,17 @@ const BREAKPOINT: usize = 3;
 const STACK_SIZE: usize = 256 * 1024;
 
 /// The ports that the I/O bitmap covers. Those above are closed.
-const PORTS: usize = rings::PORT_TABLES_END as usize + 4;
+const PORTS: usize = PORT_DOORBELL as usize + 8;
+
+/// What ring 3 may ask for.
+#[repr(u64)]
+enum Service {
+    LoadTables,
+    Halt,
+    Flush,
+    WriteByte,
+    WriteWord,
+}
 
 #[repr(C, packed)]
 struct TaskState {
@@ -41,20 +56,39 @@ struct TaskState {
     bitmap: [u8; PORTS / 8 + 1],
 }
 
-#[repr(C, align(4096))]
+#[repr(C, align(16))]
 struct Tables {
     interrupts: [[u64; 2]; VECTORS],
     task: TaskState,
-    /// The stack of ring 0, which never holds more than one frame and a register.
+    /// The stack of ring 0, which never holds more than one frame and a few registers.
     stack: [u64; 32],
 }
 
 // SAFETY: all of it is integers.
+#[unsafe(link_section = ".ring0")]
 static mut CPU_TABLES: Tables = unsafe { core::mem::zeroed() };
 
 global_asm!(
     r#"
-    .section .gate, "ax"
+    .section .stub, "ax"
+
+    // Sets PKRU, and leaves what it was in `keys_were`. Only `rax` and the flags are lost.
+    .macro swap_keys value
+    cmp byte ptr [rip + cpu_has_keys], 0
+    je 9f
+    push rcx
+    push rdx
+    xor ecx, ecx
+    rdpkru
+    push rax
+    mov eax, \value
+    wrpkru
+    pop qword ptr [rip + keys_were]
+    pop rdx
+    pop rcx
+9:
+    .endm
+
     .global entry
 entry:
     // The VMM maps low memory where it lies. Map 4 MiB there and in the window, and move up.
@@ -98,7 +132,22 @@ in_window:
     xor ecx, ecx
     xor edx, edx
     xsetbv
-3:  mov ecx, 0xc0000080         // EFER: no-execute pages and `syscall`
+3:  lea r9, [rip + gate_syscall]
+    mov eax, 7
+    xor ecx, ecx
+    cpuid
+    test ecx, 1 << 3            // PKU
+    jz 4f
+    mov rax, cr4
+    or eax, 1 << 22
+    mov cr4, rax
+    xor eax, eax
+    xor ecx, ecx
+    xor edx, edx
+    wrpkru
+    mov byte ptr [rip + cpu_has_keys], 1
+    lea r9, [rip + keyed_syscall]
+4:  mov ecx, 0xc0000080         // EFER: no-execute pages and `syscall`
     rdmsr
     or eax, 0x801
     wrmsr
@@ -107,7 +156,7 @@ in_window:
     mov edx, (({USER_DATA} - 8) << 16) + {KERNEL_CODE}
     wrmsr
     inc ecx                     // LSTAR
-    lea rax, [rip + gate_syscall]
+    mov eax, r9d
     mov edx, {WINDOW} >> 32
     wrmsr
     add ecx, 2                  // SFMASK: AC, NT, DF and TF. Interrupts have their own stack.
@@ -146,16 +195,19 @@ exception_entries:
     .global interrupt_entry
 interrupt_entry:
     push rax
+    swap_keys 0
     movabs rax, {END_OF_INTERRUPT}
     mov dword ptr [rax], 0
     mov rax, [rsp + 8]
     shr rax, 39
     cmp eax, {WINDOW} >> 39
-    pop rax
     jne 2f
     mov byte ptr [rip + {interrupted}], 1
+    swap_keys [rip+keys_were]
+    pop rax
     iretq
-2:  push 0
+2:  pop rax
+    push 0
     push {EXCEPTIONS}
     push rax
     jmp reflect
@@ -163,7 +215,14 @@ interrupt_entry:
     // The stack holds: rax, vector, error, rip, cs, rflags, rsp, ss.
 exception:
     push rax
-    lea rax, [rip + service_request]
+    swap_keys 0
+    // A program that jumps into the kernel's code is still the program.
+    test byte ptr [rip + keys_were], {SHUT}
+    jz 2f
+    mov byte ptr [rip + {was_shut}], 1
+    mov rax, cr2
+    jmp reflect
+2:  lea rax, [rip + service_request]
     cmp rax, [rsp + 24]
     je service
     lea rax, [rip + copy_instruction]
@@ -190,21 +249,40 @@ reflect:
     push qword ptr [rip + gate_trap_address]
     iretq
 
+    // The service is in `rdi`, and its arguments in `r8` and `rdx`.
 service:
+    cmp edi, {HALT}
+    je halt
+    ja 3f
+    mov cr3, r8
+served:
     lea rax, [rip + service_request + 1]
-    test rdi, rdi
-    jz 2f
-    mov cr3, rdi
     jmp to_ring3
-2:  cmp byte ptr [rip + {interrupted}], 0
-    jne to_ring3
+3:  cmp edi, {WRITE_BYTE}
+    mov eax, r8d
+    je 5f
+    ja 6f
+4:  invlpg [r8]
+    add r8, {PAGE_SIZE}
+    cmp r8, rdx
+    jb 4b
+    jmp served
+5:  out dx, al
+    jmp served
+6:  out dx, eax
+    jmp served
+halt:
+    cmp byte ptr [rip + {interrupted}], 0
+    jne served
     sti
     hlt                         // The interrupt overwrites our frame, which we no longer need.
     cli
-    jmp to_ring3
+    jmp served
 
+    .section .gate, "ax"
     .global call_stub
 call_stub:
+    mov r8, rsi
     mov rsi, rsp
 service_request:
     hlt
@@ -218,8 +296,13 @@ copy_instruction:
     rep movsb
     ret
 
-    .section .data.segments, "aw"
+    .section .ring0, "aw"
     .balign 16
+keys_were:
+    .quad 0
+    .global cpu_has_keys
+cpu_has_keys:
+    .quad 0
 segments:
     .quad 0, 0
     .quad 0x00af9b000000ffff, 0x00cf93000000ffff, 0     // ring 0: code, data
@@ -257,6 +340,11 @@ kernel_stack_top:
     STACK_SIZE = const STACK_SIZE,
     COMPONENTS = const quickmatch_libos::machine::XSAVE_COMPONENTS,
     END_OF_INTERRUPT = const WINDOW + apic::END_OF_INTERRUPT,
+    PAGE_SIZE = const PAGE_SIZE,
+    SHUT = const keys::SHUT,
+    HALT = const Service::Halt as u64,
+    WRITE_BYTE = const Service::WriteByte as u64,
+    was_shut = sym gate::WAS_SHUT,
     cpu_tables = sym CPU_TABLES,
     interrupted = sym gate::INTERRUPTED,
     trap = sym gate::TRAP,
@@ -267,8 +355,8 @@ kernel_stack_top:
 unsafe extern "C" {
     static exception_entries: [[u8; 16]; EXCEPTIONS];
     static interrupt_entry: u8;
-    /// Loads `root` into CR3 or, given zero, halts until there has been an interrupt.
-    fn call_stub(root: u64);
+    static cpu_has_keys: bool;
+    fn call_stub(service: Service, first: u64, second: u64);
     fn copy_or_fault(to: *mut u8, from: *const u8, len: usize) -> usize;
 }
 
@@ -296,28 +384,56 @@ pub fn install() {
     }
 }
 
+/// Whether the CPU has protection keys. Like [`close_ports`], it is only for use before the seal.
+pub fn has_keys() -> bool {
+    // SAFETY: the stub wrote it before it left ring 0.
+    unsafe { cpu_has_keys }
+}
+
+/// Leaves ring 3 with no port but through [`write_port`].
+pub fn close_ports() {
+    // SAFETY: as in `install`.
+    unsafe { (&raw mut CPU_TABLES).as_mut_unchecked() }.task.bitmap.fill(0xff);
+}
+
+/// Writes a byte, or else all of `value`.
+///
+/// # Safety
+/// The device may do what the write tells it to.
+pub unsafe fn write_port(port: u16, value: u32, is_byte: bool) {
+    let service = if is_byte { Service::WriteByte } else { Service::WriteWord };
+    // SAFETY: the caller's promise.
+    unsafe { call_stub(service, value.into(), port.into()) }
+}
+
+/// Drops the translations of some pages.
+pub fn flush(addresses: Range<usize>) {
+    // SAFETY: the CPU finds them again in the page tables.
+    unsafe { call_stub(Service::Flush, addresses.start as u64, addresses.end as u64) }
+}
+
 /// Loads a top-level page table.
 ///
 /// # Safety
 /// It must map the kernel's window.
 pub unsafe fn load_tables(root: u64) {
     // SAFETY: the caller's promise keeps the kernel mapped.
-    unsafe { call_stub(root) }
+    unsafe { call_stub(Service::LoadTables, root, 0) }
 }
 
 /// Sleeps until an interrupt, unless one has come since the last call.
 pub fn halt() {
     // SAFETY: halting changes no state.
-    unsafe { call_stub(0) };
+    unsafe { call_stub(Service::Halt, 0, 0) };
     gate::take_interrupt();
 }
 
 /// Copies bytes, or returns the address at which a page fault stopped the copy.
 ///
 /// # Safety
-/// Each range must be valid for its use, or lie in the program's half of the address space.
+/// Each range must be valid for its use, or be addresses that a program may have.
 pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), usize> {
-    // SAFETY: the caller's promise, and the stub catches a fault in the program's half.
+    // SAFETY: the caller's promise, and the stub catches a fault on a program's address.
     match unsafe { copy_or_fault(to, from, len) } {
         usize::MAX => Ok(()),
         address => Err(address),

@@ -2,16 +2,17 @@
 
 use alloc::rc::Rc;
 
-use quickmatch_abi::frame::{Boot, ExitCause, ToGuest, ToHost};
+use quickmatch_abi::frame::{Boot, ExitCause, Refresh, ToGuest, ToHost};
+use quickmatch_abi::shm::{Ask, News};
 
 use crate::clock::NS_PER_SECOND;
 use crate::go::Generators;
 use crate::host::{Host, Inbox};
 use crate::kernel::Kernel;
 use crate::lambda::RuntimeApi;
-use crate::machine::{Machine, Resources, Trap};
+use crate::machine::{Machine, Resources, TICK_NS, Trap};
 use crate::task::{Process, Thread};
-use crate::{Result, syscall};
+use crate::{Errno, Result, syscall};
 
 /// How long a guest that has ended waits for a peer that takes none of its last bytes.
 const LINGER_NS: u64 = 5 * NS_PER_SECOND;
@@ -28,7 +29,7 @@ pub fn run(machine: &'static dyn Machine, resources: Resources) {
     };
     let (cause, peak_mib) = match &mut started {
         Ok(executive) => (executive.run(&mut inbox), executive.kernel.physical.peak_mib()),
-        Err(errno) => (ExitCause::NotStarted(errno.into_raw() as u16), 0),
+        Err(cause) => (*cause, 0),
     };
     Host(machine).send(&ToHost::Exit { cause, peak_mib });
     machine.wait(Some(0));
@@ -42,22 +43,45 @@ struct Executive {
     first: Rc<Process>,
     /// Present for a function.
     api: Option<RuntimeApi>,
+    /// Where it listens, if it never asks for work.
+    service_port: Option<u16>,
     has_served: bool,
+    /// Whether it was an offer that last woke it, and not an invocation.
+    was_offered: bool,
     /// The host has said `Hold`, and not yet `Release`.
     is_held: bool,
     is_ticking: bool,
 }
 
 impl Executive {
-    fn new(machine: &'static dyn Machine, resources: Resources, boot: &Boot) -> Result<Self> {
-        let kernel = Kernel::new(machine, resources, boot)?;
-        let first = kernel.start(boot)?;
-        let api = boot.is_function.then(|| RuntimeApi::new(&kernel)).transpose()?;
-        Ok(Self { kernel, first, api, has_served: false, is_held: false, is_ticking: false })
+    fn new(
+        machine: &'static dyn Machine,
+        resources: Resources,
+        boot: &Boot,
+    ) -> Result<Self, ExitCause> {
+        let not_started = |errno: Errno| ExitCause::NotStarted(errno.into_raw() as u16);
+        let kernel = Kernel::new(machine, resources, boot).map_err(not_started)?;
+        if kernel.physical.is_strict && !kernel.physical.has_keys {
+            return Err(ExitCause::NoKeys);
+        }
+        let first = kernel.start(boot).map_err(not_started)?;
+        let api =
+            boot.is_function.then(|| RuntimeApi::new(&kernel)).transpose().map_err(not_started)?;
+        let (has_served, was_offered, is_held, is_ticking) = Default::default();
+        Ok(Self {
+            kernel,
+            first,
+            api,
+            service_port: boot.service_port,
+            has_served,
+            was_offered,
+            is_held,
+            is_ticking,
+        })
     }
 
     fn run(&mut self, inbox: &mut Inbox) -> ExitCause {
-        let kernel = self.kernel.clone();
+        let (kernel, mut has_polled) = (self.kernel.clone(), false);
         loop {
             self.serve();
             if kernel.physical.is_exhausted() {
@@ -72,19 +96,26 @@ impl Executive {
             }
             if self.is_idle() {
                 self.await_invocation(inbox);
-            } else if kernel.network.flows.are_open() {
+            } else if kernel.network.flows.are_open() || kernel.network.exchange.is_active() {
                 self.listen(inbox, 0);
             }
             if self.is_held {
                 self.await_release(inbox);
             }
             self.serve();
+            self.admit(false);
+            if !has_polled {
+                kernel.network.exchange.poll();
+            }
             self.expire();
+            has_polled = false;
             match kernel.scheduler.next() {
                 Some(thread) => {
                     self.take_turn(&thread);
                     thread.process.ended().inspect(|&cause| kernel.bury(&thread.process, cause));
                 }
+                None if self.settle() => {}
+                None if self.spin() => has_polled = true,
                 None => self.sleep(inbox),
             }
         }
@@ -108,32 +139,68 @@ impl Executive {
     }
 
     fn is_idle(&self) -> bool {
+        self.awaits_invocation() && !self.kernel.network.exchange.is_serving()
+    }
+
+    fn awaits_invocation(&self) -> bool {
         self.api.as_ref().is_some_and(RuntimeApi::is_idle)
+    }
+
+    /// Offers wait until a restored runtime has run its hooks.
+    fn admit(&self, is_final: bool) {
+        if self.awaits_invocation() {
+            self.kernel.network.admit(is_final);
+        }
+    }
+
+    /// Does what waits until no thread can run, and says whether the guest has become idle.
+    fn settle(&mut self) -> bool {
+        let network = &self.kernel.network;
+        let is_listening = self.service_port.take_if(|port| network.listens_on(*port)).is_some();
+        self.admit(true);
+        self.api.as_mut().is_some_and(|api| {
+            is_listening && api.assume_ready() || api.is_idle() && network.exchange.finish_serving()
+        })
     }
 
     /// Gives the kernel's own users of sockets their turn.
     fn serve(&mut self) {
         // First, so that what a handler sent is not left behind by a rewind after its reply.
         self.kernel.network.flows.serve();
-        self.api.iter_mut().for_each(RuntimeApi::serve);
+        if let Some(api) = self.api.as_mut().filter(|api| api.is_due()) {
+            self.kernel.network.exchange.sidecar.report();
+            api.serve();
+        }
     }
 
     /// Acts on the frames that have come. The clock read `stopped` when the guest became idle.
     fn listen(&mut self, inbox: &mut Inbox, stopped: u64) {
-        let kernel = &self.kernel;
+        let (kernel, exchange) = (&self.kernel, &self.kernel.network.exchange);
+        let refresh = |refresh: &Refresh| {
+            kernel.clock.resume(stopped, refresh);
+            kernel.entropy.rekey(refresh.entropy);
+            kernel.calls.set(0);
+        };
         while let Some(message) = inbox.poll(kernel.machine) {
             match (message, &mut self.api) {
                 (ToGuest::Flow(id, flow), _) => kernel.network.flows.receive(id, flow),
                 (ToGuest::Invoke(invoke), Some(api)) if api.is_idle() => {
-                    kernel.clock.resume(stopped, &invoke.refresh);
-                    kernel.entropy.rekey(invoke.refresh.entropy);
-                    kernel.calls.set(0);
+                    refresh(&invoke.refresh);
                     api.begin(&invoke);
                 }
+                (ToGuest::Shm(news), api) => {
+                    if let (News::Offer { refresh: new, .. }, Some(api)) = (&news, api)
+                        && !exchange.is_serving()
+                    {
+                        refresh(new);
+                        api.restore();
+                        self.was_offered = true;
+                    }
+                    exchange.receive(news);
+                }
                 (ToGuest::Hold, None) => self.is_held = true,
-                (ToGuest::Release(refresh), None) if self.is_held => {
-                    kernel.clock.resume(stopped, &refresh);
-                    kernel.entropy.rekey(refresh.entropy);
+                (ToGuest::Release(new), None) if self.is_held => {
+                    refresh(&new);
                     self.is_held = false;
                 }
                 _ => panic!("the host sent a frame out of turn"),
@@ -153,6 +220,9 @@ impl Executive {
             kernel.spaces().for_each(|space| space.settle(is_serving(&space)));
             kernel.scheduler.running().inspect(|thread| thread.process.space().enter());
             kernel.physical.scrub();
+            if kernel.network.exchange.is_active() || !kernel.network.exchange.regions.is_empty() {
+                kernel.host.send(&ToHost::Shm(Ask::Holding));
+            }
         }
         self.stand_still(inbox, generators);
     }
@@ -169,7 +239,10 @@ impl Executive {
         kernel.scheduler.suspend(|| {
             // Read first: a guest that has said it is ready may wake on another host's counter.
             let stopped = kernel.clock.now();
-            if self.api.as_ref().is_none_or(RuntimeApi::is_ready) {
+            kernel.network.exchange.sidecar.report();
+            if core::mem::take(&mut self.was_offered) {
+                kernel.host.send(&ToHost::Shm(kernel.network.exchange.served()));
+            } else if self.api.as_ref().is_none_or(RuntimeApi::is_ready) {
                 kernel.host.send(&ToHost::Ready);
             }
             while self.is_idle() || self.is_held {
@@ -227,22 +300,48 @@ impl Executive {
         }
     }
 
+    /// Polls the connections, and says whether any had news.
+    fn spin(&self) -> bool {
+        let exchange = &self.kernel.network.exchange;
+        exchange.has_lines() && exchange.spin(self.timeout())
+    }
+
     fn sleep(&mut self, inbox: &mut Inbox) {
-        self.set_ticking(false);
-        let kernel = &self.kernel;
-        let timeout = self.next_deadline().map(|at| at.saturating_sub(kernel.clock.now()));
-        kernel.scheduler.suspend(|| kernel.machine.wait(timeout));
+        let (kernel, mut timeout) = (self.kernel.clone(), self.timeout());
+        let exchange = &kernel.network.exchange;
+        // A peer usually answers in less time than it takes to stop the timer and start it again.
+        let naps = self.is_ticking && exchange.has_lines();
+        if naps {
+            timeout = timeout.into_iter().chain([TICK_NS.into()]).min();
+        } else {
+            self.set_ticking(false);
+        }
+        exchange.doze(|| kernel.scheduler.suspend(|| kernel.machine.wait(timeout)));
         self.listen(inbox, 0);
+        if naps && !exchange.poll() && !kernel.scheduler.has_runnable() {
+            self.set_ticking(false);
+        }
+    }
+
+    fn timeout(&self) -> Option<u64> {
+        self.next_deadline().map(|at| at.saturating_sub(self.kernel.clock.now()))
     }
 
     fn next_deadline(&self) -> Option<u64> {
-        self.kernel.timers.earliest().into_iter().chain(self.kernel.scheduler.next_deadline()).min()
+        let Kernel { timers, scheduler, network, .. } = &*self.kernel;
+        let deadlines = [
+            timers.earliest(),
+            scheduler.next_deadline(),
+            network.exchange.sidecar.next_deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
     }
 
     /// Acts on every timer that is due.
     fn expire(&self) {
         let (kernel, now) = (&self.kernel, self.kernel.clock.now());
         kernel.scheduler.expire(now);
+        kernel.network.exchange.sidecar.expire(now);
         let profiled =
             kernel.scheduler.running().filter(|it| it.process.cpu_timers.earliest().is_some());
         let of_cpu = profiled.map(|thread| {
@@ -264,8 +363,9 @@ impl Executive {
     fn needs_ticks(&self, running: &Process) -> bool {
         let Kernel { scheduler, network, .. } = &*self.kernel;
         scheduler.has_runnable()
+            || network.exchange.is_serving()
             || self.next_deadline().or(running.cpu_timers.earliest()).is_some()
-            || network.flows.are_open() && scheduler.has_others()
+            || (network.flows.are_open() || network.exchange.is_active()) && scheduler.has_others()
     }
 
     fn set_ticking(&mut self, on: bool) {

@@ -17,6 +17,7 @@ use crate::host::Host;
 use crate::machine::{Machine, Resources};
 use crate::memory::{AddressSpace, Physical};
 use crate::net::{Flows, Network};
+use crate::shm::Exchange;
 use crate::task::{Command, Futexes, Heritage, INIT, Process, Processes, Scheduler, Timers};
 use crate::{Errno, Result, proc};
 
@@ -54,16 +55,19 @@ impl Kernel {
         let clock = Rc::new(Clock::new(machine, &boot.refresh));
         let names = NAMES_PER_MIB * boot.memory_mib as usize;
         let tree = Tree::new(&resources.images, &boot.mounts, clock.clone(), names)?;
+        let (gate, aperture) = (resources.gate, resources.aperture);
+        let physical = Rc::new(Physical::new(machine, resources, boot.memory_mib, boot.gates));
+        let exchange = Exchange::new(physical.clone(), clock.clone(), aperture);
         let kernel = Rc::new(Self {
             machine,
-            gate: resources.gate,
+            gate,
             calls: Cell::new(0),
             host: Host(machine),
             entropy: Rc::new(Entropy::new(boot.refresh.entropy)),
-            physical: Rc::new(Physical::new(machine, resources, boot.memory_mib)),
+            physical,
             tree,
             locks: Locks::default(),
-            network: Network::new(Flows::new(Host(machine))),
+            network: Network::new(Flows::new(Host(machine)), exchange),
             scheduler: Scheduler::new(machine, clock.clone()),
             processes: Processes::default(),
             futexes: Futexes::default(),

@@ -25,6 +25,7 @@ pub mod machine;
 mod memory;
 mod net;
 mod proc;
+mod shm;
 #[cfg(test)]
 mod simulator;
 mod syscall;
@@ -33,6 +34,7 @@ mod transfer;
 mod wait;
 
 pub use executive::run;
+pub use memory::{Finding, inspect};
 use syscalls::Errno;
 
 type Result<T, E = Errno> = core::result::Result<T, E>;

@@ -3,17 +3,31 @@
 use alloc::vec::Vec;
 use core::cell::Cell;
 use core::ops::Range;
+use core::sync::atomic::AtomicU64;
 
 use quickmatch_abi::PAGE_SIZE;
+use quickmatch_abi::frame::Gates;
+use quickmatch_abi::shm::device::APERTURE_SIZE;
+pub use syscalls::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// The end of a program's addresses. The kernel has the 512 GiB above it in every address space.
 pub const USER_END: usize = 0x7f00_0000_0000;
 
+/// Where, among those, a program sees the parts of the ivshmem aperture that it has been lent.
+pub const LENT: Range<usize> = USER_END + (128 << 30)..USER_END + (128 << 30) + APERTURE_SIZE;
+
+/// Whether some addresses are all ones that a program may have.
+pub fn is_programs(address: usize, len: usize) -> bool {
+    let end = address.saturating_add(len);
+    end <= USER_END || LENT.start <= address && end <= LENT.end
+}
+
 /// How long a thread runs while another waits. A tick costs about 2% of it under emulation.
 pub const TICK_NS: u32 = 4_000_000;
 
-/// The XSAVE components that a thread owns: x87, SSE, AVX and AVX-512.
+/// The XSAVE components that a thread owns: x87, SSE, AVX and AVX-512. PKRU is not one, so neither
+/// XRSTOR nor a signal's frame can change it.
 pub const XSAVE_COMPONENTS: u64 = 0xe7;
 
 /// The size of an XSAVE area that holds all of [`XSAVE_COMPONENTS`].
@@ -136,10 +150,15 @@ pub struct Resources {
     pub vdso: Frame,
     /// An address that makes a system call when it is jumped to, and returns to that in RCX.
     pub gate: usize,
+    /// The ivshmem device's aperture. Only what the host has granted is there.
+    pub aperture: &'static [AtomicU64],
 }
 
 /// One x86-64 CPU, its memory, and the channel to the host.
 pub trait Machine {
+    /// Shuts programs out of the kernel, and says whether protection keys now do that. It is called
+    /// once, before any runs.
+    fn seal(&self, gates: Gates) -> bool;
     /// Runs a thread, in the loaded address space, until it traps.
     fn run(&self, context: &mut Context) -> Trap;
     /// Stores the CPU's floating-point and vector state in `context.extended`.
@@ -168,10 +187,27 @@ pub trait Machine {
     fn set_entry(&self, table: Frame, index: usize, entry: u64);
     /// Loads an address space, dropping all cached translations.
     fn load_tables(&self, root: Frame);
-    /// Copies from the loaded address space. The range lies below [`USER_END`].
+    /// Drops those of some pages.
+    fn flush(&self, addresses: Range<usize>);
+    /// Copies from the loaded address space. The range [`is_programs`].
     fn read_user(&self, address: usize, bytes: &mut [u8]) -> Result<(), Fault>;
-    /// Copies to the loaded address space. The range lies below [`USER_END`].
+    /// Copies to the loaded address space. The range [`is_programs`].
     fn write_user(&self, address: usize, bytes: &[u8]) -> Result<(), Fault>;
+
+    /// Rings the ivshmem device's doorbell, and returns once that has been answered.
+    fn ring(&self);
+    /// Lets `copy` copy from offsets of the aperture. A peer can change the bytes at any time.
+    fn read_shared(
+        &self,
+        offsets: Range<usize>,
+        copy: &mut dyn FnMut(&[u8]) -> Result<(), Errno>,
+    ) -> Result<(), Errno>;
+    /// Lets it copy to them.
+    fn write_shared(
+        &self,
+        offsets: Range<usize>,
+        copy: &mut dyn FnMut(&mut [u8]) -> Result<(), Errno>,
+    ) -> Result<(), Errno>;
 
     /// Queues bytes for the host, waiting for room if it must.
     fn send(&self, bytes: &[u8]);

@@ -132,6 +132,8 @@ impl Simulator {
             cwd: "/tmp",
             memory_mib: MEMORY_MIB,
             is_function: true,
+            service_port: None,
+            gates: Gates::On,
             trace: false,
         };
         let kernel = Kernel::new(self, Self::resources(), &boot).unwrap();

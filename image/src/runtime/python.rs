@@ -15,6 +15,7 @@ pub const MINORS: RangeInclusive<u8> = 10..=15;
 pub const WRAPPER_PYC: &str = "bootstrap.pyc";
 
 const WRAPPER: &str = include_str!("../../python/bootstrap.py");
+const SDK: &str = include_str!("../../../guest/sdk/python/quickmatch.py");
 const STAGE: &str = include_str!("../../python/stage.py");
 /// Lambda's client and the AWS SDK, with all that they need.
 const PACKAGES: [&str; 10] = [
@@ -39,7 +40,7 @@ const PROBE: &str = "import os, sys; print(sys.implementation.cache_tag + sys.ab
 
 /// Changes whenever what we add to the host's Python does.
 pub fn recipe() -> String {
-    format!("{WRAPPER}{STAGE}{PACKAGES:?}{KERNEL_RAND:?}")
+    format!("{WRAPPER}{SDK}{STAGE}{PACKAGES:?}{KERNEL_RAND:?}")
 }
 
 /// The minor versions that the host has, best first.
@@ -88,6 +89,7 @@ pub fn install(
     install_client(minor, interpreter, runtime)?;
     let wrapper = runtime.join(WRAPPER_PYC).with_extension("py");
     fs::write(&wrapper, WRAPPER).map_err(at(&wrapper))?;
+    fs::write(runtime.join("quickmatch.py"), SDK).map_err(at(runtime))?;
     fs::write(runtime.join("kernel_rand.so"), KERNEL_RAND).map_err(at(runtime))?;
 
     let mut stage = Command::new(interpreter);

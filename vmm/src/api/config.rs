@@ -27,6 +27,9 @@ pub struct Config {
     pub vsock: Option<Vsock>,
     pub balloon: Option<BalloonOptions>,
     pub entropy: Option<Entropy>,
+    /// Not Firecracker's, so it is shown only where it was set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ivshmem: Option<Ivshmem>,
     pub logger: Option<LoggerConfig>,
     pub metrics: Option<MetricsConfig>,
     /// These two are refused.
@@ -168,6 +171,13 @@ pub struct Vsock {
 #[serde(deny_unknown_fields)]
 pub struct Entropy {
     pub rate_limiter: Option<Limits>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ivshmem {
+    /// Where its monitor listens.
+    pub uds_path: PathBuf,
 }
 
 /// It is in neither the file nor a snapshot.

@@ -106,7 +106,7 @@ impl Monitor {
         config.mmds_config.into_iter().try_for_each(|it| self.put_mmds(it))?;
         config.vsock.into_iter().try_for_each(|it| self.put_vsock(it))?;
         config.balloon.into_iter().try_for_each(|it| self.put_balloon(it))?;
-        self.config.entropy = config.entropy;
+        (self.config.entropy, self.config.ivshmem) = (config.entropy, config.ivshmem);
         Ok(())
     }
 

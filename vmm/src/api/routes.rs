@@ -99,6 +99,10 @@ fn put(monitor: &mut Monitor, names: &[&str], body: &[u8]) -> Result<Option<()>>
             monitor.config.entropy = Some(entropy);
             Ok(())
         }),
+        ["ivshmem"] => configure(monitor, parse(body)?, |monitor, ivshmem| {
+            monitor.config.ivshmem = Some(ivshmem);
+            Ok(())
+        }),
         ["mmds", "config"] => configure(monitor, parse(body)?, Monitor::put_mmds),
         ["mmds"] => monitor.mmds.lock().put(parse(body)?).map_err(overfull),
         ["serial"] => before(monitor)?.put_serial(parse(body)?),

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use serde::Deserialize;
 
-use super::config::{Config, Machine};
+use super::config::{Config, Ivshmem, Machine};
 use super::files::{self, Inode, at};
 use super::monitor::Monitor;
 use super::{Result, require};
@@ -52,6 +52,7 @@ pub struct Load {
     #[serde(default)]
     network_overrides: Vec<NewTap>,
     vsock_override: Option<NewListener>,
+    ivshmem_override: Option<Ivshmem>,
     #[serde(default)]
     clock_realtime: bool,
     #[serde(default)]
@@ -222,6 +223,9 @@ impl Load {
                 .ok_or("The snapshot has no vsock device.")?
                 .uds_path
                 .clone_from(uds_path);
+        }
+        if let Some(other) = &self.ivshmem_override {
+            config.ivshmem.as_mut().ok_or("The snapshot has no ivshmem device.")?.clone_from(other);
         }
         Ok(config)
     }

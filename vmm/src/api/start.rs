@@ -5,7 +5,9 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use super::config::{Cache, Config, Drive, Interface};
+use quickmatch_protocol::Socket;
+
+use super::config::{Cache, Config, Drive, Interface, Ivshmem};
 use super::monitor::Monitor;
 use super::terminal::{self, RawTerminal};
 use super::{Result, files, require};
@@ -16,7 +18,7 @@ use crate::host::Attempt;
 use crate::kvm::{Package, Vm};
 use crate::map::{self, GIB, MIB};
 use crate::memory::{Backing, MappedFile, Memory, Plan};
-use crate::microvm::{Console, MicroVm, Parts};
+use crate::microvm::{Console, MicroVm, Parts, Shared};
 use crate::mmds::Stack;
 use crate::seccomp::Thread;
 
@@ -96,6 +98,13 @@ impl Monitor {
             .iter()
             .for_each(|it| add("entropy".into(), Box::new(Entropy::new(it.rate_limiter))));
 
+        let join = |Ivshmem { uds_path }: &Ivshmem| -> Result<_> {
+            let monitor = Socket::connect(uds_path).map_err(files::at(uds_path))?;
+            Shared::join(&mut vm, address.next_multiple_of(GIB), monitor)
+                .map_err(files::at(uds_path))
+        };
+        let shared = config.ivshmem.as_ref().map(join).transpose()?;
+
         Ok(MicroVm::new(Parts {
             vm,
             first: None,
@@ -107,6 +116,7 @@ impl Monitor {
             confinement: self.confinement,
             memory,
             files: mapped,
+            shared,
         })?)
     }
 

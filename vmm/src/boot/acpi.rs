@@ -10,6 +10,7 @@ use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
+use quickmatch_abi::shm::device::APERTURE_SIZE;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
 use crate::map::*;
@@ -18,7 +19,13 @@ use crate::memory::Ram;
 const OEM: [u8; 6] = *b"QUICKM";
 const TABLE: [u8; 8] = *b"MICROVM ";
 
-pub fn write(ram: &Ram, cpus: u8, devices: usize) -> Result<(), GuestMemoryError> {
+/// `aperture` is the address of the ivshmem device's, if there is one.
+pub fn write(
+    ram: &Ram,
+    cpus: u8,
+    devices: usize,
+    aperture: Option<u64>,
+) -> Result<(), GuestMemoryError> {
     let mut tables = Vec::new();
     let mut place = |table: &dyn Aml| {
         tables.resize(tables.len().next_multiple_of(16), 0);
@@ -28,6 +35,7 @@ pub fn write(ram: &Ram, cpus: u8, devices: usize) -> Result<(), GuestMemoryError
     };
     let mut dsdt = Sdt::new(*b"DSDT", 36, 2, OEM, TABLE, 0);
     dsdt.append_slice(&namespace(devices));
+    aperture.inspect(|&address| dsdt.append_slice(&ivshmem(address)));
     let dsdt = place(&dsdt);
     let mut xsdt = XSDT::new(OEM, TABLE, 0);
     xsdt.add_entry(place(&fixed(dsdt).finalize()));
@@ -77,6 +85,20 @@ fn namespace(devices: usize) -> Vec<u8> {
     generation_counter(&mut code);
     // The sleep type that turns the machine off.
     Name::new("_S5_".into(), &aml::Package::new(vec![&5_u8])).to_aml_bytes(&mut code);
+    code
+}
+
+fn ivshmem(first: u64) -> Vec<u8> {
+    let (mut code, last) = (Vec::new(), first + APERTURE_SIZE as u64 - 1);
+    let doorbell = aml::Memory32Fixed::new(true, IVSHMEM_DOORBELL as u32, PAGE as u32);
+    let aperture = aml::AddressSpace::new_memory(
+        aml::AddressSpaceCacheable::Cacheable,
+        true,
+        first,
+        last,
+        None,
+    );
+    device(&mut code, "SHM_", &"QMSH0001", &[&resources(IVSHMEM_IRQ, &[&doorbell, &aperture])]);
     code
 }
 

@@ -79,9 +79,14 @@ pub fn extend_cmdline(cmdline: &str, words: &str) -> String {
 }
 
 /// Writes the MP and ACPI tables of a machine with so many vCPUs and virtio devices.
-pub fn describe(ram: &Ram, cpus: u8, devices: usize) -> Result<(), BootError> {
+pub fn describe(
+    ram: &Ram,
+    cpus: u8,
+    devices: usize,
+    aperture: Option<u64>,
+) -> Result<(), BootError> {
     mptable::write(ram, cpus)?;
-    Ok(acpi::write(ram, cpus, devices)?)
+    Ok(acpi::write(ram, cpus, devices, aperture)?)
 }
 
 /// Loads `kernel`, and leaves `vcpu` at its entry.

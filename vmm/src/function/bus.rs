@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use quickmatch_abi::rings::{CMDLINE_FLAG, PORT_AREA, PORT_TABLES_END};
+use quickmatch_abi::shm;
 use quickmatch_protocol as protocol;
 use serde::{Deserialize, Serialize};
 
@@ -57,6 +58,8 @@ pub struct Bus {
     pub carrier: Carrier,
     /// Whether the guest has asked for the machine to end.
     pub reset: bool,
+    /// Whether it has rung the ivshmem device's doorbell.
+    pub has_rung: bool,
 }
 
 impl Bus {
@@ -84,6 +87,7 @@ impl Bus {
             },
             images: images.into_iter().enumerate().map(pmem).collect::<Result<_, _>>()?,
             reset: false,
+            has_rung: false,
         })
     }
 
@@ -112,6 +116,7 @@ impl Bus {
             (PORT_AREA..=PORT_TABLES_END, &[a, b, c, d], Carrier::Rings(rings)) => {
                 rings.write(port, u32::from_le_bytes([a, b, c, d]))?;
             }
+            (shm::device::PORT_DOORBELL, ..) => self.has_rung = true,
             (SERIAL..SERIAL_END, &[byte], _) => self.uart.write((port - SERIAL) as u8, byte)?,
             (I8042_COMMAND, [I8042::RESET], _) => self.reset = true,
             _ => {}
@@ -151,8 +156,8 @@ impl Bus {
 
     /// Puts every device in a saved state. It writes no guest memory.
     pub fn restore(&mut self, state: &BusState) -> Result<(), StateError> {
-        let Self { uart, images, carrier, reset } = self;
-        *reset = false;
+        let Self { uart, images, carrier, reset, has_rung } = self;
+        (*reset, *has_rung) = (false, false);
         uart.restore(&state.uart)?;
         if images.len() != state.images.len() {
             return Err(StateError::Mismatch("number of images"));

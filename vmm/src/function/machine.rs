@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 use kvm_ioctls::VcpuExit;
 use quickmatch_abi::rings::DRAIN_INTERVAL_MS;
 use quickmatch_mmtemplate::PageSet;
-use quickmatch_protocol as protocol;
+use quickmatch_protocol::{self as protocol, Grant};
 use rustix::event::{PollFd, PollFlags};
 
 use super::bus::{Bus, Carrier};
 use super::clone_memory::CloneMemory;
 use super::rings::Park;
+use super::shared::Shared;
 use super::state::State;
 use crate::Failure;
 use crate::devices::virtio::{Device, Vsock};
@@ -65,8 +66,9 @@ pub struct Machine {
     pub vcpu: Vcpu,
     pub vm: Vm,
     bus: Bus,
-    /// Last, since all of the above point into it.
+    /// These two are last, since the above point into them.
     pub memory: Memory,
+    shared: Option<Shared>,
     gate: Gate,
     /// Its memory is not all there, so nothing may touch it.
     is_asleep: bool,
@@ -87,6 +89,7 @@ impl Machine {
             vm,
             bus,
             memory,
+            shared: None,
             gate,
             is_asleep: false,
             check_control: true,
@@ -132,9 +135,14 @@ impl Machine {
                     rings.send()?;
                     rings.receive();
                     rings.deliver()?;
+                    self.shared.iter_mut().try_for_each(Shared::listen)?;
                 }
                 match rings.park()? {
                     _ if !rings.is_open() => self.gate = Gate::Shut,
+                    Some(_) if self.shared.as_mut().is_some_and(|it| it.device.take_news()) => {
+                        rings.unpark();
+                        return Ok(Next::Run);
+                    }
                     Some(park) => return Ok(Next::Wait(park)),
                     None => return Ok(Next::Run),
                 }
@@ -145,6 +153,7 @@ impl Machine {
                         return Ok(Next::Wake);
                     }
                     rings.deliver()?;
+                    self.shared.iter_mut().try_for_each(Shared::listen)?;
                     self.gate = Gate::Open;
                     return self.next();
                 }
@@ -175,7 +184,7 @@ impl Machine {
     }
 
     fn wait(&mut self, control: Option<BorrowedFd<'_>>, park: Park) -> Result<(), HostError> {
-        let mut fds = Vec::with_capacity(2);
+        let mut fds = Vec::with_capacity(3);
         match (&self.bus.carrier, self.gate) {
             (Carrier::Rings(rings), gate @ (Gate::Open | Gate::Held | Gate::Draining)) => {
                 fds.extend(rings.interest(gate != Gate::Draining, gate != Gate::Held));
@@ -186,17 +195,22 @@ impl Machine {
             _ => {}
         }
         let carrier_fds = fds.len();
+        let shared = self.shared.as_ref().filter(|_| self.gate == Gate::Open);
+        fds.extend(shared.map(|it| PollFd::new(&it.device, PollFlags::IN)));
+        let device_fds = fds.len();
         fds.extend(control.map(|control| PollFd::from_borrowed_fd(control, PollFlags::IN)));
         let deadline = match park {
             Park::Until(time) => Some(time),
             Park::Forever => None,
         };
         host::wait(&mut fds, deadline)?;
-        let (carrier, control) = fds.split_at(carrier_fds);
-        let ready = |fds: &[PollFd<'_>]| fds.iter().any(|fd| !fd.revents().is_empty());
-        self.check_control |= ready(control);
+        let [carrier, peers, control] =
+            [0..carrier_fds, carrier_fds..device_fds, device_fds..fds.len()]
+                .map(|part| fds[part].iter().any(|fd| !fd.revents().is_empty()));
+        self.check_control |= control;
+        self.shared.iter_mut().filter(|_| peers).try_for_each(Shared::listen)?;
         // A request comes first, as it may replace or freeze the channel.
-        if ready(carrier) && !ready(control) {
+        if carrier && !control {
             match &mut self.bus.carrier {
                 Carrier::Rings(rings) if self.gate == Gate::Open => _ = rings.receive(),
                 Carrier::Rings(_) => {}
@@ -219,7 +233,20 @@ impl Machine {
         if self.bus.reset {
             self.gate = Gate::Draining;
         }
+        if let Some(shared) = self.shared.as_mut().filter(|_| take(&mut self.bus.has_rung)) {
+            shared.attend(&mut self.vm)?;
+        }
         served.map_err(|fault| self.post_mortem(fault))
+    }
+
+    pub fn accept(&mut self, grant: Grant<OwnedFd>) -> Result<(), HostError> {
+        let shared = self.shared.take().map_or_else(|| Shared::new(&mut self.vm), Ok)?;
+        self.shared.insert(shared).accept(&mut self.vm, grant)
+    }
+
+    /// Has the channel looked at before the guest runs on.
+    pub fn nudge(&mut self) {
+        self.check_carrier = true;
     }
 
     /// Sends what a failed guest had written, and notes where it was.
@@ -263,10 +290,8 @@ impl Machine {
     /// guest has been given just the channel's first `written` bytes, and there are no more.
     pub fn lull(&mut self, written: u64) -> Result<bool, Fault> {
         let is_idle = matches!(&self.bus.carrier, Carrier::Rings(it) if it.has_delivered(written));
-        if is_idle && !self.has_input() {
+        if is_idle && matches!(self.gate, Gate::Open | Gate::Held) && !self.has_input() {
             self.hold()?;
-        }
-        if is_idle && self.gate == Gate::Held && !self.has_input() {
             self.settle()?;
             self.memory.set_shown(&self.vm, false)?;
             self.is_asleep = true;
@@ -299,8 +324,9 @@ impl Machine {
     pub fn into_sandbox(mut self, pages: CloneMemory, console: File) -> Result<Sandbox, Failure> {
         self.rouse()?;
         self.settle()?;
-        let Self { kicks, mut vcpu, vm, bus, memory, .. } = self;
+        let Self { kicks, mut vcpu, mut vm, bus, memory, shared, .. } = self;
         drop(bus);
+        shared.into_iter().try_for_each(|shared| shared.remove(&mut vm))?;
         vcpu.stop_timer()?;
         vm.drop_translations()?;
         let huge_pages = memory.regions()[0].reclaim(&pages.copied);
@@ -343,6 +369,7 @@ impl Machine {
         self.vcpu.restore(&state.vcpu)?;
         self.vm.restore(&state.chips, state.vcpu.uses_kvm_clock())?;
         self.bus.restore(&state.devices)?;
+        self.shared.iter_mut().try_for_each(|it| it.device.leave()).to("leave peers")?;
         self.gate = Gate::Held;
         Ok(())
     }

@@ -10,6 +10,7 @@ mod console;
 mod instance;
 mod machine;
 mod rings;
+mod shared;
 mod start;
 pub mod state;
 
@@ -120,6 +121,11 @@ fn answer(
         }
         (Request::Sleep { written }, Origin::Cloned(instance)) => {
             instance.pages.sleep(machine, written)
+        }
+        (Request::Grant(grant), _) => Ok(machine.accept(grant)?),
+        (Request::Nudge, _) => {
+            machine.nudge();
+            Ok(())
         }
         (Request::Drain, _) => Ok(machine.drain()?),
         (Request::Snapshot, origin) => {

@@ -100,14 +100,15 @@ impl Rings {
     /// Takes a write to one of the device's ports.
     pub fn write(&mut self, port: u16, value: u32) -> Result<(), Fault> {
         match port {
+            PORT_AREA if self.state.area.is_some() => {}
             PORT_AREA if self.fits(value) => self.state.area = Some(value),
             PORT_AREA => return Err(Fault::RingArea(value)),
             PORT_DOORBELL if value == PARK_FOREVER => self.park = Some(Park::Forever),
             PORT_DOORBELL => {
                 self.park = Some(Park::Until(Instant::now() + Duration::from_micros(value.into())));
             }
-            PORT_TABLES_START => self.state.tables_start = value,
-            PORT_TABLES_END => self.state.tables_end = value,
+            PORT_TABLES_START if self.state.tables_start == 0 => self.state.tables_start = value,
+            PORT_TABLES_END if self.state.tables_end == 0 => self.state.tables_end = value,
             _ => {}
         }
         Ok(())
@@ -137,6 +138,11 @@ impl Rings {
             self.park = None;
         }
         Ok(self.park)
+    }
+
+    /// Ends the guest's wait early.
+    pub fn unpark(&mut self) {
+        self.park = None;
     }
 
     /// What the socket must be polled for, for the guest to get further.

@@ -11,6 +11,7 @@ use crate::host::{Attempt, HostError};
 /// In leaf 0x8000_0001, AMD's virtualisation.
 pub const SVM: u32 = 1 << 2;
 
+const PKU: u32 = 1 << 3;
 const VMX: u32 = 1 << 5;
 const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
@@ -75,6 +76,15 @@ fn supported(kvm: &Kvm) -> Result<CpuId, HostError> {
         }
     }
     Ok(cpuid)
+}
+
+/// Whether guests have protection keys. KVM offers them only where the CPU has them, and walks the
+/// guest's page tables itself.
+pub fn has_keys() -> bool {
+    let cpuid = Kvm::new().ok().and_then(|kvm| supported(&kvm).ok());
+    let is_it =
+        |leaf: &kvm_cpuid_entry2| (leaf.function, leaf.index) == (7, 0) && leaf.ecx & PKU != 0;
+    cpuid.is_some_and(|cpuid| cpuid.as_slice().iter().any(is_it))
 }
 
 /// The leaves of the vCPU whose APIC has `id`.

@@ -6,7 +6,7 @@ mod stats;
 mod vcpu;
 mod vm;
 
-pub use cpuid::{Features, Package};
+pub use cpuid::{Features, Package, has_keys};
 pub use kick::{ExitFlag, Kicks};
 pub use stats::Counters;
 pub use vcpu::{MAX_SETTLING_EXITS, Vcpu, VcpuState};

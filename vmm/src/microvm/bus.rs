@@ -31,7 +31,7 @@ const CUES: u64 = 8;
 /// In place of a queue: there may be work of any kind.
 const NEWS: u64 = CUES - 1;
 /// The number of an event that is only to wake the thread.
-const WAKE: u64 = u64::MAX;
+pub const WAKE: u64 = u64::MAX;
 
 const SERIAL: u16 = SERIAL_PORTS.start;
 const SERIAL_END: u16 = SERIAL_PORTS.end;
@@ -42,11 +42,11 @@ const BOOTED: u8 = 123;
 const EXITS: [&str; 4] = ["exit_io_in", "exit_io_out", "exit_mmio_read", "exit_mmio_write"];
 
 /// An eventfd in an `epoll` set. Each ring is one event, so it is never read.
-pub struct Bell(EventFd);
+pub struct Bell(pub EventFd);
 
 impl Bell {
     #[allow(unsafe_code)]
-    fn new(set: &OwnedFd, number: u64) -> io::Result<Self> {
+    pub fn new(set: &OwnedFd, number: u64) -> io::Result<Self> {
         let bell = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?;
         // SAFETY: `bell` keeps its descriptor open.
         let fd = unsafe { BorrowedFd::borrow_raw(bell.as_raw_fd()) };

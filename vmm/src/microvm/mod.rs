@@ -7,6 +7,7 @@ mod bus;
 mod console;
 mod cpus;
 mod pooled;
+mod shared;
 mod snapshot;
 
 use std::io::{Read, Seek};
@@ -22,6 +23,7 @@ use self::bus::Bus;
 pub use self::console::Console;
 use self::cpus::Cpus;
 pub use self::pooled::serve;
+pub use self::shared::Shared;
 pub use self::snapshot::Snapshot;
 use crate::Failure;
 use crate::boot::{self, Kernel};
@@ -54,6 +56,7 @@ pub struct Parts {
     pub confinement: Confinement,
     pub memory: Memory,
     pub files: Vec<MappedFile>,
+    pub shared: Option<Shared>,
 }
 
 /// What [`MicroVm::turn`] found.
@@ -78,6 +81,7 @@ pub struct MicroVm {
     pub vm: Vm,
     pub memory: Memory,
     _files: Vec<MappedFile>,
+    shared: Option<Shared>,
 }
 
 impl MicroVm {
@@ -94,8 +98,9 @@ impl MicroVm {
         vm.fd().create_pit2(timer).to("create the interval timer")?;
         let due = vec![None; devices.len()];
         let bus = Arc::new(Bus::new(&vm, memory.ram(), devices, &console, parts.boot_timer)?);
+        let shared = parts.shared.map(|it| it.wire(&vm, &bus)).transpose()?;
         let cpus = Cpus::spawn(vcpus, &bus, parts.confinement)?;
-        Ok(Self { cpus, bus, console, package, due, vm, memory, _files: files })
+        Ok(Self { cpus, bus, console, package, due, vm, memory, _files: files, shared })
     }
 
     /// Loads `kernel`. Its command line gains `root`, and the words that announce the devices.
@@ -104,13 +109,15 @@ impl MicroVm {
         mut kernel: Kernel<impl Read + ReadVolatile + Seek>,
         root: Option<String>,
     ) -> Result<(), Failure> {
-        let devices = self.bus.devices.len();
+        let (devices, aperture) =
+            (self.bus.devices.len(), self.shared.as_ref().map(|it| it.address));
         let ours =
             ["pci=off".to_owned()].into_iter().chain(root).chain(map::virtio_arguments(devices));
+        let ours = ours.chain(aperture.map(|address| format!("quickmatch.ivshmem={address:#x}")));
         kernel.cmdline = boot::extend_cmdline(&kernel.cmdline, &Vec::from_iter(ours).join(" "));
 
         let vcpus = self.cpus.lock();
-        boot::describe(self.memory.ram(), vcpus.len() as u8, devices)?;
+        boot::describe(self.memory.ram(), vcpus.len() as u8, devices, aperture)?;
         snapshot::renew_generation(self.memory.ram())?;
         vcpus[1..].iter().try_for_each(|vcpu| boot::set_up_as_firmware_would(vcpu))?;
         Ok(boot::load(self.memory.ram(), &vcpus[0], kernel)?)
@@ -178,7 +185,7 @@ impl MicroVm {
         for (device, notified) in due.into_iter().chain(self.bus.take_events()?) {
             self.due[device] = self.bus.devices[device].mmio.lock().process(notified)?;
         }
-        Ok(())
+        Ok(self.shared.iter_mut().try_for_each(Shared::serve)?)
     }
 
     /// Lets `change` have the device called `name`, if there is one and it is a `D`.

@@ -84,6 +84,7 @@ impl Pooled {
                 confinement,
                 memory,
                 files: Vec::new(),
+                shared: None,
             })
         };
         match origin {

@@ -33,6 +33,7 @@ pub fn boot(plan: Plan, script: &[Command]) -> (MicroVm, File) {
         confinement: Confinement::Off,
         memory,
         files: Vec::new(),
+        shared: None,
     })
     .unwrap();
     let image = Cursor::new(Puppet::bare().then(script).elf());

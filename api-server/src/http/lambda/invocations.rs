@@ -9,15 +9,13 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::*;
-use bytes::Bytes;
-use serde::de::IgnoredAny;
 
 use super::event_stream;
 use crate::error::{ApiError, Kind};
 use crate::events::{self, Event};
 use crate::function::Target;
 use crate::http::gatekeeper::Admitted;
-use crate::http::{JSON, Name, Shared, in_proportion_to, parameter};
+use crate::http::{JSON, Name, Shared, parameter};
 use crate::invoke::{Admission, Call, Streaming};
 use crate::node::Node;
 
@@ -105,11 +103,7 @@ async fn check(
     let kind = choice(headers, INVOCATION_TYPE, "invocationType", kinds)?;
     let wants_log = choice(headers, LOG_TYPE, "logType", &["None", "Tail"])? == "Tail";
     let (client_context, trace_id) = (client_context(headers)?, trace_id(headers));
-    let payload = if body.is_empty() { Bytes::from_static(b"{}") } else { body };
-    in_proportion_to(&payload, || check_json(&payload)).map_err(|error| {
-        Kind::InvalidRequestContent
-            .because(format!("Could not parse request body into json: {error}"))
-    })?;
+    let payload = Call::event(body)?;
     let entry = node.catalog.get(&target)?;
     entry.version(&target)?;
     match kind {
@@ -170,9 +164,4 @@ fn client_context(headers: &HeaderMap) -> Result<String, ApiError> {
 /// The caller's trace header.
 pub fn trace_id(headers: &HeaderMap) -> Option<&str> {
     headers.get(TRACE_ID)?.to_str().ok().filter(|given| given.len() <= MAX_TRACE_ID)
-}
-
-/// Builds nothing and does not recurse, so any depth is safe.
-fn check_json(payload: &[u8]) -> Result<IgnoredAny, Box<dyn std::error::Error>> {
-    Ok(serde_json::from_str(str::from_utf8(payload)?)?)
 }

@@ -103,6 +103,10 @@ impl Connection {
         self.parked = Some(parked);
     }
 
+    pub fn awaits_restore(&self) -> bool {
+        matches!(self.parked, Some(Parked::Restore))
+    }
+
     /// Answers a parked request, now that there is an invocation. `next` takes `undelivered`.
     pub fn resume(&mut self, undelivered: &mut Option<Vec<u8>>) {
         match self.parked.take() {

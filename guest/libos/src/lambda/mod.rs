@@ -100,6 +100,27 @@ impl RuntimeApi {
         matches!(self.phase, Phase::Waiting)
     }
 
+    /// Whether [`Self::serve`] has anything to do.
+    pub fn is_due(&self) -> bool {
+        !self.waker.is_asleep()
+    }
+
+    /// Takes a program that never asks for work to be waiting for some, and says whether that is new.
+    pub fn assume_ready(&mut self) -> bool {
+        let is_starting = matches!(self.phase, Phase::Starting);
+        is_starting.then(|| self.phase = Phase::Waiting).is_some()
+    }
+
+    /// Lets a runtime that waits to be restored go on, with no invocation. It is idle again once it
+    /// has run its hooks and asked for one.
+    pub fn restore(&mut self) {
+        for connection in self.connections.iter_mut().filter(|it| it.awaits_restore()) {
+            connection.resume(&mut None);
+            self.phase = Phase::Starting;
+            self.waker.wake();
+        }
+    }
+
     pub fn begin(&mut self, invoke: &Invoke) {
         let deadline = invoke.deadline_ms.to_string();
         let headers = [

@@ -8,7 +8,7 @@ use core::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Access, AddressSpace, PAGE_SIZE};
-use crate::machine::{Fault, USER_END};
+use crate::machine::{Fault, is_programs};
 use crate::transfer::{Sink, Source};
 use crate::{Errno, Result};
 
@@ -38,7 +38,7 @@ impl AddressSpace {
         access: Access,
         mut copy_from: impl FnMut(usize) -> Result<(), Fault>,
     ) -> Result<()> {
-        if address.saturating_add(len) > USER_END {
+        if !is_programs(address, len) {
             return Err(Errno::EFAULT);
         }
         let mut done = 0;

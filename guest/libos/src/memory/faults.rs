@@ -52,6 +52,9 @@ impl AddressSpace {
         }
         let at = page_floor(address);
         let here = area.skip(at - extent.start);
+        if access == Access::Execute && self.physical.is_strict {
+            return self.admit(at, &here);
+        }
         if self.physical.recalls_holes() {
             // One system call can fault many times.
             self.close_holes();
@@ -163,10 +166,12 @@ impl AddressSpace {
         Ok(self.page(copy, true, area))
     }
 
-    /// The mapping of `frame` in `area`: read-only while a write must first copy it.
+    /// The mapping of `frame` in `area`: read-only while a write must first copy it, and not
+    /// executable while it must first be inspected.
     pub(super) fn page(&self, frame: Frame, held: bool, area: &Area) -> Page {
         let own = held && (area.shared || self.physical.is_exclusive(frame));
-        let protection = Protection { write: area.protection.write && own, ..area.protection };
-        Page { frame, held, protection }
+        let Protection { read, write, execute } = area.protection;
+        let (write, execute) = (write && own, execute && !self.physical.is_strict);
+        Page { frame, held, protection: Protection { read, write, execute } }
     }
 }

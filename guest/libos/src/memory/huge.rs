@@ -23,7 +23,10 @@ impl AddressSpace {
             page
         });
         mapped.retain(|_, &mut count| count >= MIN_MAPPED);
-        mapped.keys().for_each(|&start| self.join_image(start));
+        mapped
+            .keys()
+            .filter(|_| !self.physical.is_strict)
+            .for_each(|&start| self.join_image(start));
         // Gathering fills holes, which must not be what makes the program run out of memory.
         let data = mapped.into_keys().filter(|&start| self.is_all_data(start));
         let _ =

@@ -4,6 +4,8 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
+use quickmatch_abi::frame::Gates;
+
 use super::frames::Frames;
 use super::{HUGE_FRAMES, MIB, PAGE_SIZE};
 use crate::machine::{Frame, Image, Machine, Resources};
@@ -15,6 +17,10 @@ static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
 
 pub struct Physical {
     pub machine: &'static dyn Machine,
+    /// Whether protection keys keep programs out of the kernel.
+    pub has_keys: bool,
+    /// Whether code is inspected before it runs.
+    pub is_strict: bool,
     pub(super) kernel_root: Frame,
     /// The top-level table whose translations the CPU holds, unless they are out of date.
     pub(super) loaded: Cell<Option<Frame>>,
@@ -40,12 +46,19 @@ struct Tables {
 }
 
 impl Physical {
-    pub fn new(machine: &'static dyn Machine, resources: Resources, limit_mib: u32) -> Self {
+    pub fn new(
+        machine: &'static dyn Machine,
+        resources: Resources,
+        limit_mib: u32,
+        gates: Gates,
+    ) -> Self {
         let frames = Frames::new(&resources.frames);
         machine.publish_stale(&frames.stale.0);
         let present = resources.frames.iter().map(Range::len).sum();
         Self {
             machine,
+            has_keys: machine.seal(gates),
+            is_strict: gates == Gates::Strict,
             kernel_root: resources.kernel_root,
             loaded: Cell::new(None),
             vdso: resources.vdso,

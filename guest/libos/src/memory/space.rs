@@ -205,8 +205,11 @@ impl AddressSpace {
         !self.is_free(COLLECTED_TOP - COLLECTED_SIZE..COLLECTED_TOP)
     }
 
-    /// Maps the vDSO, and says where.
+    /// Maps the vDSO, and says where. Strict gates allow none: the kernel keeps writing to its page.
     pub fn map_vdso(&self) -> Result<usize> {
+        if self.physical.is_strict {
+            return Ok(0);
+        }
         let backing = Backing::Image { first: self.physical.vdso, pages: 1 };
         let protection = Protection { read: true, write: false, execute: true };
         let range = self.place(0, PAGE_SIZE, Zone::Other)?;
@@ -231,7 +234,11 @@ impl AddressSpace {
     pub fn protect(&self, range: Range<usize>, protection: Protection) -> Result<()> {
         self.check_room()?;
         let parts = self.mapped(range)?;
-        if protection.write && parts.iter().any(|(_, area)| !area.may_write) {
+        let is_refused = |area: &Area| {
+            protection.write && !area.may_write
+                || self.physical.is_strict && Area { protection, ..area.clone() }.is_writable_code()
+        };
+        if parts.iter().any(|(_, area)| is_refused(area)) {
             return Err(Errno::EACCES);
         }
         for (part, old) in parts {
@@ -313,9 +320,11 @@ impl AddressSpace {
     fn alias(&self, from: Range<usize>, to: usize) -> Result<()> {
         let mut result = Ok(());
         self.tables.change(from.clone(), |address, page| {
-            let target = to + (address - from.start);
+            let (target, mut moved) = (to + (address - from.start), page);
+            // It has new neighbours.
+            moved.protection.execute &= !self.physical.is_strict;
             result = result.and_then(|()| {
-                self.tables.fill(target..target + PAGE_SIZE, |_, _| Ok(Some(self.hold(page))))
+                self.tables.fill(target..target + PAGE_SIZE, |_, _| Ok(Some(self.hold(moved))))
             });
             page
         });

@@ -16,18 +16,20 @@ const USER: u64 = 1 << 2;
 /// Preset in every entry: a shadow MMU prefetches only entries that are accessed, and the CPU
 /// then never writes to a table, which a rewind would take for a change.
 const ACCESSED_AND_DIRTY: u64 = 0b11 << 5;
-const HUGE: u64 = 1 << 7;
+pub(super) const HUGE: u64 = 1 << 7;
 /// A software bit: the entry is one of its frame's holders. Frames of images have none.
 const HOLDS: u64 = 1 << 9;
 const NO_EXECUTE: u64 = 1 << 63;
-const ADDRESS: u64 = 0x000f_ffff_ffff_f000;
+/// An entry that leads to another table, and leaves all else to that.
+pub(super) const LINK: u64 = PRESENT | WRITABLE | USER | ACCESSED_AND_DIRTY;
+pub(super) const ADDRESS: u64 = 0x000f_ffff_ffff_f000;
 
-const ENTRIES: usize = 512;
-const TOP: u32 = 3;
+pub(super) const ENTRIES: usize = 512;
+pub(super) const TOP: u32 = 3;
 const KERNEL_INDEX: usize = USER_END / span(TOP);
 
 /// The bytes that one entry of a table at `level` covers.
-const fn span(level: u32) -> usize {
+pub(super) const fn span(level: u32) -> usize {
     PAGE_SIZE << (9 * level)
 }
 
@@ -42,7 +44,7 @@ pub struct Page {
 }
 
 impl Page {
-    fn encode(self) -> u64 {
+    pub(super) fn encode(self) -> u64 {
         let bit = |on, bit| if on { bit } else { 0 };
         self.frame.address()
             | USER
@@ -210,7 +212,7 @@ impl PageTables {
         let changes = self.changes.get();
         let walked = self.walk(child, level - 1, range.clone(), mode, visit);
         if !is_huge || self.changes.get() != changes {
-            let link = child.address() | PRESENT | WRITABLE | USER | ACCESSED_AND_DIRTY;
+            let link = child.address() | LINK;
             let is_emptied = mode == Walk::Prune && range.len() == span(level);
             self.replace(table, index, entry(), if is_emptied { 0 } else { link });
             if is_emptied {

@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{POLLERR, POLLHUP};
+use quickmatch_abi::flow::RESOLVER;
 
 use super::namespace::{Binding, facing, is_local};
 use super::{Address, Ancillary, Family, Received, Socket, Style, netlink};
@@ -107,6 +108,12 @@ impl Socket {
         let datagram = Datagram { from: facing(&own.address, &peer.address), bytes, ancillary };
         let lost = if self.style == Style::Packets { Errno::EPIPE } else { Errno::ECONNREFUSED };
         match (&peer.address, peer.binding) {
+            (&Address::Inet(remote), _)
+                if remote == RESOLVER.into()
+                    && let Some(bytes) = self.network.exchange.names.answer(&datagram.bytes) =>
+            {
+                own.deliver(Datagram { from: peer.address.clone(), bytes, ..datagram });
+            }
             (&Address::Inet(remote), _) if !is_local(remote) => {
                 self.network.flows.send_datagram(own, remote, &datagram.bytes)?;
             }

@@ -101,15 +101,12 @@ impl Flows {
         Ok(self.last_id.get())
     }
 
-    pub(super) fn connect(
-        &self,
-        local: (Address, &Rc<Waiters>),
-        peer: SocketAddr,
-    ) -> Result<Stream> {
-        let waiters = [local.1.clone(), self.waiters.clone()];
+    /// `own` is the waiters of the socket.
+    pub(super) fn connect(&self, own: &Rc<Waiters>, peer: SocketAddr) -> Result<Stream> {
+        let waiters = [own.clone(), self.waiters.clone()];
         let (is_connecting, is_up, error) = (Cell::new(true), Cell::new(false), Cell::new(None));
         let link = Rc::new(Link { is_connecting, is_up, error, waiters });
-        let (mut near, far) = Stream::pair(local, (Address::Inet(peer), &self.waiters));
+        let (mut near, far) = Stream::pair(own, &self.waiters, true);
         let (to_host, from_host) = (Some(far.incoming), far.outgoing);
         let weak = Some(Rc::downgrade(&link));
         let pump = Pump { link: weak, to_host, from_host, credit: WINDOW, uncredited: 0 };

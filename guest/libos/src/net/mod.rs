@@ -1,9 +1,12 @@
 //! Sockets. There is no TCP/IP stack: within the guest a connection is two queues, and one that
-//! leaves it is a flow, which the host turns into a connection of its own.
+//! leaves it is a flow, which the host turns into a connection of its own. One to another function is
+//! in shared memory.
 
 mod address;
+mod conduit;
 mod datagram;
 mod flows;
+mod functions;
 mod interfaces;
 mod namespace;
 mod netlink;
@@ -13,6 +16,7 @@ mod stream;
 mod tests;
 
 pub use address::Address;
+pub use conduit::Conduit;
 pub use flows::Flows;
 pub use interfaces::Interface;
 pub use namespace::Network;

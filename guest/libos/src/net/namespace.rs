@@ -10,6 +10,7 @@ use core::ops::RangeInclusive;
 use super::datagram::Inbox;
 use super::interfaces::{OWN, OWN_V6};
 use super::{Address, Flows, Socket, Style};
+use crate::shm::Exchange;
 use crate::wait::Waiters;
 use crate::{Errno, Result};
 
@@ -44,6 +45,7 @@ impl Name {
 
 pub struct Network {
     pub flows: Flows,
+    pub exchange: Rc<Exchange>,
     bound: RefCell<BTreeMap<Name, Weak<Binding>>>,
     last_ephemeral: Cell<u16>,
 }
@@ -84,8 +86,16 @@ pub(super) fn facing(address: &Address, peer: &Address) -> Address {
 }
 
 impl Network {
-    pub fn new(flows: Flows) -> Rc<Self> {
-        Rc::new(Self { flows, bound: RefCell::default(), last_ephemeral: Cell::new(0) })
+    pub fn new(flows: Flows, exchange: Rc<Exchange>) -> Rc<Self> {
+        Rc::new(Self { flows, exchange, bound: RefCell::default(), last_ephemeral: Cell::new(0) })
+    }
+
+    /// A port for a peer that has none.
+    pub(super) fn next_ephemeral(&self) -> u16 {
+        self.last_ephemeral.update(|last| {
+            if EPHEMERAL.contains(&(last + 1)) { last + 1 } else { *EPHEMERAL.start() }
+        });
+        self.last_ephemeral.get()
     }
 
     pub(super) fn bind(

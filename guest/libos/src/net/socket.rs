@@ -8,20 +8,22 @@ use core::net::{Ipv4Addr, Ipv6Addr};
 
 use linux_raw_sys::general::POLLHUP;
 use linux_raw_sys::net::{IPPROTO_IPV6, IPV6_V6ONLY};
+use quickmatch_abi::shm::sidecar::Direction;
 
 use super::datagram::Peer;
 use super::namespace::{Binding, facing, is_local};
 use super::stream::Stream;
-use super::{Address, Network};
+use super::{Address, Conduit, Network};
 use crate::file::{File, OpenFile, READABLE, WRITABLE};
 use crate::fs::{Kind, Metadata};
+use crate::shm::Watch;
 use crate::transfer::{Sink, Source};
 use crate::wait::{Waiters, Waker};
 use crate::{Errno, Result};
 
 /// The connections that may wait for `accept`. Nothing retries a refused one, as TCP would, so a
 /// listener gets this whatever it asks for.
-const BACKLOG: usize = 1024;
+pub(super) const BACKLOG: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Family {
@@ -59,16 +61,25 @@ pub struct Received {
     pub ancillary: Ancillary,
 }
 
+/// What a stream socket is connected by.
+pub(super) struct Joined {
+    pub conduit: Rc<dyn Conduit>,
+    pub local: Address,
+    pub peer: Address,
+    /// Present if the peer is a function.
+    pub watch: Option<Watch>,
+}
+
 pub struct Socket {
     pub family: Family,
     pub style: Style,
     pub(super) network: Rc<Network>,
     binding: OnceCell<Rc<Binding>>,
-    stream: OnceCell<Stream>,
+    pub(super) joined: OnceCell<Joined>,
     pub(super) peer: RefCell<Option<Peer>>,
     /// The last socket that had no room for a datagram.
     pub(super) last_full: RefCell<Option<Weak<Binding>>>,
-    waiters: Rc<Waiters>,
+    pub(super) waiters: Rc<Waiters>,
     /// Options that tune a network, and so are only remembered, by level and name.
     pub options: RefCell<BTreeMap<(u32, u32), i32>>,
     /// How long a read and a write may block, in nanoseconds.
@@ -85,7 +96,7 @@ impl Socket {
             style,
             network: network.clone(),
             binding: OnceCell::new(),
-            stream: OnceCell::new(),
+            joined: OnceCell::new(),
             peer: RefCell::default(),
             last_full: RefCell::default(),
             waiters: Rc::default(),
@@ -113,11 +124,27 @@ impl Socket {
     /// Connects this socket to a new one, which it returns.
     fn join(&self, local: Address, remote: Address) -> Self {
         let peer = Self::new(&self.network, self.family, self.style);
-        let (near, far) = Stream::pair((local, &self.waiters), (remote, &peer.waiters));
-        self.stream.get_or_init(|| near);
-        peer.stream.get_or_init(|| far);
+        let (near, far) = Stream::pair(&self.waiters, &peer.waiters, self.family != Family::Unix);
+        self.carry(near, local.clone(), remote.clone());
+        peer.carry(far, remote, local);
         self.waiters.notify();
         peer
+    }
+
+    fn carry(&self, stream: Stream, local: Address, peer: Address) {
+        self.joined.get_or_init(|| Joined { conduit: Rc::new(stream), local, peer, watch: None });
+    }
+
+    fn stream(&self) -> Option<&dyn Conduit> {
+        self.joined.get().map(|it| &*it.conduit)
+    }
+
+    /// Shows a transfer to the sidecar, if the peer is a function.
+    fn pass<T>(&self, way: Direction, transfer: impl FnOnce() -> (usize, Result<T>)) -> Result<T> {
+        match self.joined.get().and_then(|it| it.watch.as_ref()) {
+            Some(watch) => watch.pass(way, transfer),
+            None => transfer().1,
+        }
     }
 
     fn any_address(&self) -> Address {
@@ -130,7 +157,7 @@ impl Socket {
     }
 
     pub fn is_bound(&self) -> bool {
-        self.binding.get().is_some() || self.stream.get().is_some()
+        self.binding.get().is_some() || self.stream().is_some()
     }
 
     pub fn bind(&self, address: Address) -> Result<()> {
@@ -162,7 +189,7 @@ impl Socket {
     pub fn listen(&self) -> Result<()> {
         match (self.style, self.family) {
             (Style::Datagrams | Style::Packets, _) => return Err(Errno::EOPNOTSUPP),
-            _ if self.stream.get().is_some() => return Err(Errno::EINVAL),
+            _ if self.stream().is_some() => return Err(Errno::EINVAL),
             (_, Family::Unix) if !self.is_bound() => return Err(Errno::EINVAL),
             _ => self.binding()?.waiting.borrow_mut().get_or_insert_default(),
         };
@@ -179,7 +206,11 @@ impl Socket {
     }
 
     pub fn accept(&self) -> Result<Self> {
-        self.with_waiting(VecDeque::pop_front).ok_or(Errno::EINVAL)?.ok_or(Errno::EAGAIN)
+        let accepted =
+            self.with_waiting(VecDeque::pop_front).ok_or(Errno::EINVAL)?.ok_or(Errno::EAGAIN)?;
+        accepted.options.borrow_mut().clone_from(&self.options.borrow());
+        accepted.tune();
+        Ok(accepted)
     }
 
     /// Gives `EINPROGRESS` for a peer outside the guest: see [`Self::connection`].
@@ -193,15 +224,19 @@ impl Socket {
             self.peer.replace(Some(Peer { address: remote, binding }));
             return Ok(());
         }
-        if self.stream.get().is_some() || self.is_listening() {
+        if self.stream().is_some() || self.is_listening() {
             return Err(self.connection().map_or_else(|errno| errno, |()| Errno::EISCONN));
         }
         if let Address::Inet(outside) = remote
             && !is_local(outside)
         {
             let local = facing(&self.binding()?.address, &remote);
-            let stream = self.network.flows.connect((local, &self.waiters), outside)?;
-            self.stream.get_or_init(|| stream);
+            match self.network.exchange.names.name(outside.ip()) {
+                Some(function) => self.dial(function, local, outside)?,
+                None => {
+                    self.carry(self.network.flows.connect(&self.waiters, outside)?, local, remote)
+                }
+            }
             return Err(Errno::EINPROGRESS);
         }
         let listener = self.network.find(self.style, &remote)?;
@@ -216,14 +251,14 @@ impl Socket {
 
     /// How a connection that was in progress has turned out. `EALREADY` means that it still is.
     pub fn connection(&self) -> Result<()> {
-        match self.stream.get() {
+        match self.stream() {
             Some(stream) if stream.is_connecting() => Err(Errno::EALREADY),
             _ => self.take_error().map_or(Ok(()), Err),
         }
     }
 
     pub fn take_error(&self) -> Option<Errno> {
-        self.stream.get().and_then(Stream::take_error).or_else(|| self.bound()?.inbox.error.take())
+        self.stream().and_then(Conduit::take_error).or_else(|| self.bound()?.inbox.error.take())
     }
 
     /// Forgets where datagrams go.
@@ -237,16 +272,13 @@ impl Socket {
             return Ok(());
         }
         self.peer_address()?;
-        if let Some(stream) = self.stream.get() {
-            reading.then(|| stream.incoming.close());
-            writing.then(|| stream.outgoing.close());
-        }
+        self.stream().inspect(|stream| stream.shutdown(reading, writing));
         Ok(())
     }
 
     pub fn local_address(&self) -> Address {
-        match (self.stream.get(), self.bound(), &*self.peer.borrow()) {
-            (Some(stream), ..) => stream.local.clone(),
+        match (self.joined.get(), self.bound(), &*self.peer.borrow()) {
+            (Some(joined), ..) => joined.local.clone(),
             (_, Some(binding), Some(peer)) => facing(&binding.address, &peer.address),
             (_, Some(binding), None) => binding.address.clone(),
             _ => self.any_address(),
@@ -254,10 +286,9 @@ impl Socket {
     }
 
     pub fn peer_address(&self) -> Result<Address> {
-        let stream =
-            self.stream.get().filter(|it| it.link.as_ref().is_none_or(|link| link.is_up.get()));
+        let joined = self.joined.get().filter(|it| it.conduit.is_up());
         let peer = || self.peer.borrow().as_ref().map(|peer| peer.address.clone());
-        stream.map(|stream| stream.peer.clone()).or_else(peer).ok_or(Errno::ENOTCONN)
+        joined.map(|it| it.peer.clone()).or_else(peer).ok_or(Errno::ENOTCONN)
     }
 
     /// A stream ignores the address `to`.
@@ -267,8 +298,11 @@ impl Socket {
         to: Option<Address>,
         ancillary: Ancillary,
     ) -> Result<()> {
-        match (self.style, self.stream.get(), self.family) {
-            (_, Some(stream), _) => stream.send(from, ancillary.rights),
+        match (self.style, self.stream(), self.family) {
+            (_, Some(stream), _) => self.pass(Direction::Send, || {
+                let (before, sent) = (from.left(), stream.send(from, ancillary.rights));
+                (before - from.left(), sent)
+            }),
             (Style::Stream, None, Family::Inet | Family::Inet6) => Err(Errno::EPIPE),
             (Style::Stream, None, Family::Unix) => Err(Errno::ENOTCONN),
             _ => self.send_datagram(from, to, ancillary),
@@ -279,7 +313,11 @@ impl Socket {
         if self.style != Style::Stream {
             return self.receive_datagram(to, peek);
         }
-        let rights = self.stream.get().ok_or(Errno::ENOTCONN)?.receive(to, peek)?;
+        let stream = self.stream().ok_or(Errno::ENOTCONN)?;
+        let rights = self.pass(Direction::Receive, || {
+            let (before, rights) = (to.room(), stream.receive(to, peek));
+            (if peek { 0 } else { before - to.room() }, rights)
+        })?;
         Ok(Received { ancillary: Ancillary { rights, marks: [None; 2] }, ..Received::default() })
     }
 }
@@ -294,9 +332,12 @@ impl File for Socket {
     }
 
     fn readiness(&self) -> u32 {
-        match (self.stream.get(), self.with_waiting(|waiting| waiting.len())) {
+        match (self.joined.get(), self.with_waiting(|waiting| waiting.len())) {
             _ if self.style != Style::Stream => self.datagram_readiness(),
-            (Some(stream), _) => stream.readiness(),
+            (Some(Joined { conduit, watch: Some(watch), .. }), _) => {
+                watch.limit(conduit.readiness())
+            }
+            (Some(joined), _) => joined.conduit.readiness(),
             (None, Some(0)) => 0,
             (None, Some(_)) => READABLE,
             (None, None) => WRITABLE | POLLHUP,
@@ -314,7 +355,7 @@ impl File for Socket {
 
     fn unread(&self) -> Result<usize> {
         let next_datagram = || self.bound().map_or(0, |binding| binding.inbox.next_len());
-        Ok(self.stream.get().map_or_else(next_datagram, |stream| stream.incoming.len()))
+        Ok(self.stream().map_or_else(next_datagram, Conduit::unread))
     }
 
     fn metadata(&self) -> Metadata {

@@ -1,4 +1,4 @@
-//! One end of a connection.
+//! One end of a connection that is two queues.
 
 use alloc::collections::VecDeque;
 use alloc::rc::Rc;
@@ -7,7 +7,7 @@ use core::cell::{Cell, RefCell};
 use linux_raw_sys::general::{POLLERR, POLLHUP, POLLRDHUP};
 
 use super::flows::Link;
-use super::{Address, Rights};
+use super::{Conduit, Rights};
 use crate::file::{READABLE, Reader, WRITABLE, Writer, queue};
 use crate::transfer::{Sink, Source};
 use crate::wait::Waiters;
@@ -22,8 +22,7 @@ const MAX_PARCELS: usize = 256;
 pub struct Stream {
     pub incoming: Reader,
     pub outgoing: Writer,
-    pub local: Address,
-    pub peer: Address,
+    is_tcp: bool,
     /// Those that come in, and those that go out.
     parcels: [Parcels; 2],
     /// Whether something has been written since the peer closed.
@@ -36,34 +35,46 @@ impl Stream {
     /// The bytes in flight in each direction.
     pub const CAPACITY: usize = 208 * 1024;
 
-    /// Both ends of a connection, from the address and the waiters of each.
-    pub fn pair(a: (Address, &Rc<Waiters>), b: (Address, &Rc<Waiters>)) -> (Self, Self) {
-        let (a_in, b_out) = queue(Self::CAPACITY, a.1.clone(), b.1.clone());
-        let (b_in, a_out) = queue(Self::CAPACITY, b.1.clone(), a.1.clone());
+    /// Both ends of a connection, from the waiters of each.
+    pub fn pair(a: &Rc<Waiters>, b: &Rc<Waiters>, is_tcp: bool) -> (Self, Self) {
+        let (a_in, b_out) = queue(Self::CAPACITY, a.clone(), b.clone());
+        let (b_in, a_out) = queue(Self::CAPACITY, b.clone(), a.clone());
         let [to_a, to_b]: [Parcels; 2] = Default::default();
-        let end = |incoming, outgoing, local: &Address, peer: &Address, parcels| Self {
+        let end = |incoming, outgoing, parcels| Self {
             incoming,
             outgoing,
-            local: local.clone(),
-            peer: peer.clone(),
+            is_tcp,
             parcels,
             is_reset: Cell::new(false),
             link: None,
         };
-        let first = end(a_in, a_out, &a.0, &b.0, [to_a.clone(), to_b.clone()]);
-        (first, end(b_in, b_out, &b.0, &a.0, [to_b, to_a]))
+        (end(a_in, a_out, [to_a.clone(), to_b.clone()]), end(b_in, b_out, [to_b, to_a]))
     }
+}
 
-    pub fn is_connecting(&self) -> bool {
+impl Conduit for Stream {
+    fn is_connecting(&self) -> bool {
         self.link.as_ref().is_some_and(|link| link.is_connecting.get())
     }
 
-    /// Why the connection failed. It is told once.
-    pub fn take_error(&self) -> Option<Errno> {
+    fn is_up(&self) -> bool {
+        self.link.as_ref().is_none_or(|link| link.is_up.get())
+    }
+
+    fn take_error(&self) -> Option<Errno> {
         self.link.as_ref()?.error.take()
     }
 
-    pub fn receive(&self, to: &mut dyn Sink, peek: bool) -> Result<Rights> {
+    fn shutdown(&self, reading: bool, writing: bool) {
+        reading.then(|| self.incoming.close());
+        writing.then(|| self.outgoing.close());
+    }
+
+    fn unread(&self) -> usize {
+        self.incoming.len()
+    }
+
+    fn receive(&self, to: &mut dyn Sink, peek: bool) -> Result<Rights> {
         if self.incoming.len() == 0 {
             self.take_error().map_or(Ok(()), Err)?;
         }
@@ -76,7 +87,7 @@ impl Stream {
         Ok(parcels.drain(..arrived).flat_map(|(_, rights)| rights).collect())
     }
 
-    pub fn send(&self, from: &mut dyn Source, rights: Rights) -> Result<()> {
+    fn send(&self, from: &mut dyn Source, rights: Rights) -> Result<()> {
         self.take_error().map_or(Ok(()), Err)?;
         if self.is_connecting() {
             return Err(Errno::EAGAIN);
@@ -84,7 +95,7 @@ impl Stream {
         // TCP learns that its peer has gone only from the answer to a write, so that one succeeds.
         let is_unheard =
             self.outgoing.is_closed() && !self.outgoing.has_finished() && self.link.is_none();
-        if is_unheard && matches!(self.local, Address::Inet(_)) && !self.is_reset.replace(true) {
+        if is_unheard && self.is_tcp && !self.is_reset.replace(true) {
             from.skip(from.left().min(Self::CAPACITY));
             return Ok(());
         }
@@ -99,15 +110,15 @@ impl Stream {
         result
     }
 
-    pub fn readiness(&self) -> u32 {
+    fn readiness(&self) -> u32 {
         if self.is_connecting() {
             return 0;
         }
         let bits = |on, bits| if on { bits } else { 0 };
         let ended = self.incoming.is_closed();
         // TCP cannot tell a peer that has closed from one that has only stopped writing.
-        let hung_up = match (&self.local, &self.link) {
-            (Address::Inet(_), None) => self.outgoing.has_finished() || self.is_reset.get(),
+        let hung_up = match (self.is_tcp, &self.link) {
+            (true, None) => self.outgoing.has_finished() || self.is_reset.get(),
             _ => self.outgoing.is_closed(),
         };
         bits(self.incoming.len() > 0 || ended, READABLE)

@@ -66,6 +66,9 @@ pub(super) fn map(
         }
         None => Area::anonymous(protection),
     };
+    if c.kernel.physical.is_strict && area.is_writable_code() {
+        return Err(Errno::EACCES);
+    }
     c.space.map(range.clone(), area).and(Ok(range.start))
 }
 

@@ -14,6 +14,7 @@ mod open;
 mod paths;
 mod poll;
 mod processes;
+mod shm;
 mod shortcut;
 mod signals;
 mod sockets;
@@ -166,7 +167,7 @@ pub fn make(kernel: &Rc<Kernel>, thread: &Thread) -> bool {
     let earlier = thread.blocked.take();
     let space = thread.process.space();
     kernel.calls.update(|count| count.wrapping_add(1));
-    if shortcut::is_due(kernel.calls.get()) {
+    if shortcut::is_due(kernel.calls.get()) && !kernel.physical.is_strict {
         // A site that cannot be rewritten still works.
         let _ = shortcut::rewrite(&space, r.rip, kernel.gate);
     }
@@ -210,5 +211,6 @@ pub fn make(kernel: &Rc<Kernel>, thread: &Thread) -> bool {
 }
 
 fn name(number: usize) -> &'static str {
-    Sysno::new(number).map_or("unknown", |sysno| sysno.name())
+    let ours = || shm::NAMES.get(number.wrapping_sub(shm::FIRST)).copied();
+    Sysno::new(number).map(|sysno| sysno.name()).or_else(ours).unwrap_or("unknown")
 }

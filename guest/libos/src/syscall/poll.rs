@@ -25,6 +25,8 @@ struct Watch {
 impl Call<'_> {
     /// Starts a wait of `span`, under the signal mask at `mask` unless that is null.
     fn begin_wait(&self, span: Span, mask: usize) -> Result<()> {
+        // An edge is known only once it has been looked for, and this call may never block.
+        (!self.resumed).then(|| self.kernel.network.exchange.poll());
         self.set_timeout(|| span.read(self))?;
         self.borrow_mask(mask)
     }

@@ -243,6 +243,7 @@ pub(super) fn set_option(
         }
         None if len as usize >= size_of::<i32>() => {
             socket.options.borrow_mut().insert(option, c.space.read(value)?);
+            socket.tune();
         }
         _ => return Err(Errno::EINVAL),
     }

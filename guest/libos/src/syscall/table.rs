@@ -6,9 +6,9 @@ use syscalls::Sysno;
 use super::paths::CWD;
 use super::time::Span;
 use super::{
-    Argument, Call, IntoReply, Reply, Stop, attributes, descriptors, futex, io, locks, memory,
-    messages, open, paths, poll, processes, signals, sockets, status, system, threads, time,
-    timers, watches,
+    Argument, Call, IntoReply, Reply, attributes, descriptors, futex, io, locks, memory, messages,
+    open, paths, poll, processes, shm, signals, sockets, status, system, threads, time, timers,
+    watches,
 };
 use crate::machine::TICK_NS;
 use crate::memory::Buffers;
@@ -26,7 +26,7 @@ macro_rules! calls {
                     $(let $argument = Argument::from_register($argument);)*
                     $handler.into_reply()
                 })*
-                _ => Err(Stop::Unsupported),
+                _ => shm::dispatch($c, number, registers),
             }
         }
 

@@ -1,0 +1,152 @@
+//! A server on which host programs run as functions, so that two can talk across VMs.
+
+use std::ffi::OsStr;
+use std::io::{Cursor, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use quickmatch_api_server::microvm::MicroVms;
+use quickmatch_api_server::{Config, Server};
+use quickmatch_jailer::Pool;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipWriter};
+
+use crate::bench::Bench;
+use crate::client::{Client, FUNCTIONS};
+
+/// A service becomes its program. Any other function runs that with the arguments in its event.
+const RUNNER: &str = r#"import json, os, subprocess
+if "SERVE" in os.environ:
+    os.execv(os.environ["PROGRAM"], [os.environ["PROGRAM"], *json.loads(os.environ["SERVE"])])
+def handler(event, context):
+    return subprocess.check_output([os.environ["PROGRAM"], *event], text=True)
+"#;
+
+/// Every runtime has these, and they must match its loader.
+const OWN_LIBRARIES: [&str; 2] = ["libc.so.6", "libm.so.6"];
+
+pub struct Pair {
+    pub client: Client,
+    runtime: String,
+    _server: Server,
+    _data_dir: TempDir,
+}
+
+impl Pair {
+    pub fn start(bench: &Bench) -> Result<Self> {
+        let data_dir = TempDir::new_in(&bench.cache)?;
+        symlink(bench.cache.join("runtimes"), data_dir.path().join("runtimes"))?;
+        let config =
+            Config { listen: (Ipv4Addr::LOCALHOST, 0).into(), ..Config::new(data_dir.path()) };
+        let server = Server::start(config, |store| {
+            let jails = Pool::open(None, MicroVms::SPARE_JAILS)?;
+            Ok(Arc::new(MicroVms::new(store, &bench.vmm, jails, quickmatch_guest::KERNEL)?) as _)
+        })?;
+        let (client, runtime) = (Client::connect(&server)?, bench.runtime("python")?.to_string());
+        Ok(Self { client, runtime, _server: server, _data_dir: data_dir })
+    }
+
+    /// With a `service`, the program runs from the start with those arguments, and listens there.
+    pub fn deploy(
+        &self,
+        name: &str,
+        program: &Path,
+        service: Option<(u16, &[&str])>,
+    ) -> Result<()> {
+        let file =
+            program.file_name().and_then(OsStr::to_str).context("the program has no name")?;
+        let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
+        let options = SimpleFileOptions::default()
+            .unix_permissions(0o755)
+            .compression_method(CompressionMethod::Stored);
+        let mut add = |name: &str, bytes: &[u8]| {
+            anyhow::Ok(zip.start_file(name, options).map(|()| zip.write_all(bytes))??)
+        };
+        add("runner.py", RUNNER.as_bytes())?;
+        add(file, &fs::read(program)?)?;
+        for line in output(Command::new("ldd").arg(program))?.lines() {
+            if let [name, "=>", path, _] = Vec::from_iter(line.split_whitespace())[..]
+                && !OWN_LIBRARIES.contains(&name)
+            {
+                add(&format!("lib/{name}"), &fs::read(path)?)?;
+            }
+        }
+        let (mut variables, mut tags) =
+            (json!({ "PROGRAM": format!("/var/task/{file}") }), json!({}));
+        if let Some((port, arguments)) = service {
+            variables["SERVE"] = json!(arguments).to_string().into();
+            tags["quickmatch:service"] = port.to_string().into();
+        }
+        let function = json!({
+            "Runtime": self.runtime,
+            "Handler": "runner.handler",
+            "MemorySize": 512,
+            "Timeout": 240,
+            "Environment": { "Variables": variables },
+            "Tags": tags,
+            "Code": { "ZipFile": BASE64_STANDARD.encode(zip.finish()?.into_inner()) },
+        });
+        self.client.ask(&format!("PUT /v1/functions/{name}"), function).map(drop)
+    }
+
+    /// What a function's program prints.
+    pub fn run(&self, name: &str, arguments: &[&str]) -> Result<String> {
+        match self.client.ask(&format!("POST {FUNCTIONS}/{name}/invocations"), json!(arguments))? {
+            Value::String(printed) => Ok(printed),
+            failure => anyhow::bail!("{name} failed: {failure}"),
+        }
+    }
+}
+
+/// A server process on loopback. Dropping it kills it.
+pub struct Native {
+    pub port: u16,
+    process: Child,
+}
+
+impl Native {
+    /// `command` is given a free port.
+    pub fn start(command: impl FnOnce(u16) -> Command) -> Result<Self> {
+        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+        let native = Self {
+            port,
+            process: command(port).stdin(Stdio::null()).stdout(Stdio::null()).spawn()?,
+        };
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_err() {
+            ensure!(Instant::now() < deadline, "a server did not start");
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(native)
+    }
+}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
+
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} failed");
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// A program on the `PATH`.
+pub fn find(name: &str) -> Result<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found =
+        std::env::split_paths(&path).map(|folder| folder.join(name)).find(|it| it.is_file());
+    found.with_context(|| format!("{name} is not installed"))
+}

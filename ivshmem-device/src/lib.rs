@@ -1,0 +1,18 @@
+//! Memory that VMs share: the [`Device`] in each VMM, and the [`Monitor`] outside them all.
+//!
+//! The monitor makes every piece of memory, and counts it until the last device has let it go. It
+//! maps none, so nothing that a guest writes can reach it. A *line* joins two devices directly: it
+//! carries their doorbells and their regions, and its end tells each that the other has gone.
+//!
+//! A device trusts neither its guest nor its peers. This crate knows nothing of KVM or of functions.
+
+mod device;
+mod lobby;
+mod monitor;
+#[cfg(test)]
+mod tests;
+mod window;
+
+pub use device::Device;
+pub use lobby::Lobby;
+pub use monitor::{End, Lease, Monitor, Usage};

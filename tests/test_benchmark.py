@@ -166,6 +166,21 @@ def test_the_guest_benchmark_reports_each_kind_of_work_on_both_sides(bench):
     }
 
 
+def test_every_way_between_two_vms_echoes_what_it_was_sent(bench):
+    measured = {key[:2] for key, value in bench("ipc", "--rounds", "1").items() if value > 0}
+    assert {("64", way) for way in ("shm", "shm-sidecar", "shm-blocking", "tcp")} < measured
+    assert {(str(4 << 20), way) for way in ("region", "socket", "tcp", "pipe")} < measured
+
+
+def test_redis_is_measured_in_vms_and_on_the_host(bench):
+    assert {key[:2] for key, value in bench("redis").items() if value > 0} == {
+        (f"{command}-{clients}", system)
+        for command in ("set", "get")
+        for clients in (1, 50)
+        for system in ("quickmatch", "tcp")
+    }
+
+
 def test_the_jail_benchmark_reports_both_ways_and_a_small_vmm(bench):
     figures = bench("jail", "--rounds", "8")
     for system in ("made", "reused", "made-15", "reused-15"):

@@ -1,6 +1,7 @@
 """Connections between functions, and invocations by name."""
 
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -59,7 +60,8 @@ def test_a_stream_is_lossless_and_ordered_under_back_pressure(host, visitor):
     assert sent["waits"] > 0
 
 
-def test_epoll_serves_many_connections_and_more_than_one_instance_takes(host, visitor):
+def test_epoll_serves_many_connections_and_more_than_one_instance_takes(server, visitor):
+    host = server.create("host.handler", MemorySize=1024)
     assert visitor.many(host.name, 40) == 40
     assert len(host.pids()) == 1
     assert visitor.many(host.name, 260) == 260
@@ -174,7 +176,10 @@ def handler(event, context):
 def test_the_examples_of_the_three_sdks_work_together(server, tmp_path):
     create_program(server, compile_c(SHOUT, tmp_path / "shout"), SERVICE, FunctionName="shout")
     create_program(server, TARGET / "release/examples/histogram", SERVICE, FunctionName="histogram")
-    done = server.quickmatch("deploy", REPOSITORY / "examples/shared-python", "--timeout", "60")
+    code = shutil.copytree(REPOSITORY / "examples/shared-python", tmp_path / "shared-python")
+    pip = [sys.executable, "-m", "pip", "install", "--no-compile", "--only-binary=:all:"]
+    run(*pip, "-r", code / "requirements.txt", "--target", code, check=True)
+    done = server.quickmatch("deploy", code, "--timeout", "60")
     assert done.returncode == 0, done.stderr
     done = server.quickmatch("invoke", "shared-python", '{"side": 3000}')
     assert done.stdout.strip() == '{"title": "A DIAGONAL", "white_pixels": 3000}', done.stderr

@@ -22,7 +22,7 @@ def rogue(server):
 
 def assert_host_stopped(reply):
     assert reply.failed
-    assert "the VMM failed: cannot run the vCPU: Bad address" in reply.log
+    assert "uses shared memory that is not its own: Bad address" in reply.log
 
 
 def test_a_region_passes_to_and_fro_and_then_is_shared(server, host):

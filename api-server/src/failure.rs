@@ -1,5 +1,6 @@
 //! The ways in which a function fails, in Lambda's words.
 
+use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -80,18 +81,10 @@ impl Failure {
 
     /// The body of the reply.
     pub fn body(&self, request_id: &str) -> Bytes {
-        let blame = |what: &str| format!("RequestId: {request_id} Error: {what}");
-        let too_large = |limit: usize| {
-            format!("Response payload size exceeded maximum allowed payload size ({limit} bytes).")
-        };
         let message = match self {
             Self::Raised(body) => return body.clone(),
-            Self::Timeout(limit) => {
-                blame(&format!("Task timed out after {:.2} seconds", limit.as_secs_f64()))
-            }
-            Self::Exit(cause) => blame(&describe(*cause)),
-            Self::TooLarge => too_large(MAX_PAYLOAD),
-            Self::Overflow => too_large(MAX_STREAM),
+            Self::Timeout(_) | Self::Exit(_) => format!("RequestId: {request_id} Error: {self}"),
+            Self::TooLarge | Self::Overflow => self.to_string(),
         };
         json!({"errorType": self.error_type(), "errorMessage": message}).to_string().into()
     }
@@ -107,6 +100,21 @@ impl Failure {
             Self::Exit(ExitCause::Status(_) | ExitCause::Signal(_)) => Some(EXIT_ERROR),
             Self::TooLarge | Self::Overflow => Some("Function.ResponseSizeTooLarge"),
         }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let limit = match self {
+            Self::Raised(body) => return body.escape_ascii().fmt(f),
+            Self::Timeout(limit) => {
+                return write!(f, "Task timed out after {:.2} seconds", limit.as_secs_f64());
+            }
+            Self::Exit(cause) => return f.write_str(&describe(*cause)),
+            Self::TooLarge => MAX_PAYLOAD,
+            Self::Overflow => MAX_STREAM,
+        };
+        write!(f, "Response payload size exceeded maximum allowed payload size ({limit} bytes).")
     }
 }
 

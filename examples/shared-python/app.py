@@ -1,4 +1,8 @@
-"""Draws a picture straight into a region, and has the other two examples work on it and its title."""
+"""Draws a picture straight into a region, and has the other two examples work on it and its title.
+
+pip install -r requirements.txt --target .
+quickmatch deploy .
+"""
 
 from typing import Any
 

@@ -1,7 +1,5 @@
 //! The device of [`quickmatch_abi::shm::device`]. It owns no thread, and never blocks.
 
-mod wire;
-
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::mem::{MaybeUninit, take};
@@ -17,11 +15,11 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::fs::{SealFlags, fcntl_add_seals, fcntl_get_seals, fstat};
 use rustix::io::Errno;
 
-use self::wire::{Heard, Wire};
 use crate::window::Aperture;
+use crate::wire::{Heard, Wire};
 
-/// The most messages that are read from one line at a time, so that no peer can hold the thread.
-const TURN: usize = 2 * MAX_WAITING;
+/// In an event's number, beside the line: it is for the bell, and not the socket.
+const BELL: u64 = 1 << Line::BITS;
 
 /// One VM's way to its peers.
 pub struct Device {
@@ -88,7 +86,7 @@ impl Device {
                 self.aperture.register(COMMON).store(bytes as u64, SeqCst);
                 self.aperture.register(PEER).store(peer.into(), SeqCst);
             }
-            Grant::Line { line: line @ ..LINES, socket, memory } => {
+            Grant::Line { line: line @ ..LINES, wire, memory } => {
                 self.release(line)?;
                 if let Some(share) = &memory {
                     let offsets = memory_of(line)..memory_of(line) + CHUNK;
@@ -96,8 +94,15 @@ impl Device {
                     self.aperture.map(offsets.clone(), share.memory.as_fd(), true)?;
                     self.mapped.push(offsets);
                 }
-                epoll::add(&self.events, &socket, EventData::new_u64(line.into()), EventFlags::IN)?;
-                let (wire, lease) = (Some(Wire(socket)), memory.map(|it| it.lease));
+                let event = |kind| EventData::new_u64(kind | u64::from(line));
+                epoll::add(&self.events, &wire.socket, event(0), EventFlags::IN)?;
+                epoll::add(
+                    &self.events,
+                    &wire.own_bell,
+                    event(BELL),
+                    EventFlags::IN | EventFlags::ET,
+                )?;
+                let (wire, lease) = (Some(Wire(wire)), memory.map(|it| it.lease));
                 self.lines.insert(line, Attached { wire, lease, waiting: VecDeque::new() });
                 self.set(PRESENT, line, true);
             }
@@ -110,16 +115,22 @@ impl Device {
         Ok(())
     }
 
-    /// Answers the doorbell.
-    pub fn attend(&mut self) -> io::Result<()> {
+    /// Rings the peers that the guest has marked.
+    pub fn ring(&self) {
         for first in (0..LINES).step_by(64) {
-            let mut bits = self.aperture.register(bit_of(RING, first).0).swap(0, SeqCst);
+            let word = self.aperture.register(bit_of(RING, first).0);
+            let mut bits = if word.load(SeqCst) == 0 { 0 } else { word.swap(0, SeqCst) };
             while bits != 0 {
                 let line = self.lines.get(&(first + bits.trailing_zeros() as Line));
                 line.and_then(|it| it.wire.as_ref()).inspect(|wire| wire.ring());
                 bits &= bits - 1;
             }
         }
+    }
+
+    /// Answers the doorbell: that, and any command.
+    pub fn attend(&mut self) -> io::Result<()> {
+        self.ring();
         if let word @ 1.. = self.aperture.register(COMMAND).load(SeqCst) {
             let outcome =
                 Command::decode(word).map_or(Ok(Err(Errno::INVAL)), |it| self.obey(it))?;
@@ -132,9 +143,15 @@ impl Device {
 
     /// Hears what peers have sent. Call it when the device's descriptor is readable.
     pub fn listen(&mut self) -> io::Result<()> {
-        let mut room = [MaybeUninit::uninit(); LINES as usize];
+        let mut room = [MaybeUninit::uninit(); 2 * LINES as usize];
         let (events, _) = epoll::wait(&self.events, &mut room, Some(&Timespec::default()))?;
-        events.iter().try_for_each(|event| self.hear({ event.data }.u64() as Line))
+        events.iter().try_for_each(|event| match { event.data }.u64() {
+            number if number & BELL == 0 => self.hear(number as Line),
+            number => {
+                self.note_ring(number as Line);
+                Ok(())
+            }
+        })
     }
 
     /// Lets go of every peer and all memory. Whoever uses the device next starts afresh.
@@ -154,7 +171,9 @@ impl Device {
         match command {
             Command::Release(line) => self.release(line).and(Ok(Ok(0))),
             Command::Take { from, first, chunks } => {
-                self.hear(from)?;
+                if self.lines.get(&from).is_some_and(|it| it.waiting.is_empty()) {
+                    self.hear(from)?;
+                }
                 let waiting = match self.lines.get_mut(&from) {
                     _ if from == MONITOR => Some(&mut self.allocated),
                     line => line.map(|it| &mut it.waiting),
@@ -220,20 +239,20 @@ impl Device {
     }
 
     fn hear(&mut self, line: Line) -> io::Result<()> {
-        for _ in 0..TURN {
-            let Some(Attached { wire: Some(wire), waiting, .. }) = self.lines.get_mut(&line) else {
-                break;
-            };
+        while let Some(Attached { wire: Some(wire), waiting, .. }) = self.lines.get_mut(&line) {
             match wire.hear() {
                 Heard::Nothing => break,
-                Heard::Ring => {}
                 Heard::Region(share) if waiting.len() < MAX_WAITING => waiting.push_back(share),
                 Heard::Region(_) | Heard::Gone => return self.hang_up(line),
             }
-            self.set(RUNG, line, true);
-            self.has_news = true;
+            self.note_ring(line);
         }
         Ok(())
+    }
+
+    fn note_ring(&mut self, line: Line) {
+        self.set(RUNG, line, true);
+        self.has_news = true;
     }
 
     /// The line's memory stays, with any regions that have come, until the guest releases it.
@@ -243,8 +262,10 @@ impl Device {
         };
         self.set(PRESENT, line, false);
         self.has_news = true;
-        // To close it is not enough while the monitor still has a copy.
-        Ok(epoll::delete(&self.events, &wire.0)?)
+        // To close them is not enough while another process has a copy.
+        Ok([&wire.0.socket, &wire.0.own_bell]
+            .into_iter()
+            .try_for_each(|it| epoll::delete(&self.events, it))?)
     }
 
     fn release(&mut self, line: Line) -> io::Result<()> {

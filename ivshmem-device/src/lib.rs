@@ -12,6 +12,7 @@ mod monitor;
 #[cfg(test)]
 mod tests;
 mod window;
+mod wire;
 
 pub use device::Device;
 pub use lobby::Lobby;

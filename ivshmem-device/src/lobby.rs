@@ -10,6 +10,7 @@ use quickmatch_protocol::{Grant, Request, Share, Socket};
 use rustix::fs::{SealFlags, fcntl_add_seals};
 
 use crate::Monitor;
+use crate::wire::Wire;
 
 /// The peers that have joined.
 pub struct Lobby {
@@ -50,11 +51,10 @@ impl Lobby {
         newcomer.set_nonblocking(true)?;
         newcomer.send_request(Request::Grant(Grant::Welcome { peer, common }))?;
         for (&id, elder) in &self.peers {
-            let (first, second) = Socket::pair()?;
-            let line = |line, socket| Request::Grant(Grant::Line { line, socket, memory: None });
+            let [first, second] = Wire::pair()?;
             // One that has stopped reading never meets the newcomer.
-            if elder.send_request(line(peer, first.as_fd())).is_ok() {
-                newcomer.send_request(line(id, second.as_fd()))?;
+            if elder.send_grant(Grant::Line { line: peer, wire: first, memory: None }).is_ok() {
+                newcomer.send_grant(Grant::Line { line: id, wire: second, memory: None })?;
             }
         }
         self.peers.insert(peer, newcomer);

@@ -16,7 +16,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use quickmatch_abi::shm::device::{CHUNK, Line};
-use quickmatch_protocol::{Grant, Share, Socket};
+use quickmatch_protocol::{self as protocol, Grant, Share};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, memfd_create};
@@ -25,6 +25,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Resource, getrlimit};
 
 use crate::window::Window;
+use crate::wire::Wire;
 
 /// The most ends of connections in one domain.
 const MAX_ENDS: u64 = 8192;
@@ -79,14 +80,14 @@ impl Lease {
 pub struct End {
     /// Its lease.
     pub lease: Lease,
-    socket: OwnedFd,
+    wire: protocol::Wire<OwnedFd>,
     share: Share<OwnedFd>,
 }
 
 impl End {
     /// What makes it a device's `line`.
     pub fn grant(self, line: Line) -> Grant<OwnedFd> {
-        Grant::Line { line, socket: self.socket, memory: Some(self.share) }
+        Grant::Line { line, wire: self.wire, memory: Some(self.share) }
     }
 }
 
@@ -102,15 +103,11 @@ impl Monitor {
 
     /// Both ends of a connection. Its pages are made as they are touched.
     pub fn connect(&self) -> io::Result<[End; 2]> {
-        let (file, (first, second)) = (memory(CHUNK)?, Socket::pair()?);
+        let (file, [first, second]) = (memory(CHUNK)?, Wire::pair()?);
         fcntl_add_seals(&file, SealFlags::SEAL)?;
-        let end = |socket: Socket, file: File| {
+        let end = |wire, file: File| {
             let (lease, pipe) = self.lend(Usage { ends: 1, region_bytes: 0 })?;
-            io::Result::Ok(End {
-                lease,
-                socket: socket.into(),
-                share: Share { memory: file.into(), lease: pipe },
-            })
+            io::Result::Ok(End { lease, wire, share: Share { memory: file.into(), lease: pipe } })
         };
         Ok([end(first, file.try_clone()?)?, end(second, file)?])
     }

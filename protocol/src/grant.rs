@@ -18,13 +18,24 @@ pub enum Grant<F> {
     Line {
         /// The number.
         line: u16,
-        /// A `SOCK_SEQPACKET` socket, whose other end the peer's device has.
-        socket: F,
+        /// This end of it.
+        wire: Wire<F>,
         /// Memory that the two have to themselves.
         memory: Option<Share<F>>,
     },
     /// A region, for the guest to take.
     Region(Share<F>),
+}
+
+/// What joins two devices.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wire<F> {
+    /// A `SOCK_SEQPACKET` socket, whose other end the peer has.
+    pub socket: F,
+    /// An eventfd that the peer writes to ring.
+    pub own_bell: F,
+    /// The peer's.
+    pub peer_bell: F,
 }
 
 /// Some shared memory.
@@ -44,11 +55,17 @@ impl<F> Grant<F> {
     ) -> io::Result<Grant<G>> {
         Ok(match self {
             Self::Welcome { peer, common } => Grant::Welcome { peer, common: common.map(convert)? },
-            Self::Line { line, socket, memory } => Grant::Line {
-                line,
-                socket: convert(socket)?,
-                memory: memory.map(|it| it.map(convert)).transpose()?,
-            },
+            Self::Line { line, wire: Wire { socket, own_bell, peer_bell }, memory } => {
+                Grant::Line {
+                    line,
+                    wire: Wire {
+                        socket: convert(socket)?,
+                        own_bell: convert(own_bell)?,
+                        peer_bell: convert(peer_bell)?,
+                    },
+                    memory: memory.map(|it| it.map(convert)).transpose()?,
+                }
+            }
             Self::Region(share) => Grant::Region(share.map(convert)?),
         })
     }

@@ -12,7 +12,7 @@ mod message;
 mod microvm;
 mod socket;
 
-pub use grant::{Grant, Share};
+pub use grant::{Grant, Share, Wire};
 pub use message::{
     Attach, Boot, Carrier, Difference, Memory, Report, Request, Stats, Tether, WorkingSet,
 };

@@ -42,6 +42,7 @@ def test_linux_guests_share_a_region_and_ring_and_a_restored_one_is_a_new_peer(s
     vmm = spawn()
     source = {"kernel_image_path": linux.PVH, "initrd_path": linux.INITRD}
     vmm.put("/boot-source", **source, boot_args=linux.BOOT_ARGS)
+    vmm.put("/machine-config", vcpu_count=1, mem_size_mib=256)
     vmm.put("/vsock", guest_cid=3, uds_path="vsock")
     vmm.put("/ivshmem", uds_path=monitor)
     vmm.act("InstanceStart")

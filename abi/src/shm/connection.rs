@@ -308,6 +308,12 @@ impl<W: Words, const RING: u32> End<W, RING> {
         Some(index as u8)
     }
 
+    /// Whether [`Self::get`] has failed, and would again.
+    pub fn is_starved(&self) -> bool {
+        let returned = || self.words.load(self.own * SIDE_WORDS + RETURNED, Relaxed);
+        self.wants_buffer && self.free | returned() == 0
+    }
+
     /// Whether the program has a buffer.
     pub fn holds(&self, index: u8) -> bool {
         index < BUFFERS && self.held & 1 << index != 0
@@ -341,8 +347,7 @@ impl<W: Words, const RING: u32> End<W, RING> {
         let theirs = |word| self.words.load(self.other * SIDE_WORDS + word, Relaxed);
         let now = [PRODUCED, STATE].map(theirs);
         let has_room = self.stalled_at.is_some_and(|then| then != theirs(CONSUMED));
-        let returned = || self.words.load(self.own * SIDE_WORDS + RETURNED, Relaxed);
-        let has_buffer = self.wants_buffer && self.free | returned() != 0;
+        let has_buffer = self.wants_buffer && !self.is_starved();
         self.stalled_at.take_if(|_| has_room);
         self.wants_buffer &= !has_buffer;
         core::mem::replace(&mut self.seen, now) != now || has_room || has_buffer

@@ -47,7 +47,8 @@ pub const COMMON: usize = 0x08;
 pub const COMMAND: usize = 0x40;
 /// Zero, [`SHARED`], or a negated errno.
 pub const RESULT: usize = 0x48;
-/// A bit for each line, which the guest sets to ring that peer.
+/// A bit for each line, which the guest sets to ring that peer. A function's device also rings
+/// those whenever the guest leaves its VM, which it does every 10 ms.
 pub const RING: usize = 0x80;
 /// A bit for each line, which the device sets when that peer rings. The guest clears it.
 pub const RUNG: usize = 0xc0;

@@ -149,10 +149,9 @@ async fn serve(
         Ok(()) if lease.function().traits.is_fresh => invoke::rewind(lease),
         Ok(()) => lease.release(),
         Err(failure) => {
-            let why = failure.body("-");
+            let kind = failure.error_type().unwrap_or_default();
             log.push_line(&format!(
-                "quickmatch: the instance ended with its connections: {}",
-                why.escape_ascii()
+                "quickmatch: the instance ended with its connections. {kind}: {failure}"
             ));
         }
     }

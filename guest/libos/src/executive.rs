@@ -81,7 +81,7 @@ impl Executive {
     }
 
     fn run(&mut self, inbox: &mut Inbox) -> ExitCause {
-        let (kernel, mut has_polled) = (self.kernel.clone(), false);
+        let kernel = self.kernel.clone();
         loop {
             self.serve();
             if kernel.physical.is_exhausted() {
@@ -104,21 +104,26 @@ impl Executive {
             }
             self.serve();
             self.admit(false);
-            if !has_polled {
-                kernel.network.exchange.poll();
-            }
+            kernel.network.exchange.poll();
             self.expire();
-            has_polled = false;
-            match kernel.scheduler.next() {
-                Some(thread) => {
-                    self.take_turn(&thread);
-                    thread.process.ended().inspect(|&cause| kernel.bury(&thread.process, cause));
-                }
-                None if self.settle() => {}
-                None if self.spin() => has_polled = true,
-                None => self.sleep(inbox),
+            if let Some(thread) = kernel.scheduler.next().or_else(|| self.await_thread(inbox)) {
+                self.take_turn(&thread);
+                thread.process.ended().inspect(|&cause| kernel.bury(&thread.process, cause));
             }
         }
+    }
+
+    /// Passes the time while no thread can run. One that a poll wakes is given the CPU at once.
+    fn await_thread(&mut self, inbox: &mut Inbox) -> Option<Rc<Thread>> {
+        if self.settle() {
+            return None;
+        }
+        let Kernel { network, scheduler, .. } = &*self.kernel;
+        if network.exchange.has_lines() && network.exchange.spin(self.timeout()) {
+            return scheduler.next();
+        }
+        self.sleep(inbox);
+        None
     }
 
     /// Sends what was written to flows, as Linux would after the writer's end.
@@ -153,11 +158,14 @@ impl Executive {
         }
     }
 
-    /// Does what waits until no thread can run, and says whether the guest has become idle.
+    /// Does what waits until no thread can run, and says whether that has changed anything.
     fn settle(&mut self) -> bool {
         let network = &self.kernel.network;
-        let is_listening = self.service_port.take_if(|port| network.listens_on(*port)).is_some();
         self.admit(true);
+        if self.kernel.scheduler.has_runnable() {
+            return true;
+        }
+        let is_listening = self.service_port.take_if(|port| network.listens_on(*port)).is_some();
         self.api.as_mut().is_some_and(|api| {
             is_listening && api.assume_ready() || api.is_idle() && network.exchange.finish_serving()
         })
@@ -167,6 +175,7 @@ impl Executive {
     fn serve(&mut self) {
         // First, so that what a handler sent is not left behind by a rewind after its reply.
         self.kernel.network.flows.serve();
+        self.kernel.network.exchange.ring_if_due(false);
         if let Some(api) = self.api.as_mut().filter(|api| api.is_due()) {
             self.kernel.network.exchange.sidecar.report();
             api.serve();
@@ -298,12 +307,6 @@ impl Executive {
                 return kernel.scheduler.requeue(thread);
             }
         }
-    }
-
-    /// Polls the connections, and says whether any had news.
-    fn spin(&self) -> bool {
-        let exchange = &self.kernel.network.exchange;
-        exchange.has_lines() && exchange.spin(self.timeout())
     }
 
     fn sleep(&mut self, inbox: &mut Inbox) {

@@ -5,23 +5,27 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 use std::rc::Rc;
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use proptest::test_runner::{Config, RngSeed};
-use quickmatch_abi::frame::{self, Boot, Refresh, ToHost};
+use quickmatch_abi::frame::{self, Boot, Gates, Refresh, ToHost};
+use quickmatch_abi::shm::device::{APERTURE, CHUNK};
 
 use crate::kernel::Kernel;
 use crate::machine::*;
 use crate::memory::{PAGE_SIZE, Physical};
 
 const KERNEL_ROOT: Frame = Frame(1);
-const TABLES: std::ops::Range<u32> = 2..512;
+const TABLES: Range<u32> = 2..512;
 const VDSO: Frame = Frame(600);
-const FRAMES: std::ops::Range<u32> = 1024..1024 + 4096;
+const FRAMES: Range<u32> = 1024..1024 + 4096;
 const IMAGE: Frame = Frame(1 << 20);
 
 pub const MEMORY_MIB: u32 = 16;
@@ -95,6 +99,8 @@ pub fn image() -> Image {
 #[derive(Default)]
 pub struct Simulator {
     pub timestamp: Cell<u64>,
+    /// The registers, and one line.
+    pub aperture: &'static [AtomicU64],
     sent: RefCell<Vec<u8>>,
     ram: RefCell<HashMap<u32, Box<[u8; PAGE_SIZE]>>>,
     root: Cell<u32>,
@@ -106,7 +112,18 @@ impl Simulator {
         Box::leak(Box::default())
     }
 
-    fn resources() -> Resources {
+    /// Two machines with protection keys, which have the same aperture.
+    pub fn peers() -> [&'static Self; 2] {
+        let aperture = &*Vec::from_iter((0..2 * CHUNK / 8).map(|_| AtomicU64::new(0))).leak();
+        [(); 2].map(|()| {
+            let machine = &*Box::leak(Box::new(Self { aperture, ..Self::default() }));
+            let link = Frame(TABLES.end - 1).address() | 0x67;
+            machine.store(KERNEL_ROOT, 8 * (USER_END >> 39), &link.to_le_bytes());
+            machine
+        })
+    }
+
+    fn resources(&self) -> Resources {
         let (frames, images) = (vec![FRAMES], vec![image()]);
         Resources {
             frames,
@@ -115,11 +132,16 @@ impl Simulator {
             images,
             vdso: VDSO,
             gate: USER_END,
+            aperture: self.aperture,
         }
     }
 
     pub fn physical(&'static self) -> Rc<Physical> {
-        Rc::new(Physical::new(self, Self::resources(), MEMORY_MIB))
+        self.physical_with(Gates::On)
+    }
+
+    pub fn physical_with(&'static self, gates: Gates) -> Rc<Physical> {
+        Rc::new(Physical::new(self, self.resources(), MEMORY_MIB, gates))
     }
 
     /// A kernel whose first process has been loaded.
@@ -136,7 +158,7 @@ impl Simulator {
             gates: Gates::On,
             trace: false,
         };
-        let kernel = Kernel::new(self, Self::resources(), &boot).unwrap();
+        let kernel = Kernel::new(self, self.resources(), &boot).unwrap();
         kernel.start(&boot).unwrap();
         kernel
     }
@@ -177,7 +199,7 @@ impl Simulator {
         address: usize,
         len: usize,
         needed: u64,
-        mut access: impl FnMut(Frame, usize, std::ops::Range<usize>),
+        mut access: impl FnMut(Frame, usize, Range<usize>),
     ) -> Result<(), Fault> {
         let mut done = 0;
         while done < len {
@@ -193,12 +215,24 @@ impl Simulator {
     }
 
     fn store(&self, frame: Frame, offset: usize, bytes: &[u8]) {
+        if let Some(shared) = frame.address().checked_sub(APERTURE) {
+            for (at, &byte) in (shared as usize + offset..).zip(bytes) {
+                let mut word = self.aperture[at / 8].load(Relaxed).to_le_bytes();
+                word[at % 8] = byte;
+                self.aperture[at / 8].store(u64::from_le_bytes(word), Relaxed);
+            }
+            return;
+        }
         let mut ram = self.ram.borrow_mut();
         let page = ram.entry(frame.0).or_insert_with(|| Box::new([0; PAGE_SIZE]));
         page[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
     fn load(&self, frame: Frame, offset: usize, bytes: &mut [u8]) {
+        if let Some(shared) = frame.address().checked_sub(APERTURE) {
+            let byte = |at: usize| self.aperture[at / 8].load(Relaxed).to_le_bytes()[at % 8];
+            return (shared as usize + offset..).zip(bytes).for_each(|(at, out)| *out = byte(at));
+        }
         let ram = self.ram.borrow();
         let page = match frame.0.checked_sub(IMAGE.0) {
             Some(page) => &TEST_IMAGE[page as usize * PAGE_SIZE..],
@@ -209,6 +243,10 @@ impl Simulator {
 }
 
 impl Machine for Simulator {
+    fn seal(&self, _: Gates) -> bool {
+        !self.aperture.is_empty()
+    }
+
     fn run(&self, _: &mut Context) -> Trap {
         unreachable!("tests make a thread's system calls for it")
     }
@@ -257,6 +295,10 @@ impl Machine for Simulator {
         self.translations.take();
     }
 
+    fn flush(&self, addresses: Range<usize>) {
+        self.translations.borrow_mut().retain(|page, _| !addresses.contains(&(page * PAGE_SIZE)));
+    }
+
     fn read_user(&self, address: usize, bytes: &mut [u8]) -> Result<(), Fault> {
         self.translate(address, bytes.len(), 0b101, |frame, offset, part| {
             self.load(frame, offset, &mut bytes[part]);
@@ -265,8 +307,30 @@ impl Machine for Simulator {
 
     fn write_user(&self, address: usize, bytes: &[u8]) -> Result<(), Fault> {
         self.translate(address, bytes.len(), 0b111, |frame, offset, part| {
-            self.write_frame(frame, offset, &bytes[part]);
+            assert!(FRAMES.contains(&frame.0) || LENT.contains(&address));
+            self.store(frame, offset, &bytes[part]);
         })
+    }
+
+    fn ring(&self) {}
+
+    fn read_shared(
+        &self,
+        offsets: Range<usize>,
+        copy: &mut dyn FnMut(&[u8]) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        let mut bytes = vec![0; offsets.len()];
+        self.load(Frame::at(APERTURE), offsets.start, &mut bytes);
+        copy(&bytes)
+    }
+
+    fn write_shared(
+        &self,
+        offsets: Range<usize>,
+        copy: &mut dyn FnMut(&mut [u8]) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        let mut bytes = vec![0; offsets.len()];
+        copy(&mut bytes).map(|()| self.store(Frame::at(APERTURE), offsets.start, &bytes))
     }
 
     fn send(&self, bytes: &[u8]) {

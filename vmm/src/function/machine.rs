@@ -137,6 +137,8 @@ impl Machine {
                     rings.deliver()?;
                     self.shared.iter_mut().try_for_each(Shared::listen)?;
                 }
+                // A guest that is about to park leaves its rings for this.
+                self.shared.iter().for_each(|it| it.device.ring());
                 match rings.park()? {
                     _ if !rings.is_open() => self.gate = Gate::Shut,
                     Some(_) if self.shared.as_mut().is_some_and(|it| it.device.take_news()) => {

@@ -334,7 +334,7 @@ fn enter(fd: &mut VcpuFd) -> Result<Option<VcpuExit<'_>>, HostError> {
     match fd.run() {
         Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(None),
         Err(error) if error.errno() == libc::EFAULT => {
-            Err(error).to("give the guest a page, as when it writes to an image")
+            Err(error).to("give the guest a page, as when it writes to an image, or uses shared memory that is not its own")
         }
         other => other.map(Some).to("run the vCPU"),
     }

@@ -9,7 +9,7 @@ use super::tables::Page;
 use super::{AddressSpace, Area, Backing, Protection, Violation};
 use crate::host::Host;
 
-const WRPKRU: [u8; 3] = [0x0f, 0x01, 0xef];
+static WRPKRU: [u8; 3] = [0x0f, 0x01, 0xef];
 const BREAKPOINT: u8 = 0xcc;
 
 /// How much of each neighbouring page is read too. An instruction may lie across two.
@@ -29,10 +29,12 @@ pub enum Finding {
 
 /// Each such instruction that could be decoded from any offset of `code`.
 pub fn inspect(code: &[u8]) -> impl Iterator<Item = (usize, Finding)> {
-    code.windows(3).enumerate().filter_map(|(at, bytes)| {
+    // As an operand in this very code, it would be one.
+    let wrpkru = *core::hint::black_box(&WRPKRU);
+    code.windows(3).enumerate().filter_map(move |(at, bytes)| {
         let (before, rest) = code.split_at(at);
         let finding = match *bytes {
-            _ if bytes == WRPKRU => match rest[3..] {
+            _ if bytes == wrpkru => match rest[3..] {
                 // xor eax, eax; ret
                 [0x31, 0xc0, 0xc3, ..] => Finding::KeySetter,
                 _ => Finding::Forbidden("WRPKRU"),
@@ -101,5 +103,51 @@ impl AddressSpace {
             Ok(Some(Page { protection: Protection { execute: true, ..page.protection }, ..page }))
         });
         admitted.inspect_err(|_| self.physical.exhaust()).or(Err(Violation::OutOfMemory))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use quickmatch_abi::frame::Gates;
+
+    use super::*;
+    use crate::memory::Access;
+    use crate::simulator::{Simulator, seeded};
+
+    const AT: usize = 1 << 20;
+    const CODE: Protection = Protection { read: true, write: false, execute: true };
+
+    /// Whether each of two pages may run, with `code` at an offset, and what is there afterwards.
+    fn admit(code: &[u8], offset: usize) -> ([bool; 2], Vec<u8>) {
+        let space = AddressSpace::new(Simulator::new().physical_with(Gates::Strict)).unwrap();
+        let (pages, both) = (AT..AT + 2 * PAGE_SIZE, [AT, AT + PAGE_SIZE]);
+        space.map(pages.clone(), Area::anonymous(Protection::DATA)).unwrap();
+        space.write_bytes(AT + offset, code).unwrap();
+        space.protect(pages, CODE).unwrap();
+        let runs = |page| space.tables.get(page).unwrap().protection.execute;
+        assert_eq!(both.map(runs), [false; 2]);
+        both.iter().for_each(|&page| _ = space.fault(page, Access::Execute));
+        (both.map(runs), space.read_array(AT + offset, code.len()).unwrap())
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn only_the_pages_that_hold_part_of_such_an_instruction_are_refused(
+            code in prop::sample::select(vec![WRPKRU, [0x0f, 0xae, 0x28], [0x0f, 0xae, 0xaf]]),
+            offset in PAGE_SIZE - 12..PAGE_SIZE + 12,
+        ) {
+            prop_assert_eq!(admit(&code, offset).0, [offset >= PAGE_SIZE, offset + 3 <= PAGE_SIZE]);
+        }
+
+        #[test]
+        fn glibcs_own_run_wherever_they_lie_and_its_wrpkru_is_gone(offset in PAGE_SIZE - 12..PAGE_SIZE + 4) {
+            let harmless = [0x0f, 0xae, 0xe8, 0x31, 0xd2, 0x0f, 0xae, 0x6c, 0x24, 0x40];
+            prop_assert_eq!(admit(&harmless, offset), ([true; 2], harmless.into()));
+            let (runs, after) = admit(&[0x0f, 0x01, 0xef, 0x31, 0xc0, 0xc3], offset);
+            prop_assert_eq!((runs, after[0]), ([true; 2], BREAKPOINT));
+        }
     }
 }

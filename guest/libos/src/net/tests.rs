@@ -4,7 +4,6 @@ use quickmatch_abi::frame::ToHost;
 use super::*;
 use crate::Errno;
 use crate::file::{File, READABLE};
-use crate::host::Host;
 use crate::simulator::Simulator;
 
 const OUTSIDE: &str = "192.0.2.1:80";
@@ -15,7 +14,7 @@ fn inet(address: &str) -> Address {
 
 fn network() -> (&'static Simulator, std::rc::Rc<Network>) {
     let machine = Simulator::new();
-    (machine, Network::new(Flows::new(Host(machine))))
+    (machine, machine.boot().network.clone())
 }
 
 fn assert_sent(machine: &Simulator, network: &Network, expected: &[Flow]) {

@@ -7,7 +7,7 @@ use core::sync::atomic::AtomicU64;
 
 use linux_raw_sys::general::{POLLERR, POLLHUP, POLLRDHUP};
 use quickmatch_abi::shm::connection::{
-    self, ACCEPTED, Broken, DEAF, Entry, FINISHED, Pieces, Record, Side,
+    self, ACCEPTED, Broken, DEAF, Entry, FINISHED, Pieces, Record, Side, Wake,
 };
 use quickmatch_abi::shm::device::{CHUNK, Command, Line, memory_of};
 
@@ -127,9 +127,16 @@ impl Connection {
         self.attached.borrow().iter().for_each(|it| it.end.rouse());
     }
 
+    #[inline]
+    pub(super) fn ring(&self, line: Line, Wake(is_asleep): Wake) {
+        if is_asleep {
+            self.exchange.ring(line, self.patience_ns.get() > 0);
+        }
+    }
+
     fn announce(&self, bits: u64) {
         if let Some(it) = &mut *self.attached.borrow_mut() {
-            self.exchange.device.ring(it.line, it.end.announce(bits));
+            self.ring(it.line, it.end.announce(bits));
         }
     }
 
@@ -164,7 +171,7 @@ impl Connection {
             wake.0 |= it.end.put(index).0;
         }
         it.taken = 0;
-        self.exchange.device.ring(it.line, wake);
+        self.ring(it.line, wake);
     }
 
     /// Room for a record.
@@ -194,7 +201,7 @@ impl Connection {
         for piece in self.reserve(it, record)?.into_iter().filter(|it| !it.is_empty()) {
             device.machine.write_shared(it.locate(piece), &mut |bytes| from.take(bytes))?;
         }
-        device.ring(it.line, it.end.send(record));
+        self.ring(it.line, it.end.send(record));
         Ok(())
     }
 
@@ -289,7 +296,12 @@ impl Conduit for Connection {
             (Err(Errno::ECONNRESET | Errno::EPROTO), _) | (_, Err(_)) => OVER | POLLERR,
             (front, Ok(room)) => {
                 bits(front.is_ok(), READABLE)
-                    | bits(room.is_some() || has_finished || !self.is_heard(it), WRITABLE)
+                    | bits(
+                        room.is_some() && !it.end.is_starved()
+                            || has_finished
+                            || !self.is_heard(it),
+                        WRITABLE,
+                    )
                     | bits(peer_has_finished, POLLRDHUP)
                     | bits(peer_has_finished && has_finished, POLLHUP)
             }

@@ -4,7 +4,6 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use quickmatch_abi::shm::connection::Wake;
 use quickmatch_abi::shm::device::*;
 
 use crate::machine::Machine;
@@ -26,12 +25,10 @@ impl Device {
         self.aperture[offset / 8].load(Acquire) & bit != 0
     }
 
-    pub fn ring(self, line: Line, Wake(is_asleep): Wake) {
-        if is_asleep {
-            let (offset, bit) = bit_of(RING, line);
-            self.aperture[offset / 8].fetch_or(bit, Relaxed);
-            self.machine.ring();
-        }
+    /// Has a line's peer rung at the next doorbell, or when the guest next sleeps.
+    pub fn mark(self, line: Line) {
+        let (offset, bit) = bit_of(RING, line);
+        self.aperture[offset / 8].fetch_or(bit, Relaxed);
     }
 
     pub fn command(self, command: Command) -> Result<i64> {

@@ -8,12 +8,13 @@ use core::sync::atomic::AtomicU64;
 
 use quickmatch_abi::frame::ToHost;
 use quickmatch_abi::shm::connection::Side;
-use quickmatch_abi::shm::device::{CHUNK, Command, MAX_REGION, MONITOR};
+use quickmatch_abi::shm::device::{CHUNK, Command, Line, MAX_REGION, MONITOR};
 use quickmatch_abi::shm::{Ask, MAX_ASKED, News};
 
 use super::Connection;
 use super::device::Device;
 use super::names::Names;
+use super::pace::Pace;
 use super::regions::{Region, Regions};
 use super::sidecar::Sidecar;
 use crate::clock::Clock;
@@ -21,9 +22,6 @@ use crate::host::Host;
 use crate::memory::Physical;
 use crate::wait::Waiters;
 use crate::{Errno, Result};
-
-/// After polls that find nothing, up to this many waits in a row do without one.
-const MAX_SKIPPED: u32 = 63;
 
 /// A request that the host has yet to answer.
 enum Asked {
@@ -55,8 +53,7 @@ pub struct Exchange {
     offers: RefCell<VecDeque<Offer>>,
     offered: Cell<u64>,
     is_serving: Cell<bool>,
-    /// How many waits were to go without a poll after the last one, and how many still are.
-    backoff: Cell<(u32, u32)>,
+    pace: Pace,
 }
 
 impl Exchange {
@@ -76,7 +73,7 @@ impl Exchange {
             offers,
             offered,
             is_serving,
-            backoff,
+            pace,
         ) = Default::default();
         let (sidecar, regions) = (
             Sidecar::new(Host(device.machine), clock.clone()),
@@ -97,7 +94,7 @@ impl Exchange {
             offers,
             offered,
             is_serving,
-            backoff,
+            pace,
         })
     }
 
@@ -225,34 +222,44 @@ impl Exchange {
         has_news
     }
 
-    /// Polls for a while, or for `timeout_ns`. When that keeps failing, the peers are slow or are
-    /// waiting for this CPU, so it is tried less often.
+    /// Polls for a while, or for `timeout_ns`, and says whether there was news.
     pub fn spin(&self, timeout_ns: Option<u64>) -> bool {
-        let ((skipped, to_skip), mut patience) = (self.backoff.get(), 0);
+        let mut patience = 0;
         self.each(|connection| patience = patience.max(connection.patience_ns.get()));
-        if patience == 0 || to_skip > 0 {
-            self.backoff.set((skipped, to_skip.saturating_sub(1)));
+        if patience == 0 || !self.pace.should_poll() {
             return false;
         }
+        self.ring_if_due(true);
         let until = self.clock.now() + timeout_ns.map_or(patience, |it| it.min(patience));
-        while self.clock.now() < until {
-            if (0..16).any(|_| self.poll()) {
-                self.backoff.take();
-                return true;
-            }
+        let mut has_news = false;
+        while !has_news && self.clock.now() < until {
+            has_news = (0..16).any(|_| self.poll());
         }
-        let skipped = (2 * skipped + 1).min(MAX_SKIPPED);
-        self.backoff.set((skipped, skipped));
-        false
+        self.pace.polled(has_news);
+        has_news
     }
 
     /// Runs `wait` unless there is news, and has peers ring until it returns.
     pub fn doze(&self, wait: impl FnOnce()) {
         self.each(Connection::doze);
         if !self.poll() {
+            self.pace.sleep(self.clock.now());
             wait();
         }
         self.each(Connection::rouse);
+    }
+
+    /// Wakes a line's peer. If the guest `may_poll` for the answer, it cannot wait to do that.
+    pub(super) fn ring(&self, line: Line, may_poll: bool) {
+        self.device.mark(line);
+        self.pace.ring(may_poll, || self.clock.now(), || self.device.machine.ring());
+    }
+
+    /// Makes a ring that was put off, if it is late or the guest `is_staying` awake.
+    pub fn ring_if_due(&self, is_staying: bool) {
+        if self.pace.take_overdue(is_staying, || self.clock.now()) {
+            self.device.machine.ring();
+        }
     }
 
     fn each(&self, mut visit: impl FnMut(&Connection)) {

@@ -7,6 +7,7 @@
 //! | `messages` | Passes buffers and regions on the same rings |
 //! | `regions` | Places regions, and lends them to the program |
 //! | `sidecar` | Runs the function's handlers on each message |
+//! | `pace` | Decides when to poll, and when to ring |
 //! | `names` | Gives each function an address |
 //! | `device` | Drives the ivshmem device |
 
@@ -15,6 +16,7 @@ mod device;
 mod exchange;
 mod messages;
 mod names;
+mod pace;
 mod regions;
 mod sidecar;
 #[cfg(test)]

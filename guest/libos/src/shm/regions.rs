@@ -67,16 +67,26 @@ impl Regions {
         self.lend(Region { first, chunks, is_shared })
     }
 
-    /// Gives a region to a line's peer. The host takes away what this guest may no longer do, so the
-    /// page tables only turn a mistake into a signal.
-    pub fn pass(&self, region: Region, line: Line, keeps: bool) -> Result<()> {
-        if keeps {
-            let shared = self.device.command(Command::Share(line, region.first));
+    /// Gives a region to a line's peer, and has `announce` say so. The host takes away what this guest
+    /// may no longer do, so the page tables can wait: they only turn a mistake into a signal.
+    pub fn pass(
+        &self,
+        region: Region,
+        line: Line,
+        keeps: bool,
+        announce: impl FnOnce(),
+    ) -> Result<()> {
+        let command = if keeps { Command::Share } else { Command::Give };
+        let passed = self.device.command(command(line, region.first)).map(|_| announce());
+        match passed {
+            Ok(()) if !keeps => self.forget(region),
             // Only a peer that has gone is found out before the region is sealed.
-            let is_shared = region.is_shared || shared != Err(Errno::EPIPE);
-            return self.lend(Region { is_shared, ..region }).and(shared).map(drop);
+            _ if keeps && passed != Err(Errno::EPIPE) => {
+                _ = self.lend(Region { is_shared: true, ..region })?
+            }
+            _ => {}
         }
-        self.device.command(Command::Give(line, region.first)).map(|_| self.forget(region))
+        passed
     }
 
     pub fn destroy(&self, region: Region) -> Result<()> {

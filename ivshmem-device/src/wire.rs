@@ -1,10 +1,12 @@
-//! The socket of a line. Each message is one byte: a ring, or a region if it has descriptors.
+//! What joins two devices: an eventfd each way for rings, and a socket for regions. A ring that
+//! went by the socket would take longer, and would draw its sleeper onto the ringer's core.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
-use quickmatch_protocol::Share;
+use quickmatch_protocol::{self as protocol, Share, Socket};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -14,20 +16,32 @@ use rustix::net::{
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(2));
 const SENDING: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
-pub struct Wire(pub OwnedFd);
+pub struct Wire(pub protocol::Wire<OwnedFd>);
 
 pub enum Heard {
     Nothing,
-    Ring,
     Region(Share<OwnedFd>),
     /// The peer has left, or has sent what no device would.
     Gone,
 }
 
 impl Wire {
-    /// A peer whose socket is full will wake anyway.
+    pub fn pair() -> io::Result<[protocol::Wire<OwnedFd>; 2]> {
+        let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let ((first, second), a, b) = (Socket::pair()?, bell()?, bell()?);
+        Ok([
+            protocol::Wire {
+                socket: first.into(),
+                own_bell: a.try_clone()?,
+                peer_bell: b.try_clone()?,
+            },
+            protocol::Wire { socket: second.into(), own_bell: b, peer_bell: a },
+        ])
+    }
+
+    /// Nobody reads a bell: each write is an edge.
     pub fn ring(&self) {
-        _ = net::send(&self.0, &[0], SENDING);
+        _ = rustix::io::write(&self.0.peer_bell, &1u64.to_ne_bytes());
     }
 
     pub fn give(&self, Share { memory, lease }: &Share<OwnedFd>) -> rustix::io::Result<()> {
@@ -35,7 +49,7 @@ impl Wire {
             ([MaybeUninit::uninit(); ANCILLARY], [memory.as_fd(), lease.as_fd()]);
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         ancillary.push(SendAncillaryMessage::ScmRights(&both));
-        match net::sendmsg(&self.0, &[IoSlice::new(&[0])], &mut ancillary, SENDING) {
+        match net::sendmsg(&self.0.socket, &[IoSlice::new(&[0])], &mut ancillary, SENDING) {
             Ok(_) => Ok(()),
             Err(Errno::PIPE | Errno::CONNRESET) => Err(Errno::PIPE),
             Err(_) => Err(Errno::NOBUFS),
@@ -46,15 +60,16 @@ impl Wire {
         let mut space = [MaybeUninit::uninit(); ANCILLARY];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        match net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut [0])], &mut ancillary, flags) {
+        match net::recvmsg(&self.0.socket, &mut [IoSliceMut::new(&mut [0])], &mut ancillary, flags)
+        {
             Ok(message) if message.bytes == 1 => {}
             Err(Errno::AGAIN | Errno::INTR) => return Heard::Nothing,
-            // A peer that closes with rings unread leaves a reset in front of its last words.
-            Err(Errno::CONNRESET) => return Heard::Ring,
+            // A peer that closes with regions unread leaves one reset in front of its last words.
+            Err(Errno::CONNRESET) => return self.hear(),
             _ => return Heard::Gone,
         }
         let Some(RecvAncillaryMessage::ScmRights(rights)) = ancillary.drain().next() else {
-            return Heard::Ring;
+            return Heard::Gone;
         };
         match <[OwnedFd; 2]>::try_from(Vec::from_iter(rights)) {
             Ok([memory, lease]) => Heard::Region(Share { memory, lease }),

@@ -1,6 +1,8 @@
 """Connections between functions, and invocations by name."""
 
+import os
 import shutil
+import signal
 import sys
 import time
 from pathlib import Path
@@ -66,6 +68,18 @@ def test_epoll_serves_many_connections_and_more_than_one_instance_takes(server, 
     assert len(host.pids()) == 1
     assert visitor.many(host.name, 260) == 260
     assert len(host.pids()) == 2
+
+
+def test_connections_wait_for_a_vmm_that_has_fallen_behind(server, visitor):
+    host = server.create("host.handler", MemorySize=1024)
+    visitor.crowd(host.name, 1)
+    assert visitor.answered() == 1
+    [pid] = host.pids()
+    os.kill(pid, signal.SIGSTOP)
+    for _ in range(200):
+        visitor.crowd(host.name, 1)
+    os.kill(pid, signal.SIGCONT)
+    assert visitor.answered() == 201
 
 
 def test_buffers_pass_whole_and_a_sender_waits_for_them_to_come_home(host, visitor):

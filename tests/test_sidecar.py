@@ -40,6 +40,12 @@ def test_an_allow_list_stops_connections_and_invocations_from_either_side(server
     assert host.step().value["served"] == 1
 
 
+def test_no_invocation_goes_round_the_sidecar(server):
+    visitor = Visitor(server)
+    for address in ("169.254.100.7", "::ffff:169.254.100.7"):
+        assert visitor.reach(address, 9001) == "EHOSTUNREACH"
+
+
 def test_a_change_reaches_open_connections_and_handlers_act_in_their_order(server, host):
     visitor, deny = Visitor(server), {"kind": "allow", "callees": ["another"]}
     assert visitor.hold(host.name, "unseen") == "unseen"

@@ -90,8 +90,8 @@ pub enum News<'a> {
     Offer {
         /// Entropy and time.
         refresh: Refresh,
-        /// Where it is.
-        line: Line,
+        /// Where it is. With no line free, the guest only counts it as served.
+        line: Option<Line>,
         /// The function that made it.
         caller: &'a str,
         /// The port that it asked for.

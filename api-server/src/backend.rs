@@ -263,6 +263,9 @@ pub trait Instance: Send {
         Ok(())
     }
 
+    /// Says how its connections have gone. If they are its first work, its template learns from them.
+    async fn learn(&mut self, _so_far: Result<(), &Ended>) {}
+
     /// Begins to put the instance back to its template. It may be invoked at once. After an
     /// error, [`io::ErrorKind::Unsupported`] included, it is dropped and the next start is cold.
     fn rewind(&mut self) -> io::Result<()>;

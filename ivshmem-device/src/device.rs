@@ -77,6 +77,11 @@ impl Device {
         take(&mut self.has_news)
     }
 
+    /// Whether the guest has asked to be interrupted by that.
+    pub fn interrupts(&self) -> bool {
+        self.aperture.register(INTERRUPTS).load(SeqCst) != 0
+    }
+
     /// Takes what the monitor gives.
     pub fn accept(&mut self, grant: Grant<OwnedFd>) -> io::Result<()> {
         match grant {
@@ -214,9 +219,6 @@ impl Device {
     /// The guest loses its power to write before the peer can have the region.
     fn pass(&mut self, line: Line, first: u16, keeps: bool) -> Outcome {
         let Some(region) = self.regions.get_mut(&first) else { return Ok(Err(Errno::INVAL)) };
-        let Some(wire) = self.lines.get(&line).and_then(|it| it.wire.as_ref()) else {
-            return Ok(Err(Errno::PIPE));
-        };
         let (offsets, memory) = (region.offsets.clone(), region.share.memory.as_fd());
         if !keeps {
             self.aperture.unmap(offsets.clone())?;
@@ -227,7 +229,8 @@ impl Device {
             region.is_shared = true;
             self.aperture.map(offsets.clone(), memory, false)?;
         }
-        match wire.give(&region.share) {
+        let wire = self.lines.get(&line).and_then(|it| it.wire.as_ref()).ok_or(Errno::PIPE);
+        match wire.and_then(|wire| wire.give(&region.share)) {
             Err(errno) if !keeps => {
                 self.aperture.map(offsets, memory, !region.is_shared).and(Ok(Err(errno)))
             }

@@ -30,8 +30,12 @@ use crate::wire::Wire;
 /// The most ends of connections in one domain.
 const MAX_ENDS: u64 = 8192;
 
-/// The pipes of all monitors. They get a quarter of the process's descriptors.
-static PIPES: AtomicU64 = AtomicU64::new(0);
+/// The descriptors that all monitors have open. They get a quarter of the process's.
+static FILES: AtomicU64 = AtomicU64::new(0);
+
+/// Some of [`FILES`].
+#[derive(Debug)]
+struct Files(u64);
 
 /// Makes a domain's connections and regions, within its limits.
 #[derive(Debug)]
@@ -51,7 +55,7 @@ struct Ledger {
 
 #[derive(Debug)]
 struct Entry {
-    _pipe: OwnedFd,
+    _pipe: (OwnedFd, Files),
     cost: Usage,
 }
 
@@ -82,6 +86,7 @@ pub struct End {
     pub lease: Lease,
     wire: protocol::Wire<OwnedFd>,
     share: Share<OwnedFd>,
+    _files: Files,
 }
 
 impl End {
@@ -107,7 +112,8 @@ impl Monitor {
         fcntl_add_seals(&file, SealFlags::SEAL)?;
         let end = |wire, file: File| {
             let (lease, pipe) = self.lend(Usage { ends: 1, region_bytes: 0 })?;
-            io::Result::Ok(End { lease, wire, share: Share { memory: file.into(), lease: pipe } })
+            let share = Share { memory: file.into(), lease: pipe };
+            io::Result::Ok(End { lease, wire, share, _files: Files::take(5)? })
         };
         Ok([end(first, file.try_clone()?)?, end(second, file)?])
     }
@@ -150,16 +156,15 @@ impl Monitor {
         if region_bytes > self.region_limit {
             return Err(Errno::NOMEM.into());
         }
-        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        if ends > MAX_ENDS || PIPES.load(Relaxed) >= files / 4 {
+        if ends > MAX_ENDS {
             return Err(Errno::NFILE.into());
         }
+        let file = Files::take(1)?;
         let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
         let number = ours.as_raw_fd() as u64;
         // A hang-up is reported unasked, and what is written to the pipe is not.
         epoll::add(&self.hang_ups, &ours, EventData::new_u64(number), EventFlags::ONESHOT)?;
-        PIPES.fetch_add(1, Relaxed);
-        let entry = Arc::new(Entry { _pipe: ours, cost });
+        let entry = Arc::new(Entry { _pipe: (ours, file), cost });
         let lease = Lease(Arc::downgrade(&entry));
         ledger.entries.insert(number, entry);
         ledger.usage = Usage { ends, region_bytes };
@@ -167,9 +172,17 @@ impl Monitor {
     }
 }
 
-impl Drop for Entry {
+impl Files {
+    fn take(count: u64) -> rustix::io::Result<Self> {
+        let (taken, before) = (Self(count), FILES.fetch_add(count, Relaxed));
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        (before + count <= limit / 4).then_some(taken).ok_or(Errno::NFILE)
+    }
+}
+
+impl Drop for Files {
     fn drop(&mut self) {
-        PIPES.fetch_sub(1, Relaxed);
+        FILES.fetch_sub(self.0, Relaxed);
     }
 }
 

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -64,6 +65,11 @@ impl Socket {
     /// Makes calls on this end fail where they would wait.
     pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
         Ok(rustix::io::ioctl_fionbio(&self.0, nonblocking)?)
+    }
+
+    /// Whether a message could be sent now, or would fail for some other cause than a full socket.
+    pub fn has_room(&self) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], Some(&Timespec::default())) != Ok(0)
     }
 
     /// Sends a request to the VMM.

@@ -9,8 +9,8 @@ from firecracker.guest import Guest
 from harness import QUICKMATCH, eventually
 from lab import linux
 
-PEER, COMMON, RING, RUNG, PRESENT, REGION = 0x00, 0x08, 0x80, 0xC0, 0x100, 1 << 30
-DOORBELL = 0xC0100000
+PEER, COMMON, INTERRUPTS, RING, RUNG, PRESENT, REGION = 0x00, 0x08, 0x10, 0x80, 0xC0, 0x100, 1 << 30
+DOORBELL, IOAPIC = 0xC0100000, 0xFEC00000
 
 
 @pytest.fixture
@@ -36,12 +36,19 @@ class Peer(Guest):
     def write(self, offset, value):
         self.output(f"devmem {self.aperture + offset} 64 {value}")
 
+    def watch(self):
+        """No driver takes the interrupt, so this has the I/O APIC deliver it as an NMI."""
+        self.output(f"devmem {IOAPIC} 32 {0x10 + 2 * 3}; devmem {IOAPIC + 0x10} 32 0x400")
+
+    def was_interrupted(self):
+        return self.output("grep NMI: /proc/interrupts").split()[1] != "0"
+
 
 @pytest.mark.lab
 def test_linux_guests_share_a_region_and_ring_and_a_restored_one_is_a_new_peer(spawn, monitor):
     vmm = spawn()
     source = {"kernel_image_path": linux.PVH, "initrd_path": linux.INITRD}
-    vmm.put("/boot-source", **source, boot_args=linux.BOOT_ARGS)
+    vmm.put("/boot-source", **source, boot_args=f"{linux.BOOT_ARGS} iomem=relaxed")
     vmm.put("/machine-config", vcpu_count=1, mem_size_mib=256)
     vmm.put("/vsock", guest_cid=3, uds_path="vsock")
     vmm.put("/ivshmem", uds_path=monitor)
@@ -52,6 +59,7 @@ def test_linux_guests_share_a_region_and_ring_and_a_restored_one_is_a_new_peer(s
         "cat /proc/iomem"
     )
     assert [first.read(it) for it in (PEER, COMMON, PRESENT)] == [1, 4 << 20, 0]
+    first.watch()
     vmm.pause()
     state, memory = vmm.save("first")
     vmm.resume()
@@ -61,10 +69,13 @@ def test_linux_guests_share_a_region_and_ring_and_a_restored_one_is_a_new_peer(s
     second = Peer(restored)
     first.write(REGION + 8, 0x1234)
     assert [second.read(it) for it in (PEER, REGION + 8, PRESENT, RUNG)] == [2, 0x1234, 1 << 1, 0]
+    second.write(INTERRUPTS, 1)
+    assert not second.was_interrupted()
     first.write(RING, 1 << 2)
     first.output(f"devmem {DOORBELL} 32 0")
     eventually(lambda: second.read(RUNG) == 1 << 1)
-    assert first.read(PRESENT) == 1 << 2
+    eventually(second.was_interrupted)
+    assert (first.read(PRESENT), first.was_interrupted()) == (1 << 2, False)
     restored.process.kill()
     eventually(lambda: first.read(PRESENT) == 0)
 

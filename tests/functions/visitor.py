@@ -38,6 +38,10 @@ def who(name, port=WHO, connect="plain"):
         return json.load(connection.makefile("rb"))
 
 
+def reach(address, port):
+    socket.create_connection((address, port)).close()
+
+
 def fetch(name):
     with urllib.request.urlopen(f"http://{name}.quickmatch.internal:{HTTP}/a/page") as response:
         return response.read().decode()
@@ -81,6 +85,21 @@ def many(name, count):
     for connection in connections.values():
         connection.close()
     return len(connections)
+
+
+def crowd(name, count):
+    """Begins that many connections, and waits for none."""
+    for _ in range(count):
+        held.append(socket.socket())
+        held[-1].setblocking(False)
+        held[-1].connect_ex((f"{name}.quickmatch.internal", ECHO))
+
+
+def answered():
+    for connection in held:
+        connection.setblocking(True)
+        connection.send(b"x")
+    return sum(connection.recv(9) == b"x" for connection in held)
 
 
 def buffers(name):

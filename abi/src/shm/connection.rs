@@ -271,7 +271,8 @@ impl<W: Words, const RING: u32> End<W, RING> {
         let first = later(self.consumed, (cursors >> 32) as u32);
         let at = at.map_or(first, |it| it.0);
         let [unread, passed] = [cursors as u32, at].map(|it| it.wrapping_sub(first));
-        let left = unread.checked_sub(passed).filter(|_| unread <= RING && at % HEADER == 0);
+        let left =
+            unread.checked_sub(passed).filter(|_| unread <= RING && at.is_multiple_of(HEADER));
         if left.ok_or(Broken)? == 0 {
             return Ok(None);
         }

@@ -43,6 +43,8 @@ pub const MAX_WAITING: usize = 16;
 pub const PEER: usize = 0x00;
 /// The size in bytes of the region that all peers have. It lies at the first of [`REGIONS`].
 pub const COMMON: usize = 0x08;
+/// The guest sets this to be interrupted by news. One that is still booting could not take that.
+pub const INTERRUPTS: usize = 0x10;
 /// A [`Command`]. The device clears it once it has written [`RESULT`].
 pub const COMMAND: usize = 0x40;
 /// Zero, [`SHARED`], or a negated errno.

@@ -3,20 +3,15 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use quickmatch_protocol::{Carrier, Request};
 use quickmatch_snapshotd::Resident;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, timeout_at};
 
 use super::stock::Starting;
 use super::{Sandbox, VmTemplate};
 use crate::backend::{Ended, Instance, Invocation, Log, Offer, Outcome, Reply, async_trait};
 use crate::channel::Channel;
-
-/// A connection may last for ever, so only this much of the first one teaches the working set.
-const FIRST_CONNECTION: Duration = Duration::from_millis(100);
 
 /// A VM that serves one function.
 pub struct MicroVm {
@@ -29,8 +24,6 @@ pub struct MicroVm {
     starting: Option<Starting>,
     /// Present until its first reply.
     first: Option<Option<Lesson>>,
-    /// When it was first offered a connection.
-    first_served: Option<Instant>,
 }
 
 /// What a clone's first invocation is to teach its template.
@@ -56,7 +49,6 @@ impl MicroVm {
             _resident,
             starting: Some(starting),
             first: Some(lesson),
-            first_served: None,
         }
     }
 
@@ -117,22 +109,15 @@ impl Instance for MicroVm {
     }
 
     fn offer(&mut self, offer: Offer) {
-        self.first_served.get_or_insert_with(Instant::now);
         self.channel.offer(offer);
     }
 
     async fn serve(&mut self, log: &mut Log) -> Result<(), Ended> {
-        let mut served = None;
-        if let (Some(_), Some(began)) = (&self.first, self.first_served) {
-            served = timeout_at(began + FIRST_CONNECTION, self.channel.serve(log)).await.ok();
-            let has_run = matches!(served, None | Some(Ok(()) | Err(Ended::Exit { .. })));
-            self.end_first(has_run, matches!(served, None | Some(Ok(())))).await;
-        }
-        match served {
-            Some(served) => served,
-            None => self.channel.serve(log).await,
-        }
-        .map_err(|ended| self.explain(ended))
+        self.channel.serve(log).await.map_err(|ended| self.explain(ended))
+    }
+
+    async fn learn(&mut self, so_far: Result<(), &Ended>) {
+        self.end_first(matches!(so_far, Ok(()) | Err(Ended::Exit { .. })), so_far.is_ok()).await;
     }
 
     fn rewind(&mut self) -> io::Result<()> {

@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use quickmatch_abi::shm::device::{LINES, Line, MAX_REGION};
 use quickmatch_abi::shm::{Ask, MAX_ASKED, MAX_NAME, News};
@@ -12,11 +14,14 @@ use quickmatch_protocol::{Grant, Request, Share, Socket};
 use rustix::io::Errno;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Sleep, sleep};
 
 use super::{Member, Offer, Refusal, session};
 use crate::activity::Activity;
 use crate::channel::refresh;
 use crate::function::Sidecar;
+
+const PAUSE: Duration = Duration::from_millis(1);
 
 /// Until the guest first asks for something, or is offered it, this does nothing.
 pub struct Port {
@@ -32,6 +37,7 @@ pub struct Port {
     sidecar: Option<(Arc<Activity>, watch::Receiver<Sidecar>)>,
     is_holding: bool,
     needs_nudge: bool,
+    pause: Option<Pin<Box<Sleep>>>,
 }
 
 enum Done {
@@ -56,6 +62,7 @@ impl Port {
             sidecar,
             is_holding,
             needs_nudge,
+            pause: None,
         }
     }
 
@@ -116,6 +123,9 @@ impl Port {
 
     /// Gives `send` the next news for the guest, once there is some. The VMM already has what it names.
     pub fn poll_news(&mut self, cx: &mut Context, send: impl FnOnce(News)) -> Poll<()> {
+        if self.unanswered + self.offers.len() > 0 {
+            ready!(self.poll_room(cx));
+        }
         if let Some((_, changes)) =
             self.sidecar.as_mut().filter(|it| it.1.has_changed().unwrap_or(false))
         {
@@ -126,10 +136,10 @@ impl Port {
                 Done::SidecarChanged
             });
         } else if let Some(Offer { end, caller, port }) = self.offers.pop_front() {
-            // If that fails, the caller sees the line close.
-            if let (Ok(refresh), Ok(line)) = (refresh(), self.attach(end)) {
+            // If it has no line, the caller sees its own close.
+            if let Ok(refresh) = refresh() {
                 self.offered += 1;
-                send(News::Offer { refresh, line, caller: &caller, port });
+                send(News::Offer { refresh, line: self.attach(end).ok(), caller: &caller, port });
             }
         } else {
             let Some(Ok(done)) = ready!(self.tasks.poll_join_next(cx)) else {
@@ -170,6 +180,15 @@ impl Port {
         if std::mem::take(&mut self.needs_nudge) {
             _ = self.vmm.send_request(Request::Nudge);
         }
+    }
+
+    /// Waits for a VMM that has fallen behind. Its socket has a reader elsewhere, so this polls.
+    fn poll_room(&mut self, cx: &mut Context) -> Poll<()> {
+        while !self.vmm.has_room() {
+            ready!(self.pause.get_or_insert_with(|| Box::pin(sleep(PAUSE))).as_mut().poll(cx));
+            self.pause = None;
+        }
+        Poll::Ready(())
     }
 
     fn start(&mut self, task: impl Future<Output = Done> + Send + 'static) {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use quickmatch_ivshmem_device::{End, Lease, Monitor};
 use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, interval};
+use tokio::time::{Instant, interval_at};
 use uuid::Uuid;
 
 use super::{Member, Refusal};
@@ -26,8 +26,9 @@ const MAX_SERVED: usize = 256;
 /// How many sessions a connection is offered to, when each ends before taking it.
 const ATTEMPTS: usize = 4;
 
-/// How often a session looks whether it is still wanted.
-const TICK: Duration = Duration::from_millis(250);
+/// How often a session looks whether it is still wanted. A connection may last for ever, so only
+/// what comes before the first look teaches the working set.
+const TICK: Duration = Duration::from_millis(200);
 
 /// A connection on its way to the instance that is to accept it.
 pub struct Offer {
@@ -116,8 +117,9 @@ async fn serve(
     inbox: &mut mpsc::UnboundedReceiver<Letter>,
     log: &mut Log,
 ) {
-    let (limit, mut callers, mut ticks) = (lease.function().timeout(), Vec::new(), interval(TICK));
-    let mut last_wanted = Instant::now();
+    let (limit, mut callers, mut last_wanted) =
+        (lease.function().timeout(), Vec::new(), Instant::now());
+    let mut ticks = interval_at(last_wanted + TICK, TICK);
     let outcome = loop {
         tokio::select! {
             biased;
@@ -132,6 +134,7 @@ async fn serve(
                 _ = answer.send(Ok(()));
             }
             _ = ticks.tick() => {
+                lease.instance.learn(Ok(())).await;
                 monitor.usage();
                 callers.retain(Lease::is_held);
                 if !callers.is_empty() && !lease.is_doomed() {
@@ -141,6 +144,7 @@ async fn serve(
                 }
             }
             served = lease.instance.serve(log) => {
+                lease.instance.learn(served.as_ref().copied()).await;
                 break served.map_err(|ended| Failure::of(&ended, &lease.function().name, log));
             }
         }

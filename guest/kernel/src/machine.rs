@@ -25,12 +25,17 @@ pub struct Cpu {
     table: u64,
 }
 
+/// XCR0.
+fn enabled_components() -> u32 {
+    let enabled;
+    // SAFETY: the stub, or the host, has turned XSAVE on.
+    unsafe { asm!("xgetbv", in("ecx") 0, out("eax") enabled, out("edx") _, options(nomem)) };
+    enabled
+}
+
 impl Cpu {
     pub fn new(layout: Layout, table: u64) -> Self {
-        let enabled: u32;
-        // SAFETY: the stub, or the host, has turned XSAVE on.
-        unsafe { asm!("xgetbv", in("ecx") 0, out("eax") enabled, out("edx") _, options(nomem)) };
-        Self { layout, table, components: enabled & XSAVE_COMPONENTS as u32 }
+        Self { layout, table, components: enabled_components() & XSAVE_COMPONENTS as u32 }
     }
 
     /// Bytes of a program's frame, which the kernel holds no reference to.
@@ -53,7 +58,9 @@ fn in_aperture(offsets: &Range<usize>) -> *mut u8 {
 
 impl Machine for Cpu {
     fn seal(&self, gates: Gates) -> bool {
-        keys::seal(gates, self.table)
+        // Where the host has put PKRU in XCR0, any XRSTOR could open the keys.
+        const PKRU: u32 = 1 << 9;
+        enabled_components() & PKRU == 0 && keys::seal(gates, self.table)
     }
 
     fn run(&self, context: &mut Context) -> Trap {

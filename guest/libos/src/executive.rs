@@ -366,9 +366,9 @@ impl Executive {
     fn needs_ticks(&self, running: &Process) -> bool {
         let Kernel { scheduler, network, .. } = &*self.kernel;
         scheduler.has_runnable()
-            || network.exchange.is_serving()
+            || network.exchange.is_active()
             || self.next_deadline().or(running.cpu_timers.earliest()).is_some()
-            || (network.flows.are_open() || network.exchange.is_active()) && scheduler.has_others()
+            || network.flows.are_open() && scheduler.has_others()
     }
 
     fn set_ticking(&mut self, on: bool) {

@@ -186,7 +186,7 @@ def listen(port: int) -> Listener:
 
 
 def connect(function: str, port: int) -> Connection:
-    """`function` may end in a colon and a version or an alias. An instance is started if need be."""
+    """`function` may end in a colon and a version or an alias. It is started if need be."""
     name = ctypes.create_string_buffer(function.encode())
     address = IPv4Address(_call(_ADDRESS, ctypes.addressof(name), len(name) - 1))
     with contextlib.ExitStack() as stack:

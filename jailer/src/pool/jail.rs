@@ -22,8 +22,8 @@ use super::uids::{Identity, Uids};
 use crate::attempt::{Attempt, AttemptOn, Refusal};
 use crate::process::{self, Child, vfork};
 
-/// The most descriptors that an inmate may have open.
-const MAX_FILES: u64 = 4096;
+/// The most descriptors that an inmate may have open. Shared memory, at all its limits, takes 19,712.
+const MAX_FILES: u64 = 20_000;
 
 /// A jail with nobody in it, unless an [`Inmate`](super::Inmate) has it. Dropping it removes it.
 #[derive(Debug)]

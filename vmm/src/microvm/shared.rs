@@ -83,6 +83,6 @@ impl Shared {
         self.device.listen().and_then(|()| self.device.attend()).to("serve the ivshmem device")?;
         // One slot shows it all.
         self.device.take_mapped();
-        if self.device.take_news() { self.irq.raise() } else { Ok(()) }
+        if self.device.take_news() && self.device.interrupts() { self.irq.raise() } else { Ok(()) }
     }
 }

@@ -8,6 +8,7 @@ use core::net::{Ipv4Addr, Ipv6Addr};
 
 use linux_raw_sys::general::POLLHUP;
 use linux_raw_sys::net::{IPPROTO_IPV6, IPV6_V6ONLY};
+use quickmatch_abi::shm::INVOKER;
 use quickmatch_abi::shm::sidecar::Direction;
 
 use super::datagram::Peer;
@@ -233,6 +234,10 @@ impl Socket {
             let local = facing(&self.binding()?.address, &remote);
             match self.network.exchange.names.name(outside.ip()) {
                 Some(function) => self.dial(function, local, outside)?,
+                // Only `dial` goes there, so that the sidecar sees every invocation.
+                None if outside.ip().to_canonical() == *INVOKER.ip() => {
+                    return Err(Errno::EHOSTUNREACH);
+                }
                 None => {
                     self.carry(self.network.flows.connect(&self.waiters, outside)?, local, remote)
                 }

@@ -188,13 +188,11 @@ impl Exchange {
                 }
             }
             News::Offer { line, caller, port, .. } => {
-                let connection = Connection::new(self, Side::Callee, Rc::default());
-                connection.attach(line);
-                self.offers.borrow_mut().push_back(Offer {
-                    connection,
-                    caller: caller.into(),
-                    port,
-                });
+                self.offers.borrow_mut().extend(line.map(|line| {
+                    let connection = Connection::new(self, Side::Callee, Rc::default());
+                    connection.attach(line);
+                    Offer { connection, caller: caller.into(), port }
+                }));
                 self.offered.update(|count| count + 1);
                 self.is_serving.set(true);
             }

@@ -80,10 +80,8 @@ impl Regions {
         let passed = self.device.command(command(line, region.first)).map(|_| announce());
         match passed {
             Ok(()) if !keeps => self.forget(region),
-            // Only a peer that has gone is found out before the region is sealed.
-            _ if keeps && passed != Err(Errno::EPIPE) => {
-                _ = self.lend(Region { is_shared: true, ..region })?
-            }
+            // It has been sealed, even if the peer has gone.
+            _ if keeps => _ = self.lend(Region { is_shared: true, ..region })?,
             _ => {}
         }
         passed

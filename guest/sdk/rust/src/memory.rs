@@ -19,6 +19,9 @@ pub enum Message<'a> {
 }
 
 /// Some of a connection's memory. Dropping it puts it back.
+///
+/// It relies on the peer to leave that alone. With a peer that might not, use a [`Region`], or read
+/// from the socket.
 #[derive(Debug)]
 pub struct Buffer<'a>(Span, &'a Connection);
 

@@ -7,7 +7,6 @@ quickmatch deploy .
 from typing import Any
 
 import numpy
-
 import quickmatch
 
 

@@ -17,8 +17,6 @@ TOFU := opentofu=1.11.5 terraform-provider-aws=6.46.0
 BENCHMARKS := start parts burst memory density rate ipc redis
 
 HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
-# The crates whose own tests run VMs.
-VM_CRATES := quickmatch quickmatch-vmm
 
 export PYTHONDONTWRITEBYTECODE := 1
 
@@ -51,7 +49,7 @@ test:
 ifdef HAS_KVM
 	@$(call beside,e2e ARGS="--ignore $(BENCHMARK_CASES) $(ARGS)",lint unit e2e ARGS="$(BENCHMARK_CASES) $(ARGS)")
 else
-	@$(MAKE) lint unit e2e
+	@$(call beside,e2e ARGS="$(if $(EVERY),,--core) $(ARGS)",lint unit)
 endif
 
 lint: tools
@@ -62,20 +60,19 @@ lint: tools
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/mypy"
-	git ls-files -z '*.sh' .ci tests/lab/run | xargs -0 shellcheck
+	git ls-files -z '*.sh' .ci 'tests/lab/run*' | xargs -0 shellcheck
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked $(KERNEL) --examples --release --target-dir "$(TARGET)/kernel-lint" -- -D warnings
 	cargo clippy --locked $(RUST_EXAMPLE) --all-targets --target-dir "$(TARGET)/examples" -- -D warnings
 	cargo clippy --locked $(CLIENT) --target-dir "$(TARGET)/examples" -- -D warnings
 
-unit: tools
+unit: tools $(if $(HAS_KVM),,build)
 ifdef HAS_KVM
 	cargo test --locked --workspace
 else
-	cargo test --locked --workspace $(VM_CRATES:%=--exclude %)
-	cargo run --locked -- runtime add python3.11 --data-dir "$(TARGET)/tmp"
-	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(CURDIR)/tests/lab/run" \
-		cargo test --locked --release $(VM_CRATES:%=--package %)
+	"$(BIN)/quickmatch" runtime add python3.11 --data-dir "$(TARGET)/tmp"
+	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(CURDIR)/tests/lab/runner" \
+		cargo test --locked --workspace
 endif
 
 e2e: tools build

@@ -16,6 +16,10 @@ from lab import pair, plugin  # noqa: E402
 LAB_DATA, LAB_WHEELS = lab.HOME / "data", lab.HOME / "wheels"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--core", action="store_true", help="with no KVM, take only the marked cases")
+
+
 def pytest_configure(config):
     config.pluginmanager.register(plugin)
 

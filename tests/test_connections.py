@@ -56,6 +56,7 @@ def test_a_connection_starts_an_instance_that_runs_until_it_closes(server, host,
     await_all_returned(server)
 
 
+@pytest.mark.core
 def test_a_stream_is_lossless_and_ordered_under_back_pressure(host, visitor):
     sent = visitor.stream(host.name, 8 * MIB)
     assert sent["intact"]

@@ -24,6 +24,7 @@ def test_a_function_answers_to_its_name_and_its_arns(server):
         assert (response["Payload"].read(), response["ExecutedVersion"]) == (b"7", "$LATEST")
 
 
+@pytest.mark.core
 def test_a_handler_sees_what_it_would_on_lambda(server):
     variables = {"GREETING": 'a "b" = é\n', "TZ": "EST5"}
     function = server.create(

@@ -32,6 +32,8 @@ pytestmark = [*WITH_EVERY_PRIVILEGE, pytest.mark.before_lab.with_args(build_inma
 
 UID, GID = 123, 100
 
+pytestmark = pytest.mark.no_vm
+
 
 class Jailer:
     def __init__(self, base, stack):
@@ -190,6 +192,7 @@ def test_with_no_setting_a_parent_of_version_2_is_joined_if_it_exists(jailer, ex
     assert inmate.cgroup("memory") == (CGROUPS / parent if exists else CGROUPS)
 
 
+@pytest.mark.core
 def test_the_vmm_boots_a_guest_in_a_jail_with_no_library(jailer):
     root = jailer.base / "quickmatch-vmm/vm-1/root"
     root.mkdir(parents=True)

@@ -12,6 +12,7 @@ import pytest
 from harness import PATIENCE, eventually, has_ended
 
 
+@pytest.mark.core
 def test_input_output_errors_and_status_pass_through(guest):
     done = guest.run("sh", "-c", "read -r name; echo hi $name; echo oh >&2; exit 7", input="Ada\n")
     assert (done.returncode, done.stdout, done.stderr) == (7, "hi Ada\n", "oh\n")

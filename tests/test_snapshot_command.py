@@ -16,6 +16,8 @@ from harness import PATIENCE, QUICKMATCH, eventually, run
 from snapshots import MIB, PAGE, census, error, export, flip, pages, put, snapshot, store, tiers
 from vms import call, listed, refused
 
+pytestmark = pytest.mark.no_vm
+
 
 @pytest.fixture
 def server(snapshotd):

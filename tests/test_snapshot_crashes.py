@@ -10,6 +10,8 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from harness import PATIENCE, QUICKMATCH
 from snapshots import MIB, error, export, pages, put, snapshot, store, tiers
 from vms import call, listed
@@ -27,6 +29,8 @@ CALLS = {
     "write": 2,
     "sendto": 4,
 }
+
+pytestmark = pytest.mark.no_vm
 
 
 @contextmanager

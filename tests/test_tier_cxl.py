@@ -74,6 +74,7 @@ def test_a_function_is_mapped_in_place_until_its_memory_is_collected(own_server,
 
 
 @pytest.mark.parametrize("is_device", [False, True])
+@pytest.mark.no_vm
 def test_one_node_writes_until_another_takes_over(snapshotd, folder, is_device):
     path = folder / "device" if is_device else folder
     if is_device:
@@ -95,6 +96,7 @@ def test_one_node_writes_until_another_takes_over(snapshotd, folder, is_device):
     assert "only its writer" in error(first, "push", "image", "--to", "rack")
 
 
+@pytest.mark.no_vm
 def test_a_full_device_refuses_a_template_and_keeps_the_rest(snapshotd, folder):
     (folder / "device").write_bytes(bytes(16 * MIB))
     server = snapshotd(f"--tier=rack=cxl://{folder}/device")

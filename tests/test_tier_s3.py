@@ -58,6 +58,7 @@ def test_a_function_is_stored_compressed_and_starts_from_a_part(cloud, cold, own
     assert copy.cold(WEIGH).value == birthmark
 
 
+@pytest.mark.no_vm
 def test_snapshots_share_pages_and_a_collection_keeps_what_a_reader_needs(cloud, cold, snapshotd):
     writer, reader = snapshotd(cold), snapshotd(cold)
     old, new = pages(*range(3000)), pages(*range(500), 0, 0, *range(5000, 5100))
@@ -81,6 +82,7 @@ def test_snapshots_share_pages_and_a_collection_keeps_what_a_reader_needs(cloud,
     assert "no template" in error(reader, "pull", "old", "--from", "cold")
 
 
+@pytest.mark.no_vm
 def test_a_push_that_is_killed_holds_up_collection_and_loses_nothing(cloud, cold, snapshotd):
     with Relay(f"127.0.0.1:{cloud.port}") as relay:
         pusher = snapshotd(cold.replace(f"127.0.0.1:{cloud.port}", relay.address))
@@ -106,6 +108,7 @@ def test_a_push_that_is_killed_holds_up_collection_and_loses_nothing(cloud, cold
     assert export(other, "kept") == (kept, b"state")
 
 
+@pytest.mark.no_vm
 def test_a_damaged_pack_is_named(cloud, cold, snapshotd):
     writer, reader, memory = snapshotd(cold), snapshotd(cold), pages(*range(40))
     store(writer, "image", memory)
@@ -121,6 +124,7 @@ def test_a_damaged_pack_is_named(cloud, cold, snapshotd):
     assert export(reader, "image") == (memory, b"state")
 
 
+@pytest.mark.no_vm
 def test_a_store_that_is_down_or_silent_is_named_and_then_found_again(cloud, cold, snapshotd):
     cloud.stop()
     server = snapshotd(cold)
@@ -135,6 +139,7 @@ def test_a_store_that_is_down_or_silent_is_named_and_then_found_again(cloud, col
     assert names(server) == ["image"]
 
 
+@pytest.mark.no_vm
 def test_a_wrong_bucket_or_secret_is_named(cloud, cold, snapshotd, monkeypatch, tmp_path):
     assert "NoSuchBucket" in error(
         snapshotd(f"--tier=cold={cloud.url('absent')}"), "pull", "image", "--from", "cold"
@@ -148,6 +153,7 @@ def test_a_wrong_bucket_or_secret_is_named(cloud, cold, snapshotd, monkeypatch, 
     assert "needs QUICKMATCH_S3_ACCESS_KEY_ID" in refused.stderr
 
 
+@pytest.mark.no_vm
 def test_https_needs_a_certificate_that_the_host_trusts(cloud, snapshotd, monkeypatch, tmp_path):
     tls = tmp_path / "certificate", tmp_path / "private"
     request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=store"

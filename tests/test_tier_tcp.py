@@ -105,6 +105,7 @@ def test_a_tier_that_dies_mid_fault_gives_way_to_another_and_the_last_fails_one_
     assert unlucky.invoke(WEIGH).value != birthmark
 
 
+@pytest.mark.no_vm
 def test_a_peer_refuses_another_key_and_another_domain(snapshotd, key, tmp_path):
     (tmp_path / "guess").write_text("x" * 64)
     peer = snapshotd("--share", "127.0.0.1:0", "--grant", f"{key},domain=another")

@@ -130,6 +130,7 @@ def test_a_paused_vm_does_nothing_and_wakes_to_the_right_time(server):
     assert resumed - 0.1 <= answer(vm, number) <= time.time() + 0.1
 
 
+@pytest.mark.core
 def test_clones_begin_as_their_template_and_then_differ(server):
     vm = prompt(server)
     ask(vm, "open('/tmp/note', 'w').write('template')")
@@ -359,6 +360,7 @@ def test_an_upload_is_streamed_and_stored_whole_or_not_at_all(server):
     assert call(server, "GET", path)["bytes"] == 5
 
 
+@pytest.mark.core
 def test_the_openapi_document_matches_the_server_and_no_route_is_open(server):
     document = call(server, "GET", "/v1/openapi.json")
     schemas = document["components"]["schemas"]

@@ -13,6 +13,8 @@ TOO_LATE = "The requested operation is not supported after starting the microVM.
 MACHINE = {"vcpu_count": 1, "mem_size_mib": 32}
 FILES = {"snapshot_path": "state", "mem_file_path": "memory"}
 
+pytestmark = pytest.mark.core
+
 
 def test_a_new_vmm_has_the_defaults(vmm):
     about = vmm.get("/")

@@ -12,6 +12,8 @@ from harness import run
 
 BAD_CONFIGURATION, BAD_ARGUMENTS = 152, 153
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture
 def configure(tmp_path, echo):

@@ -80,6 +80,7 @@ def test_linux_guests_share_a_region_and_ring_and_a_restored_one_is_a_new_peer(s
     eventually(lambda: first.read(PRESENT) == 0)
 
 
+@pytest.mark.core
 def test_a_vm_does_not_start_until_its_monitor_is_there(vmm, spawn, boot, echo, monitor):
     vmm.put("/boot-source", kernel_image_path=echo)
     vmm.put("/ivshmem", uds_path="nobody")

@@ -5,10 +5,14 @@ import os
 import signal
 import socket
 
+import pytest
+
 from firecracker.vmm import SOCKET
 from harness import eventually
 from snapshots import MIB, PAGE, census, error, snapshot
 from vms import call
+
+pytestmark = pytest.mark.core
 
 
 def counts_on(vmm, letter):

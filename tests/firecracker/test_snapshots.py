@@ -14,6 +14,8 @@ from snapshots import snapshot
 
 MIB = 1 << 20
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture
 def saved(vmm, boot):

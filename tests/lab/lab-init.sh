@@ -31,6 +31,9 @@ ln -s fd/2 dev/stderr
 chmod 666 dev/kvm dev/net/tun
 echo '+cpu +cpuset +io +memory +pids' >sys/fs/cgroup/cgroup.subtree_control
 ip link set lo up
+# As systemd would. A connection between two functions takes the server a dozen.
+# shellcheck disable=SC3045 # BusyBox has it.
+ulimit -n 524288
 
 mkdir run/exchange
 mount -t 9p -o trans=virtio,msize=512000 exchange run/exchange

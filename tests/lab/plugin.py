@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -25,6 +25,8 @@ PATIENCE = 900
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "no_vm: needs no KVM, unless it is also marked core")
+    config.addinivalue_line("markers", "core: runs in the lab if there is no KVM, even with --core")
     config.addinivalue_line("markers", "lab: runs in the lab")
     config.addinivalue_line("markers", "before_lab(function): is called once, before a lab starts")
     config.pluginmanager.register(Inside(config) if INSIDE else Outside())
@@ -39,8 +41,14 @@ def pytest_runtest_makereport() -> Any:
 
 
 def _belongs_inside(item: pytest.Item) -> bool:
+    if item.get_closest_marker("lab") or (item.get_closest_marker("core") and not HAS_KVM):
+        return True
     drives_labs = "labs" in getattr(item, "fixturenames", ())
-    return bool(item.get_closest_marker("lab")) or not (HAS_KVM or drives_labs)
+    return not (HAS_KVM or drives_labs or item.get_closest_marker("no_vm"))
+
+
+def _is_core(item: pytest.Item) -> bool:
+    return not _belongs_inside(item) or any(map(item.get_closest_marker, ("lab", "core")))
 
 
 class Inside:
@@ -68,6 +76,7 @@ class Outside:
 
     def __init__(self) -> None:
         self.cases: list[pytest.Item] = []
+        self.left_out: list[pytest.Item] = []
         self.stack = ExitStack()
         self.lab: machine.Lab | None = None
         self.failure: str | None = None
@@ -75,7 +84,13 @@ class Outside:
         self.reports: dict[str, list[pytest.TestReport]] = defaultdict(list)
 
     @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> None:
+        if config.getoption("core"):
+            self.left_out = [item for item in items if not _is_core(item)]
+            config.hook.pytest_deselected(items=self.left_out)
+            items[:] = filter(_is_core, items)
         self.cases = list(filter(_belongs_inside, items))
         items[:] = [item for item in items if item not in self.cases] + self.cases
 
@@ -111,6 +126,13 @@ class Outside:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.left_out:
+            terminalreporter.section(f"NOT RUN, for want of /dev/kvm: {len(self.left_out)} cases")
+            for file, count in Counter(item.location[0] for item in self.left_out).items():
+                terminalreporter.line(f"{count:4} in {file}")
+            terminalreporter.line("`make test EVERY=1` runs them in the lab, which takes hours.")
 
     def pytest_sessionfinish(self) -> None:
         self.stack.close()

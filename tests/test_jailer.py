@@ -75,6 +75,7 @@ def jailer(tmp_path):
         yield Jailer(tmp_path, stack)
 
 
+@pytest.mark.core
 def test_the_root_is_laid_out_as_firecrackers_and_keeps_the_callers_files(jailer):
     jailer.root.mkdir(parents=True)
     (jailer.root / "kernel").touch()

@@ -9,7 +9,7 @@ from harness import FRESH, eventually
 pytestmark = pytest.mark.lab
 
 
-def test_a_function_starts_cold_and_warm_and_is_rewound(server):
+def test_a_function_starts_cold_and_warm_and_sleeps_and_is_rewound(server):
     assert Path("/sys/module/kvm_amd/parameters/npt").read_text() == "Y\n"
 
     def starts(function):
@@ -18,14 +18,17 @@ def test_a_function_starts_cold_and_warm_and_is_rewound(server):
     kept = server.create("basics.count")
     assert starts(kept) == [("cold", 1), ("warm", 2), ("warm", 3)]
     assert kept.cold().value == 1
+    # Asleep, it has nothing mapped. Its working set is then mapped ahead again.
+    eventually(lambda: count(kept, "pages_4k") == 0)
+    assert starts(kept) == [("warm", 2), ("warm", 3), ("warm", 4)]
     fresh = server.create("basics.count", Tags=FRESH)
     assert starts(fresh) == [("cold", 1), ("rewind", 1), ("rewind", 1)]
 
 
-def second_level_faults(function):
-    """KVM's own count, for the function's one instance."""
+def count(function, name):
+    """One of KVM's own, for the function's one instance."""
     [pid] = eventually(lambda: function.pids("frozen"))
-    [counter] = Path("/sys/kernel/debug/kvm").glob(f"{pid}-*/pf_taken")
+    [counter] = Path("/sys/kernel/debug/kvm").glob(f"{pid}-*/{name}")
     return int(counter.read_text())
 
 
@@ -33,10 +36,10 @@ def test_prepopulation_removes_nearly_all_page_faults_of_a_cold_start(server):
     function = server.create("basics.echo")
     # The first start has no working set, and learns one. Later ones are given other events.
     assert function.cold({"learn": 1}).value == {"learn": 1}
-    without = second_level_faults(function)
+    without = count(function, "pf_taken")
     event = {"measure": ["another", "event", 2.5]}
     assert function.cold(event).value == event
-    left = second_level_faults(function)
+    left = count(function, "pf_taken")
     print(f"{left} faults are left of {without}")
     assert without > 100
     assert left <= 0.05 * without

@@ -74,6 +74,8 @@ pub struct Vcpu {
     /// Whether registers can travel in `kvm_run`, with no ioctl of their own.
     syncs: bool,
     can_pre_fault: bool,
+    /// Whether KVM may hold the root of second-level page tables for it.
+    has_root: bool,
     on_svm: bool,
     /// The special registers, from [`Self::settle`] until the next change.
     sregs: Option<kvm_sregs>,
@@ -93,6 +95,7 @@ impl Vcpu {
             fd,
             syncs: vm.check_extension_raw(KVM_CAP_SYNC_REGS.into()) as u32 & wanted == wanted,
             can_pre_fault: vm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0,
+            has_root: false,
             on_svm: __cpuid(0x8000_0001).ecx & SVM != 0,
             sregs: None,
             new: true,
@@ -124,7 +127,7 @@ impl Vcpu {
 
     /// Runs the guest until it needs the VMM, or until a signal, which gives `None`.
     pub fn run(&mut self) -> Result<Option<VcpuExit<'_>>, HostError> {
-        self.sregs = None;
+        (self.sregs, self.has_root) = (None, true);
         self.restart_timer()?;
         self.fd.clear_sync_valid_reg(SyncReg::SystemRegister);
         enter(&mut self.fd)
@@ -246,10 +249,8 @@ impl Vcpu {
     /// Flushes the guest's TLB before a restore. There is no ioctl for it, but KVM flushes whenever
     /// a control register is given a new value, and the restore undoes the change.
     pub fn flush_tlb(&mut self, state: &VcpuState) -> Result<(), HostError> {
-        const CR3_WRITE_THROUGH: u64 = 1 << 3;
         self.sregs = None;
-        let other = kvm_sregs { cr3: state.sregs.cr3 ^ CR3_WRITE_THROUGH, ..state.sregs };
-        self.set_sregs(other).to("flush the TLB")
+        self.set_sregs(with_other_cr3(state.sregs)).to("flush the TLB")
     }
 
     /// On SVM, KVM adds a busy bit to the task register as it reads it, and this takes it off again.
@@ -299,6 +300,17 @@ impl Vcpu {
         write().to("write the MSRs")
     }
 
+    /// Must come before each series of [`Self::pre_fault`]. Deleting a slot makes KVM's root obsolete.
+    /// On Linux 6.12 only a run replaces that, and mapping ahead would retry until it was killed.
+    pub fn renew_root(&mut self) -> Result<(), HostError> {
+        if self.can_pre_fault && std::mem::replace(&mut self.has_root, true) {
+            let sregs = self.fd.get_sregs().to("read the special registers")?;
+            let changed = self.set_sregs(with_other_cr3(sregs));
+            changed.and_then(|()| self.set_sregs(sregs)).to("renew KVM's page tables")?;
+        }
+        Ok(())
+    }
+
     /// Has KVM map `addresses` ahead of the guest, where the host can.
     pub fn pre_fault(&mut self, addresses: Range<u64>) -> Result<(), HostError> {
         let (gpa, size) = (addresses.start, addresses.end - addresses.start);
@@ -321,6 +333,12 @@ impl Vcpu {
     pub fn can_pre_fault(&self) -> bool {
         self.can_pre_fault
     }
+}
+
+/// KVM drops a vCPU's roots when it is given these.
+fn with_other_cr3(sregs: kvm_sregs) -> kvm_sregs {
+    const WRITE_THROUGH: u64 = 1 << 3;
+    kvm_sregs { cr3: sregs.cr3 ^ WRITE_THROUGH, ..sregs }
 }
 
 /// Clears the timer's counts, and gives them if it was counting.

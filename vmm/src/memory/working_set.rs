@@ -28,6 +28,7 @@ pub fn prepopulate(memory: &Memory, vcpu: &mut Vcpu, hot: &[WorkingSet]) -> Resu
         region.prepopulate(hot).to("prepopulate")?;
     }
     // This comes second: KVM can map a page writable only once it is this process's own.
+    vcpu.renew_root()?;
     let regions = if vcpu.can_pre_fault() { memory.regions().len() } else { 0 };
     for (region, hot) in hot.iter().enumerate().take(regions) {
         for run in hot.pages().runs() {

@@ -37,8 +37,9 @@ bench: build
 	done
 	"$(BIN)/quickmatch-bench" report --out "$(TARGET)/bench"
 
-# $(call beside,FIRST,SECOND) makes both at once, and shows SECOND's output when both have ended.
-beside = log=$$(mktemp); $(MAKE) $(2) >"$$log" 2>&1 & $(MAKE) $(1); first=$$?; wait $$!; second=$$?; \
+# $(call beside,FIRST,SECOND[,WRAPPER]) makes both at once, and shows SECOND's output when both have
+# ended. SECOND runs under WRAPPER: `nice` keeps compilers from starving a lab.
+beside = log=$$(mktemp); $(3) $(MAKE) $(2) >"$$log" 2>&1 & $(MAKE) $(1); first=$$?; wait $$!; second=$$?; \
 	cat "$$log"; rm "$$log"; exit $$((first | second))
 
 # Downloads and end-to-end cases both leave a core idle. These cases even out the two halves.
@@ -49,7 +50,7 @@ test:
 ifdef HAS_KVM
 	@$(call beside,e2e ARGS="--ignore $(BENCHMARK_CASES) $(ARGS)",lint unit e2e ARGS="$(BENCHMARK_CASES) $(ARGS)")
 else
-	@$(call beside,e2e ARGS="$(if $(EVERY),,--core) $(ARGS)",lint unit)
+	@$(call beside,e2e ARGS="$(if $(EVERY),,--core) $(ARGS)",lint unit,nice)
 endif
 
 lint: tools
@@ -70,7 +71,7 @@ unit: tools $(if $(HAS_KVM),,build)
 ifdef HAS_KVM
 	cargo test --locked --workspace
 else
-	"$(BIN)/quickmatch" runtime add python3.11 --data-dir "$(TARGET)/tmp"
+	$(if $(EVERY),"$(BIN)/quickmatch" runtime add python3.11 --data-dir "$(TARGET)/tmp")
 	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(CURDIR)/tests/lab/runner" \
 		cargo test --locked --workspace
 endif

@@ -168,7 +168,7 @@ class Server:
             "Runtime": PYTHON,
             "Role": ROLE,
             "Handler": handler,
-            "Timeout": 60,
+            "Timeout": 240 if lab.INSIDE else 60,
             "Code": {"ZipFile": source_zip(handler) if code is None else code},
         }
         function = Function(self, self.client.create_function(**request | settings)["FunctionName"])

@@ -70,7 +70,6 @@ def furnish(owner):
     return function, vm, url.removeprefix(owner.env["AWS_ENDPOINT_URL"])
 
 
-@pytest.mark.core
 def test_every_route_refuses_strangers_and_shows_another_account_nothing(server):
     owner, other = server.account("owner"), server.account("other")
     function, vm, url = furnish(owner)

@@ -36,7 +36,6 @@ def direct(function, **destinations):
     put(FunctionName=function.name, DestinationConfig=config)
 
 
-@pytest.mark.core
 def test_a_failed_event_is_retried_twice_and_then_goes_to_its_destination(own_server):
     server = own_server("--retry-delay", "0")
     worker, good, bad = (server.create("witness.handler") for _ in range(3))

@@ -30,6 +30,7 @@ def keys_check():
 
 
 @pytest.mark.lab
+@pytest.mark.core
 @pytest.mark.before_lab.with_args(build_programs)
 def test_every_way_round_the_gate_is_stopped_and_works_with_keys_off(server):
     create_program(server, lab.HOME / "shout", SERVICE, FunctionName="shout")
@@ -54,6 +55,7 @@ def test_every_way_round_the_gate_is_stopped_and_works_with_keys_off(server):
 
 
 @pytest.mark.lab
+@pytest.mark.core
 def test_python_runs_behind_strict_gates_and_passes_buffers_and_regions(server):
     assert keys_check()["status"] == "ok"
     host = server.create("host.handler", Tags=STRICT, Timeout=240)

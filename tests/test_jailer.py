@@ -173,6 +173,7 @@ def test_cgroups_of_version_1_are_made_set_and_joined(jailer, tmp_path):
 
 
 @pytest.mark.lab
+@pytest.mark.core
 def test_a_cgroup_of_version_2_is_made_set_and_joined(jailer):
     parent = f"{jailer.cgroup(CGROUPS)}/nested"
     settings = {"memory.max": "67108864", "cpu.max": "50000 100000"}
@@ -184,6 +185,7 @@ def test_a_cgroup_of_version_2_is_made_set_and_joined(jailer):
 
 
 @pytest.mark.lab
+@pytest.mark.core
 @pytest.mark.parametrize("exists", [True, False])
 def test_with_no_setting_a_parent_of_version_2_is_joined_if_it_exists(jailer, exists):
     parent = jailer.cgroup(CGROUPS)

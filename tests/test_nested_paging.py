@@ -6,7 +6,7 @@ import pytest
 
 from harness import FRESH, eventually
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.core]
 
 
 def test_a_function_starts_cold_and_warm_and_sleeps_and_is_rewound(server):

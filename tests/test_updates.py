@@ -226,7 +226,6 @@ def test_a_setting_that_is_not_enforced_comes_back_with_a_warning(server):
     assert "not supported" in refusal(server.create, "basics.echo", Architectures=["arm64"])[2]
 
 
-@pytest.mark.core
 def test_reserved_concurrency_is_a_limit_and_a_share_that_others_cannot_take(own_server):
     server = own_server("--max-instances", "3")
     kept, other = server.create("edition.handler"), server.create("edition.handler")

@@ -163,7 +163,6 @@ def test_a_stream_may_be_larger_than_a_result_and_reports_a_late_failure(trickle
     assert function.invoke().body == b"firstlast"
 
 
-@pytest.mark.core
 def test_a_stream_arrives_while_its_handler_runs(trickle):
     function = trickle(Timeout=3)
     events = stream(function, then="hang")

@@ -45,6 +45,7 @@ class Peer(Guest):
 
 
 @pytest.mark.lab
+@pytest.mark.core
 def test_linux_guests_share_a_region_and_ring_and_a_restored_one_is_a_new_peer(spawn, monitor):
     vmm = spawn()
     source = {"kernel_image_path": linux.PVH, "initrd_path": linux.INITRD}

@@ -10,7 +10,7 @@ from firecracker.vmm import HERE, JAILER, PROGRAM, Vmm
 from harness import TARGET, run
 from lab import linux
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.core]
 
 CLIENT = TARGET / "examples/debug/firecracker-client"
 

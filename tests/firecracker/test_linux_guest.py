@@ -19,7 +19,7 @@ from firecracker.vmm import JAIL_USER, PageServer, Vmm, overlay
 from harness import PATIENCE, eventually, run
 from lab import linux
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.core]
 
 KIB, MIB = 1 << 10, 1 << 20
 RAM_MIB = 192

@@ -48,7 +48,7 @@ def _belongs_inside(item: pytest.Item) -> bool:
 
 
 def _is_core(item: pytest.Item) -> bool:
-    return not _belongs_inside(item) or any(map(item.get_closest_marker, ("lab", "core")))
+    return not _belongs_inside(item) or bool(item.get_closest_marker("core"))
 
 
 class Inside:

@@ -28,11 +28,13 @@ from jails import (
     remove_cgroup,
 )
 
-pytestmark = [*WITH_EVERY_PRIVILEGE, pytest.mark.before_lab.with_args(build_inmates)]
+pytestmark = [
+    *WITH_EVERY_PRIVILEGE,
+    pytest.mark.no_vm,
+    pytest.mark.before_lab.with_args(build_inmates),
+]
 
 UID, GID = 123, 100
-
-pytestmark = pytest.mark.no_vm
 
 
 class Jailer:

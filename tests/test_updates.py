@@ -8,8 +8,6 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from harness import (
     FRESH,
     QUICKMATCH,

@@ -8,6 +8,9 @@
 //!  Close    ◀────────────▶   Close            from either side; it is not answered
 //! ```
 //!
+//! The host may open a TCP flow too, to a port of a guest that is not a function. The guest answers
+//! only with `Close`, if nothing listens there.
+//!
 //! Each side ignores news of a flow that it does not have. The host ends a guest whose ids do not
 //! increase, or that sends or grants more than [`WINDOW`] allows.
 
@@ -22,8 +25,14 @@ pub type FlowId = u64;
 /// reads it.
 pub const STDIN: FlowId = 0;
 
-/// The most flows that one guest may have open.
+/// The most flows that one guest may have opened.
 pub const MAX_FLOWS: usize = 1024;
+
+/// The ids of those that the host opens begin here.
+pub const INBOUND: FlowId = 1 << 63;
+
+/// The most of those.
+pub const MAX_INBOUND: usize = 256;
 
 /// The bytes that each side of a TCP flow may send before it has had any [`Flow::Credit`].
 pub const WINDOW: usize = 128 * 1024;
@@ -51,7 +60,7 @@ pub enum Transport {
 /// One step in the life of a flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Flow<'a> {
-    /// From the guest: opens the flow.
+    /// Opens the flow. From the host, only the port counts.
     Connect(Transport, SocketAddr),
     /// From the host: a TCP flow has reached its peer.
     Connected,

@@ -33,8 +33,8 @@ use crate::frame::Refresh;
 /// The answer is one byte, an [`Invoked`], and then a body.
 pub const INVOKER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(169, 254, 100, 7), 9001);
 
-/// The longest name of a function, with its qualifier.
-pub const MAX_NAME: usize = 64 + 1 + 128;
+/// The longest name of a function, with its account and its qualifier.
+pub const MAX_NAME: usize = "000000000000:function:".len() + 64 + 1 + 128;
 
 /// The most requests of one guest that may be unanswered.
 pub const MAX_ASKED: usize = 256;
@@ -57,7 +57,7 @@ pub enum Ask<'a> {
     Connect {
         /// The request.
         id: u64,
-        /// A function of the same domain, perhaps with a colon and a qualifier.
+        /// `[ACCOUNT:function:]NAME[:QUALIFIER]`.
         function: &'a str,
         /// The TCP port on which that listens.
         port: u16,

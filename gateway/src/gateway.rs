@@ -10,11 +10,14 @@ use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use quickmatch_abi::flow::{CREDENTIALS, Flow, FlowId, MAX_DATA, MAX_FLOWS, STDIN, Transport};
+use quickmatch_abi::flow::{
+    CREDENTIALS, Flow, FlowId, INBOUND, MAX_DATA, MAX_FLOWS, MAX_INBOUND, STDIN, Transport,
+};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
+use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::sleep;
 
@@ -43,7 +46,7 @@ static DESCRIPTORS: LazyLock<Semaphore> = LazyLock::new(|| {
 /// What no honest guest does. Its gateway must then be dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
-    /// An id was not greater than the one before.
+    /// An id was not greater than the one before, or was the host's to use.
     #[error("the guest used a flow's id again")]
     ReusedId,
     /// There were over [`MAX_FLOWS`].
@@ -90,6 +93,8 @@ pub struct Gateway {
     /// Flows that have failed, with the news that the guest has yet to be given.
     failed: BTreeMap<FlowId, News>,
     last_id: FlowId,
+    /// How many the host has opened.
+    admitted: FlowId,
     input_owed: u32,
     denied: Vec<SocketAddr>,
     tasks: Option<Tasks>,
@@ -141,6 +146,27 @@ impl Gateway {
         })?;
         self.flows.insert(STDIN, Entry { held: None, end: End::Stream { pipe, _leash: leash } });
         Ok(())
+    }
+
+    /// Makes `stream` a flow to the guest's `port`, if there is room. Otherwise it is closed.
+    pub fn admit(&mut self, stream: TcpStream, port: u16) {
+        let (id, pipe) = (INBOUND + self.admitted, Arc::new(Pipe::new()));
+        let Some(peer) = stream.peer_addr().ok().filter(|_| self.inbound() < MAX_INBOUND) else {
+            return;
+        };
+        let theirs = pipe.clone();
+        let carry = move |reporter| async move {
+            theirs.carry_on(stream, News::Connect(port), &reporter).await
+        };
+        if let Ok(_leash) = self.spawn(id, LINGER, carry) {
+            let held = Some(Held { id, transport: Transport::Tcp, peer });
+            self.flows.insert(id, Entry { held, end: End::Stream { pipe, _leash } });
+            self.admitted += 1;
+        }
+    }
+
+    fn inbound(&self) -> usize {
+        self.flows.range(INBOUND..).count()
     }
 
     /// Takes one step from the guest, without waiting. Returns a denial that is worth a line in
@@ -215,10 +241,10 @@ impl Gateway {
     }
 
     fn open(&mut self, held: Held) -> Result<Option<Denial>, Violation> {
-        if held.id <= self.last_id {
+        if held.id <= self.last_id || held.id >= INBOUND {
             return Err(Violation::ReusedId);
         }
-        if self.flows.len() >= MAX_FLOWS {
+        if self.flows.len() - self.inbound() >= MAX_FLOWS {
             return Err(Violation::TooMany);
         }
         self.last_id = held.id;

@@ -1,8 +1,11 @@
-//! The host's end of a guest's [flows](quickmatch_abi::flow), on the host's own sockets.
+//! Every connection that leaves a guest's domain or its node.
 //!
 //! This crate owns where a guest may connect, and what its connections may cost the host. It
 //! trusts the operator's [`Egress`] and nothing else: guests and their peers are hostile. It knows
 //! nothing of VMs, of channels or of Lambda.
+//!
+//! A guest's [flows](quickmatch_abi::flow) end on the host's own sockets, in the server. Its
+//! connections in shared memory go on through a [`worker`].
 //!
 //! | Module | Does |
 //! |---|---|
@@ -10,19 +13,27 @@
 //! | `link` | Turns the packets of a guest that has a network card into flows |
 //! | `policy`, `rule` | Decide where a flow may go |
 //! | `tcp`, `udp` | Move one flow's bytes, in a task of its own |
+//! | `supervisor` | Keeps a worker running, and gives it its `orders` |
 
 mod gateway;
 mod link;
 mod news;
+mod orders;
 mod policy;
 mod rule;
+mod supervisor;
 mod tcp;
 mod udp;
+#[expect(unsafe_code)]
+mod watched;
+pub mod worker;
 
 pub use gateway::{Gateway, Held, Violation};
 pub use link::Link;
+pub use orders::{Counts, Keys};
 pub use policy::{Denial, Egress, Policy, Service, SharedEgress};
 pub use rule::{Rule, RuleError};
+pub use supervisor::{Job, Process, Status, Supervisor};
 
 /// Property tests are seeded, so that a failure repeats.
 #[cfg(test)]

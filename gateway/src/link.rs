@@ -2,7 +2,8 @@
 //!
 //! Every guest is alone on a network of two addresses, which are the same for all of them. Its TCP
 //! and UDP end here, and go on as the flows of a [`Gateway`](crate::Gateway). No packet is ever
-//! forwarded, so a guest can reach only what the policy opens, and nothing can reach it.
+//! forwarded, so a guest can reach only what the policy opens, and be reached only by
+//! what is admitted.
 
 mod connection;
 mod dhcp;
@@ -26,7 +27,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use smoltcp::wire::EthernetAddress;
 use tokio::io::Interest;
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{Instant, Sleep, sleep};
 
 use self::router::Router;
@@ -73,6 +74,11 @@ impl Link {
     /// Resets the connections that a restored guest's template [held](Self::held).
     pub fn sever(&mut self, connections: &[Held]) {
         connections.iter().for_each(|held| self.router.sever(held));
+    }
+
+    /// Carries `stream` to the guest's `port`, from the next [`Self::run`] on.
+    pub fn admit(&mut self, stream: TcpStream, port: u16) {
+        self.router.admit(stream, port);
     }
 
     /// Carries traffic until the card's end is closed, telling `denied` of denials that are worth a

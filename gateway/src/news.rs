@@ -1,14 +1,17 @@
 //! What a flow's task has to tell the guest.
 
 use std::io;
+use std::net::Ipv4Addr;
 
-use quickmatch_abi::flow::{Flow, FlowId};
+use quickmatch_abi::flow::{Flow, FlowId, Transport};
 use rustix::io::Errno;
 use tokio::sync::mpsc;
 
 /// A [`Flow`] from the host that owns its bytes.
 #[derive(Debug)]
 pub enum News {
+    /// To this port of the guest's.
+    Connect(u16),
     Connected,
     Data(Box<[u8]>),
     Credit(u32),
@@ -23,6 +26,9 @@ impl News {
 
     pub fn as_flow(&self) -> Flow<'_> {
         match self {
+            Self::Connect(port) => {
+                Flow::Connect(Transport::Tcp, (Ipv4Addr::UNSPECIFIED, *port).into())
+            }
             Self::Connected => Flow::Connected,
             Self::Data(bytes) => Flow::Data(bytes),
             Self::Credit(bytes) => Flow::Credit(*bytes),

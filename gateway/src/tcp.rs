@@ -96,18 +96,30 @@ impl Pipe {
 
     /// Connects to `peer`, and carries bytes until both directions have ended.
     pub async fn carry(&self, peer: SocketAddr, reporter: &Reporter) -> io::Result<()> {
-        let mut stream = tokio::select! {
+        let stream = tokio::select! {
             stream = TcpStream::connect(peer) => stream?,
             () = self.abandoned() => return Ok(()),
         };
+        self.carry_on(stream, News::Connected, reporter).await
+    }
+
+    /// The same on a `stream` that is connected already. The guest hears of it by `opening`.
+    pub async fn carry_on(
+        &self,
+        mut stream: TcpStream,
+        opening: News,
+        reporter: &Reporter,
+    ) -> io::Result<()> {
         // The program has already chosen how to group its bytes.
         stream.set_nodelay(true)?;
+        reporter.tell(opening).await;
         self.exchange(stream.split(), reporter).await
     }
 
     /// The same, with the host's own `service` as the peer.
     pub async fn visit(&self, service: Arc<dyn Service>, reporter: &Reporter) -> io::Result<()> {
         let (ours, theirs) = tokio::io::duplex(MAX_DATA);
+        reporter.tell(News::Connected).await;
         tokio::join!(self.exchange(tokio::io::split(ours), reporter), service.serve(theirs)).0
     }
 
@@ -116,7 +128,6 @@ impl Pipe {
         (reader, writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
         reporter: &Reporter,
     ) -> io::Result<()> {
-        reporter.tell(News::Connected).await;
         let mut download = std::pin::pin!(self.download(reader, reporter));
         let mut upload = std::pin::pin!(self.upload(writer, reporter));
         tokio::select! {

@@ -12,9 +12,10 @@ use quickmatch_abi::shm::device::*;
 use quickmatch_protocol::{Grant, Share};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::fs::{SealFlags, fcntl_add_seals, fcntl_get_seals, fstat};
+use rustix::fs::{SealFlags, fcntl_add_seals};
 use rustix::io::Errno;
 
+use crate::mapping::measure;
 use crate::window::Aperture;
 use crate::wire::{Heard, Wire};
 
@@ -291,12 +292,4 @@ impl AsFd for Device {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.events.as_fd()
     }
-}
-
-/// The size of some memory, and whether it is read-only. What could shrink under a guest is refused.
-fn measure(share: &Share<OwnedFd>) -> rustix::io::Result<(usize, bool)> {
-    let seals = fcntl_get_seals(&share.memory)?;
-    let bytes = fstat(&share.memory)?.st_size as usize;
-    let is_shared = seals.contains(SealFlags::FUTURE_WRITE);
-    seals.contains(SealFlags::SHRINK).then_some((bytes, is_shared)).ok_or(Errno::PROTO)
 }

@@ -8,6 +8,7 @@
 
 mod device;
 mod lobby;
+mod mapping;
 mod monitor;
 #[cfg(test)]
 mod tests;
@@ -16,4 +17,6 @@ mod wire;
 
 pub use device::Device;
 pub use lobby::Lobby;
+pub use mapping::Mapping;
 pub use monitor::{End, Lease, Monitor, Usage};
+pub use wire::{Heard, Wire};

@@ -94,6 +94,11 @@ impl End {
     pub fn grant(self, line: Line) -> Grant<OwnedFd> {
         Grant::Line { line, wire: self.wire, memory: Some(self.share) }
     }
+
+    /// The same for a host process.
+    pub fn into_parts(self) -> (protocol::Wire<OwnedFd>, Share<OwnedFd>) {
+        (self.wire, self.share)
+    }
 }
 
 impl Monitor {

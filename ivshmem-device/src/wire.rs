@@ -16,17 +16,21 @@ use rustix::net::{
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(2));
 const SENDING: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
+/// One end of it.
 pub struct Wire(pub protocol::Wire<OwnedFd>);
 
+/// What has come on its socket.
 pub enum Heard {
+    /// As yet.
     Nothing,
+    /// It is now the hearer's.
     Region(Share<OwnedFd>),
     /// The peer has left, or has sent what no device would.
     Gone,
 }
 
 impl Wire {
-    pub fn pair() -> io::Result<[protocol::Wire<OwnedFd>; 2]> {
+    pub(crate) fn pair() -> io::Result<[protocol::Wire<OwnedFd>; 2]> {
         let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let ((first, second), a, b) = (Socket::pair()?, bell()?, bell()?);
         Ok([
@@ -44,6 +48,7 @@ impl Wire {
         _ = rustix::io::write(&self.0.peer_bell, &1u64.to_ne_bytes());
     }
 
+    /// Passes a region to the peer.
     pub fn give(&self, Share { memory, lease }: &Share<OwnedFd>) -> rustix::io::Result<()> {
         let (mut space, both) =
             ([MaybeUninit::uninit(); ANCILLARY], [memory.as_fd(), lease.as_fd()]);
@@ -56,6 +61,7 @@ impl Wire {
         }
     }
 
+    /// It does not wait.
     pub fn hear(&self) -> Heard {
         let mut space = [MaybeUninit::uninit(); ANCILLARY];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);

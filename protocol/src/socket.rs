@@ -103,7 +103,13 @@ impl Socket {
         self.recv(|wire: Report<Mark>, next| wire.map(&mut |_| next()))
     }
 
-    fn send(&self, wire: &impl Serialize, fds: &[impl AsFd]) -> io::Result<()> {
+    /// Receives what [`Self::send`] sent.
+    pub fn recv_any<M: DeserializeOwned>(&self) -> io::Result<(M, Vec<OwnedFd>)> {
+        self.recv(|message, next| Ok((message, std::iter::from_fn(|| next().ok()).collect())))
+    }
+
+    /// Sends a message of any other kind, with its descriptors beside it.
+    pub fn send(&self, wire: &impl Serialize, fds: &[impl AsFd]) -> io::Result<()> {
         let fds = &Vec::from_iter(fds.iter().map(AsFd::as_fd));
         let too_large = |what| io::Error::new(ErrorKind::InvalidInput, what);
         let mut bytes = [0; MAX_MESSAGE];

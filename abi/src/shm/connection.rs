@@ -101,7 +101,7 @@ impl Words for &[AtomicU64] {
 }
 
 /// Which end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Side {
     /// The one that connected.
     Caller,
@@ -255,11 +255,21 @@ impl<W: Words, const RING: u32> End<W, RING> {
 
     /// Sends the record that was just reserved. A buffer in it must be held.
     pub fn send(&mut self, record: Record) -> Wake {
+        self.push(record);
+        self.publish()
+    }
+
+    /// The same, but the other end cannot see it yet, so its bytes may still be written.
+    pub fn push(&mut self, record: Record) {
         if let Record::Buffer(index, _) = record {
             self.held &= !(1 << index);
         }
         self.words.store(Self::offset(self.own, self.produced), record.encode(), Relaxed);
         self.produced = self.produced.wrapping_add(Self::size(record));
+    }
+
+    /// Shows the other end all that has been pushed.
+    pub fn publish(&mut self) -> Wake {
         let cursors = u64::from(self.floor) << 32 | u64::from(self.produced);
         self.words.store(self.own * SIDE_WORDS + PRODUCED, cursors, Release);
         self.wake(FOR_NEWS)

@@ -11,12 +11,15 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
 use smoltcp::wire::{EthernetProtocol, HardwareAddress};
 
-use super::MTU;
 use super::inbound::Ends;
 use super::outbound::Outbound;
+use super::{GUEST, MTU};
 
 /// A guest may forget a connection without a word. Asking it this often finds that out.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
+
+/// How long a guest may leave unanswered a connection that is made to it.
+const SILENCE: Duration = Duration::from_secs(90);
 
 /// A TCP stack that answers to every address. Each connection has a socket set of its own, so a
 /// segment reaches only the socket that we chose for it.
@@ -80,16 +83,29 @@ pub struct Connection {
 impl Connection {
     /// Answers the guest's `syn`.
     pub fn accept(ends: Ends, syn: &[u8], stack: &mut Stack, outbound: &mut Outbound) -> Self {
+        let mut connection = Self::closed(stack.now);
+        // It fails only for port 0, and a socket that is left closed resets the guest.
+        _ = connection.socket().listen(ends.peer);
+        stack.deliver(syn, &mut connection.sockets, outbound);
+        connection
+    }
+
+    /// Connects to the guest.
+    pub fn dial(ends: Ends, stack: &mut Stack) -> Self {
+        let mut connection = Self::closed(stack.now);
+        connection.socket().set_timeout(Some(SILENCE.into()));
+        _ = connection.socket().connect(stack.interface.context(), (GUEST, ends.port), ends.peer);
+        connection
+    }
+
+    fn closed(now: Duration) -> Self {
         let buffer = |len| SocketBuffer::new(vec![0; len]);
         let mut socket = Socket::new(buffer(MAX_DATA), buffer(WINDOW));
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
         socket.set_keep_alive(Some(KEEP_ALIVE.into()));
-        // It fails only for port 0, and a socket that is left closed resets the guest.
-        _ = socket.listen(ends.peer);
         let mut sockets = SocketSet::new(Vec::new());
         let handle = sockets.add(socket);
-        stack.deliver(syn, &mut sockets, outbound);
         Self {
             sockets,
             handle,
@@ -100,7 +116,7 @@ impl Connection {
             finished: false,
             broken: false,
             silent: false,
-            due: Some(stack.now),
+            due: Some(now),
         }
     }
 
@@ -164,7 +180,8 @@ impl Connection {
             let Ok(len) = sent else { break };
             self.credit -= len;
         }
-        if !self.finished && !socket.may_recv() && socket.state() != State::SynReceived {
+        let is_opening = matches!(socket.state(), State::SynSent | State::SynReceived);
+        if !self.finished && !socket.may_recv() && !is_opening {
             self.finished = true;
             tell(Flow::Finish);
         }

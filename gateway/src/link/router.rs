@@ -6,17 +6,21 @@ use std::sync::Arc;
 use std::task::Context;
 use std::time::Duration;
 
-use quickmatch_abi::flow::{Flow, FlowId, MAX_FLOWS, Transport};
+use quickmatch_abi::flow::{Flow, FlowId, INBOUND, MAX_FLOWS, Transport};
 use smoltcp::wire::EthernetAddress;
+use tokio::net::TcpStream;
 
 use super::connection::{Connection, Stack};
 use super::inbound::{Ends, Inbound, Message, Segment};
 use super::outbound::Outbound;
-use super::{GUEST, dhcp};
+use super::{GUEST, ROUTER, dhcp};
 use crate::{Denial, Gateway, Held, Policy};
 
 /// A guest does not say when it closes a UDP socket, so a flow ends after this much silence.
 const DATAGRAMS_IDLE: Duration = Duration::from_secs(120);
+
+/// The router's ports, from which connections come to the guest.
+const OWN_PORTS: std::ops::Range<u16> = 1024..u16::MAX;
 
 /// How much news is taken in one turn.
 const BATCH: usize = 64;
@@ -83,6 +87,10 @@ impl Router {
         }
     }
 
+    pub fn admit(&mut self, stream: TcpStream, port: u16) {
+        self.table.gateway.admit(stream, port);
+    }
+
     /// Takes a frame from the guest.
     pub fn receive(&mut self, frame: &[u8]) -> Option<Denial> {
         let Self { outbound, inbound, stack, table } = self;
@@ -146,7 +154,7 @@ impl Table {
 
     /// Opens a flow, if there is room or the stalest UDP flow can make some.
     fn open(&mut self, key: Key, state: State) -> Option<(FlowId, Option<Denial>)> {
-        if self.entries.len() >= MAX_FLOWS {
+        if self.entries.len() - self.entries.range(INBOUND..).count() >= MAX_FLOWS {
             let datagrams = self.entries.iter().filter_map(|(&id, entry)| match entry.state {
                 State::Datagrams { used } => Some((used, id)),
                 _ => None,
@@ -172,8 +180,11 @@ impl Table {
 
     /// Takes one piece of news, and says whether there was any.
     fn hear(&mut self, cx: &mut Context, stack: &mut Stack, outbound: &mut Outbound) -> bool {
-        let mut failed = None;
+        let (mut failed, mut opened) = (None, None);
         let heard = self.gateway.poll_news(cx, |id, news| {
+            if let Flow::Connect(_, to) = news {
+                opened = Some((id, to.port()));
+            }
             let Some(Entry { key, state }) = self.entries.get_mut(&id) else { return };
             let (Key::Tcp(ends) | Key::Udp(ends)) = *key;
             match (&mut *state, news) {
@@ -197,7 +208,19 @@ impl Table {
             }
         });
         failed.inspect(|&id| self.close(id));
+        opened.inspect(|&(id, port)| self.dial(id, port, stack));
         heard.is_ready()
+    }
+
+    /// Begins a connection to the guest, for a flow that the host has opened.
+    fn dial(&mut self, id: FlowId, port: u16, stack: &mut Stack) {
+        // Ports take turns, so that the guest has forgotten the last connection from each.
+        let own = OWN_PORTS.cycle().skip(id as usize % OWN_PORTS.len()).take(OWN_PORTS.len());
+        let mut all = own.map(|own| Ends { port, peer: SocketAddrV4::new(ROUTER, own) });
+        let Some(ends) = all.find(|&ends| !self.ids.contains_key(&Key::Tcp(ends))) else { return };
+        let state = State::Connected(Connection::dial(ends, stack).into());
+        self.ids.insert(Key::Tcp(ends), id);
+        self.entries.insert(id, Entry { key: Key::Tcp(ends), state });
     }
 
     fn run(&mut self, stack: &mut Stack, outbound: &mut Outbound) -> Option<Duration> {

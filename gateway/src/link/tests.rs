@@ -239,6 +239,30 @@ async fn a_connection_is_refused_if_it_is_denied_or_nobody_listens() {
 }
 
 #[tokio::test]
+async fn a_client_that_is_admitted_reaches_a_listener_and_is_closed_if_there_is_none() {
+    let (mut guest, (listener, address)) = (Guest::new(&[]).await, server().await);
+    let buffer = || tcp::SocketBuffer::new(vec![0; WINDOW]);
+    let handle = guest.sockets.add(tcp::Socket::new(buffer(), buffer()));
+    guest.sockets.get_mut::<tcp::Socket>(handle).listen(80).unwrap();
+    let mut clients = Vec::new();
+    for port in [81, 80] {
+        let mut client = TcpStream::connect(address).await.unwrap();
+        guest.link.admit(listener.accept().await.unwrap().0, port);
+        clients.push(tokio::spawn(async move {
+            let mut heard = Vec::new();
+            _ = client.write_all(b"question").await;
+            _ = client.read_to_end(&mut heard).await;
+            heard
+        }));
+    }
+    guest.wait(handle, |socket| socket.may_send()).await;
+    assert_eq!(guest.exchange(handle, &pattern(300_000)).await, b"question");
+    guest.until(|_| clients.iter().all(|it| it.is_finished()).then_some(())).await;
+    assert_eq!(clients.pop().unwrap().await.unwrap(), pattern(300_000));
+    assert_eq!(clients.pop().unwrap().await.unwrap(), b"");
+}
+
+#[tokio::test]
 async fn a_reset_passes_in_either_direction() {
     let (mut guest, handle, peer) = Guest::connected().await;
     rustix::net::sockopt::set_socket_linger(&peer, Some(Duration::ZERO)).unwrap();

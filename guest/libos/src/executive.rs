@@ -2,6 +2,7 @@
 
 use alloc::rc::Rc;
 
+use quickmatch_abi::flow::Flow;
 use quickmatch_abi::frame::{Boot, ExitCause, Refresh, ToGuest, ToHost};
 use quickmatch_abi::shm::{Ask, News};
 
@@ -192,6 +193,9 @@ impl Executive {
         };
         while let Some(message) = inbox.poll(kernel.machine) {
             match (message, &mut self.api) {
+                (ToGuest::Flow(id, Flow::Connect(_, to)), _) => {
+                    kernel.network.welcome(id, to.port())
+                }
                 (ToGuest::Flow(id, flow), _) => kernel.network.flows.receive(id, flow),
                 (ToGuest::Invoke(invoke), Some(api)) if api.is_idle() => {
                     refresh(&invoke.refresh);

@@ -5,7 +5,7 @@ use alloc::rc::{Rc, Weak};
 use core::cell::{Cell, RefCell};
 use core::net::SocketAddr;
 
-use quickmatch_abi::flow::{Flow, FlowId, MAX_DATA, MAX_FLOWS, STDIN, Transport, WINDOW};
+use quickmatch_abi::flow::{Flow, FlowId, INBOUND, MAX_DATA, MAX_FLOWS, STDIN, Transport, WINDOW};
 use quickmatch_abi::frame::ToHost;
 
 use super::Address;
@@ -92,7 +92,7 @@ impl Flows {
 
     fn add(&self, transport: Transport, peer: SocketAddr, entry: Entry) -> Result<FlowId> {
         let mut open = self.open.borrow_mut();
-        if open.len() >= MAX_FLOWS {
+        if open.len() - open.range(INBOUND..).count() >= MAX_FLOWS {
             return Err(Errno::ENOBUFS);
         }
         self.last_id.update(|id| id + 1);
@@ -103,16 +103,31 @@ impl Flows {
 
     /// `own` is the waiters of the socket.
     pub(super) fn connect(&self, own: &Rc<Waiters>, peer: SocketAddr) -> Result<Stream> {
+        let (stream, pump) = self.pump(own);
+        self.add(Transport::Tcp, peer, Entry::Stream(pump)).and(Ok(stream))
+    }
+
+    /// Likewise takes a flow that the host has opened.
+    pub(super) fn accept(&self, own: &Rc<Waiters>, id: FlowId) -> Stream {
+        let (stream, pump) = self.pump(own);
+        self.open.borrow_mut().insert(id, Entry::Stream(pump));
+        self.receive(id, Flow::Connected);
+        stream
+    }
+
+    pub(super) fn refuse(&self, id: FlowId) {
+        self.send(id, Flow::Close(0));
+    }
+
+    fn pump(&self, own: &Rc<Waiters>) -> (Stream, Pump) {
         let waiters = [own.clone(), self.waiters.clone()];
         let (is_connecting, is_up, error) = (Cell::new(true), Cell::new(false), Cell::new(None));
         let link = Rc::new(Link { is_connecting, is_up, error, waiters });
         let (mut near, far) = Stream::pair(own, &self.waiters, true);
         let (to_host, from_host) = (Some(far.incoming), far.outgoing);
         let weak = Some(Rc::downgrade(&link));
-        let pump = Pump { link: weak, to_host, from_host, credit: WINDOW, uncredited: 0 };
-        self.add(Transport::Tcp, peer, Entry::Stream(pump))?;
         near.link = Some(link);
-        Ok(near)
+        (near, Pump { link: weak, to_host, from_host, credit: WINDOW, uncredited: 0 })
     }
 
     /// A socket has a flow for each address that it has sent to, until it is closed.

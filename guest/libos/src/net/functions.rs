@@ -1,10 +1,11 @@
-//! Sockets whose peer is another function.
+//! Sockets whose peer is another function, or has come through a published port.
 
 use alloc::rc::Rc;
 use core::any::Any;
-use core::net::SocketAddr;
+use core::net::{IpAddr, SocketAddr};
 
 use linux_raw_sys::net::{SO_BUSY_POLL, SOL_SOCKET};
+use quickmatch_abi::flow::{FlowId, RESOLVER};
 use quickmatch_abi::shm::INVOKER;
 use quickmatch_abi::shm::connection::Side;
 
@@ -12,6 +13,7 @@ use super::interfaces::OWN;
 use super::socket::{BACKLOG, Joined};
 use super::{Address, Conduit, Family, Network, Socket, Style};
 use crate::shm::{Connection, Watch};
+use crate::wait::Waiters;
 use crate::{Errno, Result};
 
 impl Socket {
@@ -62,23 +64,44 @@ impl Network {
             if !self.listens_on(offer.port) {
                 return (!is_final).then_some(offer);
             }
-            let listener = self.find(Style::Stream, &own(offer.port)).ok()?;
-            let mut waiting = listener.waiting.borrow_mut();
-            let waiting = waiting.as_mut().filter(|it| it.len() < BACKLOG)?;
             let ip = self.exchange.names.address(offer.caller.as_bytes()).ok()?;
-            let is_v6 = matches!(listener.address, Address::Inet(SocketAddr::V6(_)));
-            let mut socket =
-                Socket::new(self, if is_v6 { Family::Inet6 } else { Family::Inet }, Style::Stream);
-            socket.waiters = offer.connection.waiters.clone();
-            offer.connection.accept();
-            let (local, peer) =
-                (own(offer.port), Address::Inet((ip, self.next_ephemeral()).into()));
-            let watch = Some(self.exchange.sidecar.watch(offer.caller, true, &socket.waiters));
-            socket.joined.get_or_init(|| Joined { conduit: offer.connection, local, peer, watch });
-            waiting.push_back(socket);
-            listener.waiters.notify();
+            self.enqueue(offer.port, ip.into(), offer.connection.waiters.clone(), |waiters| {
+                offer.connection.accept();
+                (offer.connection, Some(self.exchange.sidecar.watch(offer.caller, true, waiters)))
+            });
             None
         });
+    }
+
+    /// Gives a flow that the host has opened to the listener on `port`, or else closes it.
+    pub fn welcome(self: &Rc<Self>, id: FlowId, port: u16) {
+        let accept = |waiters: &_| (Rc::new(self.flows.accept(waiters, id)) as _, None);
+        if self.enqueue(port, (*RESOLVER.ip()).into(), Rc::default(), accept).is_none() {
+            self.flows.refuse(id);
+        }
+    }
+
+    /// If the listener on `port` has room, gives it a socket on what `accept` makes.
+    fn enqueue(
+        self: &Rc<Self>,
+        port: u16,
+        from: IpAddr,
+        waiters: Rc<Waiters>,
+        accept: impl FnOnce(&Rc<Waiters>) -> (Rc<dyn Conduit>, Option<Watch>),
+    ) -> Option<()> {
+        let listener = self.find(Style::Stream, &own(port)).ok()?;
+        let mut waiting = listener.waiting.borrow_mut();
+        let waiting = waiting.as_mut().filter(|it| it.len() < BACKLOG)?;
+        let is_v6 = matches!(listener.address, Address::Inet(SocketAddr::V6(_)));
+        let mut socket =
+            Socket::new(self, if is_v6 { Family::Inet6 } else { Family::Inet }, Style::Stream);
+        let (conduit, watch) = accept(&waiters);
+        socket.waiters = waiters;
+        let (local, peer) = (own(port), Address::Inet((from, self.next_ephemeral()).into()));
+        socket.joined.get_or_init(|| Joined { conduit, local, peer, watch });
+        waiting.push_back(socket);
+        listener.waiters.notify();
+        Some(())
     }
 }
 

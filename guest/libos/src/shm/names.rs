@@ -13,7 +13,7 @@ use quickmatch_abi::shm::MAX_NAME;
 
 use crate::{Errno, Result};
 
-/// A function is `NAME` or `QUALIFIER.NAME` under this.
+/// A function is `[QUALIFIER.]NAME[.function.ACCOUNT]` under this.
 const ZONE: [&str; 2] = ["quickmatch", "internal"];
 
 const FIRST: u32 = Ipv4Addr::new(169, 254, 64, 1).to_bits();
@@ -60,9 +60,12 @@ impl Names {
         let address =
             |name: &str| self.address(name.as_bytes()).ok().map(|it| (A, it.octets().into()));
         let found: Option<(u16, Vec<u8>)> = match labels[..] {
-            [name, a, b] if is_zone([a, b]) => address(name),
-            [qualifier, name, a, b] if is_zone([a, b]) => address(&format!("{name}:{qualifier}")),
-            [.., a, b] if is_zone([a, b]) => None,
+            [ref own @ .., a, b] if is_zone([a, b]) => match own {
+                [_] | [_, _] | [_, "function", _] | [_, _, "function", _] => {
+                    address(&Vec::from_iter(own.iter().rev().copied()).join(":"))
+                }
+                _ => None,
+            },
             [d, c, b, a, "in-addr", "arpa"] => {
                 let name = self.name([a, b, c, d].join(".").parse().ok()?)?;
                 let labels = name.rsplit(':').chain(ZONE).chain([""]);

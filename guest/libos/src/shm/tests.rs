@@ -101,6 +101,8 @@ fn dns_answers_for_functions_alone() {
     let (0, 1, answer) = ask("live.Shop.QuickMatch.internal", 1).unwrap() else { panic!() };
     assert!(answer.starts_with(&[0xab, 0xcd]) && answer.ends_with(&[169, 254, 64, 1]));
     assert_eq!(names.name([169, 254, 64, 1].into()).as_deref(), Some("Shop:live"));
+    ask("shop.function.123.quickmatch.internal", 1).unwrap();
+    assert_eq!(names.name([169, 254, 64, 2].into()).as_deref(), Some("123:function:shop"));
     assert!(matches!(ask("shop.quickmatch.internal", 28), Some((0, 0, _))));
     assert!(matches!(ask("a.b.c.quickmatch.internal", 1), Some((3, 0, _))));
     assert_eq!([ask("example.com", 1), ask("9.64.254.169.in-addr.arpa", 12)], [None, None]);

@@ -14,7 +14,7 @@ S3_SERVER := github.com/versity/versitygw/cmd/versitygw@v1.8.0
 TOFU := opentofu=1.11.5 terraform-provider-aws=6.46.0
 
 # What `make bench` runs. It also takes QUICK=1 and FIRECRACKER=PATH.
-BENCHMARKS := start parts burst memory density rate ipc redis
+BENCHMARKS := start parts burst memory density rate ipc redis chain stream cluster
 
 HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
 
@@ -77,7 +77,7 @@ else
 endif
 
 e2e: tools build
-	cargo build --locked --release --package quickmatch-sdk --examples
+	cargo build --locked --release --package quickmatch-sdk --package quickmatch-shop --examples
 	cargo build --locked $(RUST_EXAMPLE) --examples --release --target-dir "$(TARGET)/examples"
 	CARGO_TARGET_DIR="$(TARGET)" "$(VENV)/bin/pytest" $(ARGS)
 

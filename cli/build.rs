@@ -1,8 +1,8 @@
-//! Links `quickmatch-vmm` statically, so that it runs in an empty root.
+//! Links `quickmatch-vmm` and `quickmatch-gateway` statically, so that they run in an empty root.
 //!
 //! The usual way, `-C target-feature=+crt-static`, can only be set for a whole build and by its
 //! caller, and `cargo install` reads no configuration from the repository. So the C library's
-//! shared objects are shadowed, for that one program, by linker scripts that name its archives.
+//! shared objects are shadowed, for those programs, by linker scripts that name its archives.
 
 use std::path::PathBuf;
 use std::{env, fs, io};
@@ -28,7 +28,9 @@ fn main() -> io::Result<()> {
         fs::write(folder.join(format!("lib{name}.so")), format!("GROUP({archives})\n"))?;
     }
     for argument in ["-static-pie", &format!("-L{}", folder.display())] {
-        println!("cargo::rustc-link-arg-bin=quickmatch-vmm={argument}");
+        for program in ["quickmatch-vmm", "quickmatch-gateway"] {
+            println!("cargo::rustc-link-arg-bin={program}={argument}");
+        }
     }
     Ok(())
 }

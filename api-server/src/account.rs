@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::{ApiError, excerpt};
+use crate::function::is_word;
 use crate::versioned::Versioned;
 
 /// The region in every ARN.
@@ -34,6 +35,9 @@ pub struct Account {
     pub allow: Vec<String>,
     /// Whether its guests can reach only what those open.
     pub sealed: bool,
+    /// In a cluster, the node that has its VMs, uploads and templates, once it has any.
+    #[serde(default)]
+    pub home: Option<String>,
 }
 
 impl Versioned for Account {
@@ -95,6 +99,7 @@ impl Account {
             hash_seed: u32::from_le_bytes(random()?).max(1),
             allow: Vec::new(),
             sealed: false,
+            home: None,
         })
     }
 
@@ -129,6 +134,9 @@ impl Account {
         if !starts_well || self.name.len() > 64 || !self.name.bytes().all(is_plain) {
             let must = "be a letter, and then up to 63 letters, digits, hyphens and underscores";
             return Err(ApiError::constraint(&self.name, "name", must));
+        }
+        if let Some(home) = self.home.as_ref().filter(|it| !is_word(it, 63)) {
+            return Err(ApiError::constraint(home, "home", "be the name of a node"));
         }
         if self.allow.len() > MAX_RULES {
             return Err(ApiError::invalid(format!("An account may have {MAX_RULES} rules")));

@@ -40,8 +40,10 @@ pub struct Activity {
     /// Its family's.
     pub id: Uuid,
     pub journal: Arc<Journal>,
-    /// Its calls under way.
+    /// Its calls under way here.
     pub busy: Arc<AtomicU32>,
+    /// Those that this node has admitted, wherever they run.
+    pub admitted: Arc<AtomicU32>,
     /// Its calls, in the order of [`Start::ALL`].
     pub starts: [Count; Start::ALL.len()],
     pub errors: Count,
@@ -70,6 +72,7 @@ impl Activity {
     pub fn new(id: Uuid, journals: &Journals) -> Arc<Self> {
         let (
             busy,
+            admitted,
             starts,
             errors,
             throttles,
@@ -84,6 +87,7 @@ impl Activity {
             id,
             journal,
             busy,
+            admitted,
             starts,
             errors,
             throttles,

@@ -21,6 +21,7 @@ use uuid::Uuid;
 pub use self::draft::Draft;
 pub use self::entry::Entry;
 use crate::activity::Activity;
+use crate::cluster::Members;
 use crate::code::CodeStore;
 use crate::deployment::Deployment;
 use crate::error::{ApiError, Kind};
@@ -50,6 +51,7 @@ pub struct Parts {
     pub journals: Journals,
     /// Whether guests have protection keys.
     pub has_keys: bool,
+    pub members: Option<Arc<Members>>,
 }
 
 #[derive(Default)]
@@ -121,7 +123,13 @@ impl Catalog {
 
     /// The calls that `tenant` may have under way at once.
     pub fn concurrency(&self, tenant: &Tenant) -> u64 {
-        u64::from(tenant.account.quotas.concurrency).min(self.parts.instances.limit() as u64)
+        u64::from(tenant.account.quotas.concurrency).min(self.capacity())
+    }
+
+    /// The instances that there can be, on all nodes.
+    pub fn capacity(&self) -> u64 {
+        let Parts { members, instances, .. } = &self.parts;
+        members.as_ref().map_or(instances.limit() as u64, |members| members.capacity())
     }
 
     /// What the family `id` has done on this node, which is nothing yet.
@@ -214,7 +222,7 @@ impl Catalog {
         let swapped = writer.swap(draft.old.as_ref().map(|old| old.revision), writes).await;
         self.staged.lock().clear();
         // If the records may have been written, their code stays until a sweep can tell.
-        if !matches!(swapped, Err(SwapError::Io(_))) {
+        if !matches!(swapped, Err(SwapError::Io(_) | SwapError::Unavailable(_))) {
             functions()
                 .flat_map(Function::blobs)
                 .for_each(|blob| code.release(target.domain, blob));

@@ -113,6 +113,21 @@ impl CodeStore {
         }
     }
 
+    /// Whether the file is here. In a cluster, one that a record names may not be yet.
+    pub fn has(&self, domain: &str, blob: &Blob) -> bool {
+        let is_named = self.counts.lock().get(domain).is_some_and(|it| it.contains_key(blob));
+        is_named && self.path(domain, blob).exists()
+    }
+
+    /// All that is named or held, with its domain.
+    pub fn all(&self) -> Vec<(String, Blob)> {
+        let counts = self.counts.lock();
+        counts
+            .iter()
+            .flat_map(|(domain, blobs)| blobs.keys().map(|blob| (domain.clone(), *blob)))
+            .collect()
+    }
+
     /// The room that a domain's code takes.
     pub fn bytes(&self, domain: &str) -> u64 {
         self.counts.lock().get(domain).map_or(0, |it| it.keys().map(|blob| blob.size).sum())

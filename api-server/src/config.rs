@@ -1,12 +1,14 @@
 //! An operator's choices.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use quickmatch_gateway::Egress;
 use quickmatch_snapshotd::Settings;
 
+use crate::cluster::ClusterSettings;
 use crate::registries::Registry;
 use crate::roles::Role;
 use crate::tls::Tls;
@@ -50,11 +52,19 @@ pub struct Config {
     pub log_bytes: u64,
     /// How long an event waits for its first retry. It waits twice as long for its second.
     pub retry_delay: Duration,
+    /// Where ports are published, if not at the address of `listen`.
+    pub publish_address: Option<IpAddr>,
+    /// Which may be.
+    pub publish_ports: RangeInclusive<u16>,
+    /// Whether gateway workers use io_uring, where the kernel has it.
+    pub uses_io_uring: bool,
+    /// With none, it runs alone.
+    pub cluster: Option<ClusterSettings>,
 }
 
 impl Config {
     /// The default of [`Self::listen`].
-    pub const LISTEN: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9000);
+    pub const LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9000);
     /// The default of [`Self::keep_alive`].
     pub const KEEP_ALIVE: Duration = Duration::from_secs(300);
     /// The default of [`Self::sleep_after`].
@@ -67,6 +77,8 @@ impl Config {
     pub const LOG_BYTES: u64 = 16 << 20;
     /// The default of [`Self::retry_delay`]. It is Lambda's.
     pub const RETRY_DELAY: Duration = Duration::from_secs(60);
+    /// The default of [`Self::publish_ports`]. They lie below those that Linux hands out.
+    pub const PUBLISH_PORTS: RangeInclusive<u16> = 30_000..=32_767;
 
     /// The defaults.
     pub fn new(data_dir: impl Into<PathBuf>) -> Self {
@@ -89,6 +101,10 @@ impl Config {
             registries: Vec::new(),
             log_bytes: Self::LOG_BYTES,
             retry_delay: Self::RETRY_DELAY,
+            publish_address: None,
+            publish_ports: Self::PUBLISH_PORTS,
+            uses_io_uring: true,
+            cluster: None,
         }
     }
 }

@@ -5,7 +5,8 @@
 //! | `lock` | Nothing. The server has it locked |
 //! | `credentials.json` | A copy of the operator's newest key |
 //! | `endpoint` | The last server's URL, and its certificate's path if it needs one. It is locked while that server runs |
-//! | `metadata.redb` | The store |
+//! | `metadata.redb` | The store of a lone server |
+//! | `cluster.json` | The cluster that it is a node of, whose store is in etcd |
 //! | `events.redb` | The queue of events |
 //! | `code/` | The code of functions and of layers |
 //! | `logs/` | What functions have printed |
@@ -24,6 +25,7 @@ use tempfile::NamedTempFile;
 use crate::account::{Key, REGION};
 use crate::versioned::Versioned;
 
+pub const METADATA: &str = "metadata.redb";
 const CREDENTIALS: &str = "credentials.json";
 const ENDPOINT: &str = "endpoint";
 

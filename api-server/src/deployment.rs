@@ -172,6 +172,37 @@ impl Deployment {
         Box::pin(attempt.get_or_init(|| self.prepare(preparer))).await.clone()
     }
 
+    /// Its template's durable form, if this node has that.
+    pub fn kept(&self) -> Option<Arc<snapshotd::Template>> {
+        block_in_place(|| self.kept.lock().template.clone()).filter(|it| !it.is_lost())
+    }
+
+    /// Whether this node has a template, or is making its first. It does not block.
+    pub fn has_template(&self) -> bool {
+        self.prepared().is_some()
+            || self.state().is_changing()
+            || self.kept.try_lock().is_none_or(|kept| kept.template.is_some())
+    }
+
+    /// [`Self::kept`], or else one that another node has made. It is sought `from` that node first.
+    pub async fn borrow(
+        &self,
+        preparer: &Preparer,
+        from: Option<&str>,
+    ) -> Option<Arc<snapshotd::Template>> {
+        let courier = preparer.courier.as_ref()?;
+        if let Some(own) = self.kept() {
+            return Some(own);
+        }
+        let template = courier.borrow(self.activity.id, &self.function, from).await?;
+        block_in_place(|| {
+            let mut kept = self.kept.lock();
+            kept.template.get_or_insert(template);
+            self.name(&kept, &preparer.templates);
+            kept.template.clone()
+        })
+    }
+
     /// Has the next start make the template again from the code. It blocks.
     pub fn lose_template(&self) {
         self.kept.lock().template.iter().for_each(|template| template.set_lost(true));
@@ -212,7 +243,11 @@ impl Deployment {
         let (code, earlier) =
             (self.code.lock().take(), block_in_place(|| self.kept.lock().template.clone()));
         let recall_or_build = async {
-            match preparer.recall(&self.function, earlier.as_ref()).await {
+            let known = match &earlier {
+                None if !self.state().is_changing() => self.borrow(preparer, None).await,
+                earlier => earlier.clone(),
+            };
+            match preparer.recall(&self.function, known.as_ref()).await {
                 Some(template) => Ok(template),
                 None => self.build(preparer, code).await,
             }
@@ -252,7 +287,10 @@ impl Deployment {
                 (turns.acquire().await.ok(), None)
             }
         };
-        let code = code.map_or_else(|| preparer.restore_code(&self.function), Ok)?;
+        let code = match code {
+            Some(code) => code,
+            None => preparer.restore_code(&self.function).await?,
+        };
         let template = preparer.prepare(&self.function, &code, &self.activity.journal).await?;
         block_in_place(|| {
             let mut kept = self.kept.lock();

@@ -2,10 +2,11 @@
 
 use std::fmt::Display;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-/// The exceptions that Lambda's clients know, and one for templates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The exceptions that Lambda's clients know, and two of our own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     InvalidParameterValue,
     InvalidRequestContent,
@@ -27,6 +28,7 @@ pub enum Kind {
     RequestEntityTooLarge,
     TooManyRequests,
     Service,
+    ServiceUnavailable,
     InsufficientStorage,
 }
 
@@ -56,6 +58,7 @@ impl Kind {
             Self::RequestEntityTooLarge => (413, "RequestEntityTooLargeException"),
             Self::TooManyRequests => (429, "TooManyRequestsException"),
             Self::Service => (500, "ServiceException"),
+            Self::ServiceUnavailable => (503, "ServiceUnavailableException"),
             Self::InsufficientStorage => (507, "InsufficientStorageException"),
         }
     }
@@ -67,7 +70,7 @@ impl Kind {
 }
 
 /// A refusal. A function's own failure is not one: that is a reply with status 200.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ApiError {
     pub kind: Kind,
     pub message: String,
@@ -100,6 +103,11 @@ impl ApiError {
         let error = Kind::Service.because(format!("Could not {doing}: {cause}"));
         tracing::error!("{}", error.message.escape_debug());
         error
+    }
+
+    /// Whether what was asked for may have happened all the same.
+    pub fn is_in_doubt(&self) -> bool {
+        matches!(self.kind, Kind::Service | Kind::ServiceUnavailable)
     }
 
     /// Adds a member to the body.

@@ -6,6 +6,7 @@
 mod delivery;
 mod destination;
 mod ledger;
+mod twins;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -21,6 +22,8 @@ use tokio::sync::Notify;
 use uuid::Uuid;
 
 use self::ledger::{Ledger, Write};
+use self::twins::Spares;
+pub use self::twins::{TwinAsk, answer as answer_twin};
 use crate::catalog::Entry;
 use crate::error::{ApiError, Kind};
 use crate::function::Target;
@@ -50,6 +53,12 @@ pub struct Event {
     attempts: u32,
     /// How many destinations it has come through.
     hops: u32,
+    /// The folder of the node that has a spare of it.
+    #[serde(default)]
+    twin: Option<String>,
+    /// If this is such a spare, the folder of the node that has the event, and its key there.
+    #[serde(default)]
+    owner: Option<(String, u64)>,
 }
 
 impl Versioned for Event {
@@ -61,6 +70,7 @@ pub struct Queue {
     /// The wait before the first retry. That before the second is twice as long.
     retry_delay: Duration,
     state: Mutex<State>,
+    spares: Spares,
 }
 
 #[derive(Default)]
@@ -100,6 +110,8 @@ impl Event {
             due: now,
             attempts: 0,
             hops: 0,
+            twin: None,
+            owner: None,
         }
     }
 
@@ -119,12 +131,20 @@ impl Event {
 impl Queue {
     /// It blocks.
     pub fn open(path: &Path, retry_delay: Duration) -> io::Result<Self> {
-        let mut state = State::default();
+        let (mut state, spares) = (State::default(), Spares::default());
         let ledger = Ledger::open(path, |key, event| {
+            if event.owner.is_some() {
+                return spares.note(key, &event);
+            }
             state.charge(&event);
             state.lanes.entry(event.family).or_default().waiting.insert((event.due, key));
         })?;
-        Ok(Self { ledger, retry_delay, state: state.into() })
+        Ok(Self { ledger, retry_delay, state: state.into(), spares })
+    }
+
+    /// The events of all functions that wait or run.
+    pub fn total(&self) -> usize {
+        self.state.lock().lanes.values().map(|lane| lane.waiting.len() + lane.running).sum()
     }
 
     /// The events of a function that wait or run.
@@ -149,6 +169,7 @@ pub fn resume(node: &Arc<Node>) {
     for &family in node.events.state.lock().lanes.keys() {
         tokio::spawn(delivery::drive(node.clone(), family));
     }
+    tokio::spawn(twins::watch_owners(node.clone()));
 }
 
 /// Stores an event durably, if its account has room.
@@ -167,13 +188,19 @@ pub async fn submit(node: &Arc<Node>, event: Event, payload: Bytes) -> Result<()
     }
     let key = ledger.new_key();
     if let Err(error) =
-        ledger.commit(vec![Write::Put(key, event.clone().into(), Some(payload))]).await
+        ledger.commit(vec![Write::Put(key, event.clone().into(), Some(payload.clone()))]).await
     {
         state.lock().refund(&event);
         return Err(ApiError::host("store the event", error));
     }
-    schedule(node, event.family, (event.due, key));
+    enqueue(node, key, event, &payload).await;
     Ok(())
+}
+
+/// Gives an event that has just been written a spare, and then its place in its lane.
+async fn enqueue(node: &Arc<Node>, key: u64, event: Event, payload: &[u8]) {
+    twins::make_spare(node, key, &event, payload).await;
+    schedule(node, event.family, (event.due, key));
 }
 
 /// Puts a stored event in its lane.

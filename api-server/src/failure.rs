@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use quickmatch_abi::frame::{ExitCause, MAX_PAYLOAD};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::backend::{Ended, Log};
@@ -50,10 +51,10 @@ const SIGNALS: [&str; 31] = [
 ];
 
 /// A failure that the caller is told of with status 200 and `X-Amz-Function-Error`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Failure {
-    /// The runtime posted this error.
-    Raised(Bytes),
+    /// The runtime posted this error. Between nodes it travels apart.
+    Raised(#[serde(skip)] Bytes),
     /// The host's patience, which was this long, ran out.
     Timeout(Duration),
     /// The program ended.

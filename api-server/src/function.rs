@@ -4,6 +4,7 @@ pub mod check;
 mod family;
 mod name;
 mod noted;
+mod ports;
 pub mod request;
 mod settings;
 mod sidecar;
@@ -17,8 +18,9 @@ use uuid::Uuid;
 
 pub use self::family::{Alias, Attached, Cors, EventRules, Family, Provisioned, Tags, Url};
 pub use self::name::{Target, Version, is_word};
+pub use self::ports::{Port, Ports};
 pub use self::settings::{ImageConfig, Layer, Settings};
-pub use self::sidecar::Sidecar;
+pub use self::sidecar::{OUTSIDE, Sidecar};
 pub use self::traits::Traits;
 use crate::account::REGION;
 use crate::backend::Cloning;

@@ -6,7 +6,11 @@ mod code;
 mod figures;
 mod gatekeeper;
 mod lambda;
+mod logs;
+mod nodes;
 mod openapi;
+mod ports;
+mod relay;
 mod sidecar;
 mod sigv4;
 mod templates;
@@ -30,6 +34,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use self::figures::of_domain as figures_of;
+pub use self::gatekeeper::Vouched;
+pub use self::nodes::load;
 use crate::error::{ApiError, Kind, excerpt};
 use crate::node::Node;
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{timeout, timeout_at};
 use uuid::Uuid;
@@ -26,7 +27,7 @@ const TICK: Duration = Duration::from_millis(250);
 const START_LIMIT: Duration = Duration::from_secs(30);
 
 /// How an instance came to be ready for a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Start {
     Cold,
     Warm,
@@ -110,6 +111,21 @@ impl Instances {
                 grant => return self.start(grant, deployment, template).await,
             }
         }
+    }
+
+    /// Whether that would need no start.
+    pub fn has_idle(&self, deployment: &Deployment) -> bool {
+        self.scheduler.lock().has_idle(deployment.id, Instant::now())
+    }
+
+    /// Whether a start would be refused.
+    pub fn is_full(&self) -> bool {
+        self.scheduler.lock().is_full()
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.scheduler.lock().seats()
     }
 
     /// A new instance, even if some are idle.

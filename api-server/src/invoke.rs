@@ -10,12 +10,15 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout, timeout_at};
 use uuid::Uuid;
 
 pub use self::admission::Admission;
 pub use self::streaming::Streaming;
+use crate::activity::Turn;
 use crate::backend::{Ended, Invocation, Log, Outcome, Reply, Sink};
+use crate::cluster::{Cluster, Need, calls};
 use crate::deployment::Deployment;
 use crate::error::{ApiError, Kind};
 use crate::failure::Failure;
@@ -30,12 +33,18 @@ use crate::scheduler::SETTLING;
 const DELIVERIES: u32 = 4;
 
 /// What a caller asks of a function.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Call {
     pub request_id: String,
     pub function_arn: String,
     pub trace_id: String,
     pub client_context: String,
+    /// Between nodes it travels apart.
+    #[serde(skip)]
     pub payload: Bytes,
+    /// Whether the caller is a function on this node.
+    #[serde(skip)]
+    pub is_chained: bool,
 }
 
 /// An invocation that reached the function, for better or worse.
@@ -70,7 +79,12 @@ impl Call {
             trace_id: trace_id.map_or_else(new_trace, Into::into),
             client_context: String::new(),
             payload,
+            is_chained: false,
         }
+    }
+
+    pub fn with(self, payload: Bytes) -> Self {
+        Self { payload, ..self }
     }
 
     /// A caller's `body` as an event, which must be JSON. Nothing is built and nothing recurses, so
@@ -96,11 +110,44 @@ pub async fn invoke(
     call: &Call,
     sink: Option<&Sink>,
 ) -> Result<Completion, ApiError> {
+    match &node.cluster {
+        None => invoke_here(node, &admission, call, sink).await,
+        // Boxed, so that the future of a lone server's invocation need not have room for it.
+        Some(cluster) => Box::pin(invoke_somewhere(cluster, node, admission, call, sink)).await,
+    }
+}
+
+async fn invoke_somewhere(
+    cluster: &Cluster,
+    node: &Node,
+    admission: Admission,
+    call: &Call,
+    sink: Option<&Sink>,
+) -> Result<Completion, ApiError> {
+    let need = if call.is_chained { Need::ChainedCall } else { Need::Call };
+    let completion = match cluster.place(node, &admission.entry, &admission.deployment, need).await
+    {
+        Ok(Some(line)) => calls::forward(line, &admission, call, sink).await,
+        Ok(None) => invoke_here(node, &admission, call, sink).await,
+        Err(error) => Err(error),
+    };
+    admission.release().await;
+    completion
+}
+
+/// [`invoke`], on one of this node's instances.
+pub async fn invoke_here(
+    node: &Node,
+    admission: &Admission,
+    call: &Call,
+    sink: Option<&Sink>,
+) -> Result<Completion, ApiError> {
     let (arrived, id) = (Instant::now(), &call.request_id);
+    let _counted = (admission.count(), Turn::take(&node.running, u64::MAX));
     let Deployment { function, activity, .. } = &*admission.deployment;
     let mut log = Log::kept_by(activity.journal.pen(Some(id)));
     log.push_line(&format!("START RequestId: {id} Version: {}", function.version));
-    let run = deliver(node, &admission, call, sink, &mut log).await;
+    let run = deliver(node, admission, call, sink, &mut log).await;
     let run = run.inspect_err(|error| {
         activity.throttles.add((error.kind == Kind::TooManyRequests).into());
         log.push_line(&format!("quickmatch: {}", error.message));

@@ -18,7 +18,7 @@ use std::time::SystemTime;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
@@ -44,7 +44,7 @@ pub struct Journals {
 }
 
 /// The file that holds the number of the folder's format.
-#[derive(Serialize, serde::Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Marker {}
 
 impl Versioned for Marker {
@@ -72,8 +72,7 @@ pub struct Pen {
 }
 
 /// Part of a log.
-#[derive(Debug, Serialize, ToSchema)]
-#[schema(as = LogPage)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Page {
     pub lines: Vec<Line>,
     /// The `after` with which to go on.
@@ -82,15 +81,15 @@ pub struct Page {
     pub more: bool,
 }
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = LogLine)]
 pub struct Line {
     #[schema(format = DateTime)]
-    time: String,
+    pub time: String,
     /// Absent for what no request caused, such as initialisation.
     request_id: Option<String>,
     /// What was not UTF-8 is U+FFFD. It may hold control characters.
-    text: String,
+    pub text: String,
 }
 
 impl Journals {

@@ -147,7 +147,7 @@ impl Layers {
         });
         let changed = changed.await;
         // If the record may have been written, its code stays until a sweep can tell.
-        if !changed.as_ref().is_err_and(|error| error.kind == Kind::Service) {
+        if !changed.as_ref().is_err_and(ApiError::is_in_doubt) {
             self.code.release(name.domain, &blob);
         }
         changed.and(Ok(number))

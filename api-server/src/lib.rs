@@ -1,7 +1,7 @@
 //! Lambda's API, and the life cycle of instances.
 //!
 //! This crate owns what functions exist, who may call them, and which instance serves each call.
-//! It trusts its data folder and nothing else: callers and guests are hostile. Outside `microvm`
+//! It trusts its data folder and its cluster, and nothing else: callers and guests are hostile. Outside `microvm`
 //! and `vms` it knows nothing of KVM, and runs functions only through a [`backend::Backend`].
 //!
 //! An invocation passes through these modules in turn:
@@ -16,7 +16,8 @@
 //! | `invoke` | Enforces concurrency and the timeout, writes the `journal`, and gives the instance back |
 //! | [`channel`] | Talks to the guest |
 //!
-//! An asynchronous one waits among the `events` first. Functions reach each other through `shm`.
+//! An asynchronous one waits among the `events` first. Functions reach each other through `shm`,
+//! and strangers reach them through `doors`. In a `cluster`, `invoke` may pass the call to another node.
 //!
 //! VMs that are not functions are in `vms`. The pages of all `templates` are kept by `snapshotd`.
 
@@ -25,11 +26,13 @@ mod activity;
 pub mod backend;
 mod catalog;
 pub mod channel;
+mod cluster;
 mod code;
 mod config;
 mod data_dir;
 mod database;
 mod deployment;
+mod doors;
 mod error;
 mod events;
 mod failure;
@@ -40,6 +43,7 @@ mod inflow;
 mod instances;
 mod invoke;
 mod journal;
+mod keepalive;
 mod layers;
 mod links;
 mod listener;
@@ -55,6 +59,7 @@ mod server;
 mod shm;
 mod standby;
 mod store;
+mod survey;
 mod templates;
 mod tenants;
 mod tls;
@@ -62,11 +67,13 @@ mod versioned;
 mod vms;
 
 pub use account::REGION;
+pub use cluster::ClusterSettings;
 pub use config::Config;
 pub use data_dir::{Access, Presence};
 pub use registries::Registry;
 pub use roles::Role;
 pub use server::Server;
+pub use store::etcd::EtcdSettings;
 pub use tls::Tls;
 
 /// Property tests are seeded, so that a failure repeats.

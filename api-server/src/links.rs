@@ -18,13 +18,22 @@ pub struct Links {
     endpoint: String,
     /// The domain under which each function URL has a host name of its own.
     domain: Option<String>,
-    /// It signs links to code, so a restart ends them.
+    /// It signs links to code.
     secret: [u8; 32],
 }
 
 impl Links {
     pub fn new(endpoint: String, domain: Option<String>) -> io::Result<Self> {
         Ok(Self { endpoint, domain: domain.map(|it| it.to_ascii_lowercase()), secret: random()? })
+    }
+
+    /// With a `secret` that outlasts it.
+    pub fn signed_by(self, secret: [u8; 32]) -> Self {
+        Self { secret, ..self }
+    }
+
+    pub fn endpoint(&self) -> &str {
+        &self.endpoint
     }
 
     /// The function URL that has this id.

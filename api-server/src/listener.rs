@@ -15,6 +15,8 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use crate::http::Vouched;
+
 /// Further connections wait to be accepted.
 const MAX_CONNECTIONS: usize = 4096;
 
@@ -54,12 +56,12 @@ pub async fn accept(
                 let (tls, router, stopping) = (tls.clone(), router.clone(), stopping.clone());
                 tokio::spawn(async move {
                     match tls {
-                        None => serve(stream, Peer(peer), router, stopping).await,
+                        None => serve(stream, Peer(peer), None, router, stopping).await,
                         Some(tls) => {
                             if let Ok(Ok(stream)) =
                                 timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await
                             {
-                                Box::pin(serve(stream, Peer(peer), router, stopping)).await;
+                                Box::pin(serve(stream, Peer(peer), None, router, stopping)).await;
                             }
                         }
                     }
@@ -75,16 +77,19 @@ pub async fn accept(
     }
 }
 
-/// A connection's errors are its client's, and only end it.
-async fn serve(
+/// A connection's errors are its client's, and only end it. Its sender is `vouched` for if that is
+/// another node.
+pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
+    vouched: Option<Vouched>,
     router: Router,
     mut stopping: watch::Receiver<bool>,
 ) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: hyper::Request<_>| {
         request.extensions_mut().insert(peer);
+        vouched.clone().map(|vouched| request.extensions_mut().insert(vouched));
         router.call(request)
     });
     let mut connection = http1::Builder::new()

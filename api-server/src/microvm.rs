@@ -13,6 +13,7 @@ mod sandbox;
 mod size;
 mod stock;
 mod template;
+mod worker;
 
 use std::collections::HashMap;
 use std::fs::File;

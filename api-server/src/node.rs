@@ -18,10 +18,12 @@ pub use self::deploy::{UPLOAD, Update};
 use crate::activity::Turn;
 use crate::backend::{Backend, Log, PrepareError, Spec, Template, async_trait};
 use crate::catalog::{Catalog, Parts};
+use crate::cluster::{self, Cluster, Courier};
 use crate::code::CodeStore;
 use crate::config::Config;
-use crate::data_dir::DataDir;
+use crate::data_dir::{DataDir, METADATA};
 use crate::deployment::Deployment;
+use crate::doors::{self, Doors};
 use crate::error::{ApiError, Kind};
 use crate::events::{self, Queue};
 use crate::function::Target;
@@ -63,6 +65,11 @@ pub struct Node {
     pub templates: Arc<snapshotd::Store>,
     pub vms: Arc<Vms>,
     pub links: Links,
+    pub hub: Arc<Hub>,
+    pub doors: Doors,
+    pub cluster: Option<Arc<Cluster>>,
+    /// The invocations that its instances have under way.
+    pub running: Arc<AtomicU32>,
     /// If not, it only keeps templates.
     pub runs_guests: bool,
     long_work: Arc<AtomicU32>,
@@ -85,13 +92,24 @@ impl Node {
     pub async fn open(
         data: &DataDir,
         config: &Config,
-        links: Links,
+        mut links: Links,
         runtimes: RuntimeStore,
         templates: Arc<snapshotd::Store>,
         backend: Option<Arc<dyn Backend>>,
     ) -> io::Result<Arc<Self>> {
         let (runs_guests, backend) = (backend.is_some(), backend.unwrap_or(Arc::new(NoGuests)));
-        let store: Arc<dyn Store> = Arc::new(Embedded::open(&data.join("metadata.redb"))?);
+        let (store, cluster): (Arc<dyn Store>, _) = match &config.cluster {
+            Some(settings) => {
+                let cluster =
+                    Cluster::open(settings, config, data, &templates, links.endpoint()).await?;
+                links = links.signed_by(cluster.link_secret);
+                (cluster.store.clone(), Some(cluster))
+            }
+            None => {
+                cluster::check_alone(data)?;
+                (Arc::new(Embedded::open(&data.join(METADATA))?), None)
+            }
+        };
         let tenants =
             Tenants::open(store.clone(), config.egress.clone(), data.credentials()).await?;
         let code = CodeStore::open(data.join("code"))?;
@@ -105,13 +123,18 @@ impl Node {
             instances: instances.clone(),
             journals: journals.clone(),
             has_keys: config.has_keys,
+            members: cluster.as_ref().map(|it| it.members.clone()),
         };
         let catalog = Catalog::open(store, parts).await?;
         code.sweep()?;
         journals.sweep(&catalog.matching(|_| true).iter().map(|it| it.family.id).collect())?;
         let vms = Vms::open(&data.join("vms"), templates.clone(), backend.clone().microvms())?;
         let roles = Roles::new(config.roles.clone())?;
-        let hub = Hub::new(config.region_memory);
+        let hub = Hub::new(config, backend.clone().microvms());
+        let courier = cluster.clone().map(|cluster| {
+            let (code, templates, tenants) = (code.clone(), templates.clone(), tenants.clone());
+            Arc::new(Courier { cluster, code, templates, tenants })
+        });
         let preparer = Preparer::new(
             backend,
             code,
@@ -120,7 +143,8 @@ impl Node {
             tenants.clone(),
             roles,
             hub.clone(),
-        );
+        )
+        .with_courier(courier);
         let node = Arc::new(Self {
             tenants,
             catalog,
@@ -132,6 +156,10 @@ impl Node {
             templates,
             vms,
             links,
+            hub: hub.clone(),
+            doors: Doors::new(config),
+            cluster,
+            running: Arc::default(),
             runs_guests,
             long_work: Arc::default(),
             registries: Registries::new(config.registries.clone())?,
@@ -142,6 +170,7 @@ impl Node {
             events::resume(&node);
             tokio::spawn(node.instances.clone().age());
             tokio::spawn(standby::keep(node.clone()));
+            tokio::spawn(doors::keep(node.clone()));
             tokio::spawn(node.clone().keep_logs());
         }
         Ok(node)

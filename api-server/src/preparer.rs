@@ -16,6 +16,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::account::REGION;
 use crate::backend::{Backend, Cloning, Instance, Log, Network, PrepareError, Spec, Template};
+use crate::cluster::Courier;
 use crate::code::{Code, CodeStore};
 use crate::error::{ApiError, Kind};
 use crate::failure::Failure;
@@ -64,6 +65,8 @@ impl From<ApiError> for Unprepared {
 pub struct Preparer {
     pub code: CodeStore,
     pub templates: Arc<snapshotd::Store>,
+    /// Present in a cluster.
+    pub courier: Option<Arc<Courier>>,
     backend: Arc<dyn Backend>,
     runtimes: Arc<RuntimeStore>,
     /// The runtimes that the host had when it was last searched, the preferred one first.
@@ -88,6 +91,7 @@ impl Preparer {
         Self {
             code,
             templates,
+            courier: None,
             backend,
             runtimes: Arc::new(runtimes),
             installed,
@@ -96,6 +100,10 @@ impl Preparer {
             hub,
             recalls,
         }
+    }
+
+    pub fn with_courier(self, courier: Option<Arc<Courier>>) -> Self {
+        Self { courier, ..self }
     }
 
     /// The first of the host's runtimes that `wanted` accepts, or else all of them. It blocks.
@@ -154,10 +162,20 @@ impl Preparer {
     }
 
     /// Unpacks a function's stored code.
-    pub fn restore_code(&self, function: &Function) -> Result<Code, ApiError> {
+    pub async fn restore_code(&self, function: &Function) -> Result<Code, ApiError> {
         // One that has just been replaced has none, and that is no fault of the host's.
         let _hold = self.code.hold(&function.domain, &function.package.blob)?;
+        self.gather(function).await?;
         block_in_place(|| self.code.unpack(function))
+    }
+
+    /// Fetches whatever of that only other nodes have.
+    pub async fn gather(&self, function: &Function) -> Result<(), ApiError> {
+        let Some(courier) = &self.courier else { return Ok(()) };
+        for blob in Vec::from_iter(function.blobs()) {
+            courier.gather(&function.domain, blob).await?;
+        }
+        Ok(())
     }
 
     /// Runs a function's initialisation, within its time limit.

@@ -15,7 +15,7 @@ mod tests;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
@@ -50,7 +50,7 @@ pub enum Grant<T> {
 }
 
 /// One line of a function's list of instances.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[schema(as = Instance)]
 pub struct Listing {
     pub id: u64,
@@ -59,7 +59,7 @@ pub struct Listing {
 }
 
 /// What an instance is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[schema(as = InstanceState)]
 pub enum State {
@@ -143,6 +143,25 @@ impl<T> Scheduler<T> {
         let group = self.groups.entry(function).or_insert_with(Group::new);
         group.busy.insert(self.last_id, Busy::default());
         Grant::Vacancy(Seat { function, id: self.last_id }, evicted)
+    }
+
+    /// Whether a function has an instance that is idle, or is about to be.
+    pub fn has_idle(&self, function: Uuid, now: Instant) -> bool {
+        self.groups.get(&function).is_some_and(|group| {
+            !group.idle.is_empty() || group.busy.values().any(|it| it.expected_by > Some(now))
+        })
+    }
+
+    /// Whether [`Self::make_room`] would find none.
+    pub fn is_full(&self) -> bool {
+        let can_yield =
+            |(id, it): (_, &Group<T>)| !it.idle.is_empty() && it.surplus(self.floors.get(id)) > 0;
+        self.seats >= self.limit && !self.groups.iter().any(can_yield)
+    }
+
+    /// How many are taken.
+    pub fn seats(&self) -> usize {
+        self.seats
     }
 
     /// Notes the process that has filled a vacancy.

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use quickmatch_image::RuntimeStore;
@@ -10,7 +11,7 @@ use quickmatch_snapshotd::Store;
 use tokio::net::TcpListener;
 use tokio::runtime::{self, Runtime};
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::backend::Backend;
 use crate::config::Config;
@@ -78,12 +79,17 @@ impl Server {
             Node::open(&data, &config, links, runtimes, store, backend).await.map_err(in_data_dir())
         })?;
 
+        let (router, (stop, stopping)) = (crate::http::router(node.clone()), watch::channel(false));
+        if let Some(cluster) = &node.cluster {
+            let joined = runtime.block_on(cluster.join(&node, router.clone(), stopping.clone()));
+            joined.map_err(context("cannot join the cluster".into()))?;
+        }
+
         let key =
             node.tenants.operators_key().ok_or(io::Error::other("the operator has no key"))?;
         let access = Access::new(endpoint, ca_bundle.flatten(), key);
         data.announce(&access).map_err(in_data_dir())?;
-        let (stop, stopping) = watch::channel(false);
-        runtime.spawn(accept(listener, tls, crate::http::router(node.clone()), stopping));
+        runtime.spawn(accept(listener, tls, router, stopping));
         Ok(Self { running: Some((runtime, node)), stop, address, shared_at, access, _data: data })
     }
 
@@ -107,7 +113,14 @@ impl Drop for Server {
     fn drop(&mut self) {
         let Some((runtime, node)) = self.running.take() else { return };
         self.stop.send_replace(true);
-        runtime.block_on(async { _ = timeout(GRACE, self.stop.closed()).await });
+        let finished = async {
+            self.stop.closed().await;
+            // The callers of these are on other nodes.
+            while node.cluster.is_some() && node.running.load(Relaxed) > 0 {
+                sleep(GRACE / 100).await;
+            }
+        };
+        runtime.block_on(async { _ = timeout(GRACE, finished).await });
         node.flush_logs();
         drop(node);
         // Tasks own the node, so this drops every instance, and then the backend.

@@ -1,38 +1,48 @@
-//! How the functions of one domain reach each other.
+//! How functions reach each other.
 //!
 //! | Module | Does |
 //! |---|---|
 //! | `port` | Answers one guest's requests, and hands what they yield to its VMM |
+//! | `route` | Finds the callee, and joins it to the caller by what lies between them |
 //! | `session` | Keeps an instance running for as long as it has connections |
 //! | `invoker` | Serves invocations by name |
 //!
-//! The server only introduces two guests. Their bytes never pass through it.
+//! The server only introduces two guests, or each to a gateway worker. Their bytes never pass through it.
 
 mod invoker;
 mod port;
+mod route;
 mod session;
 
 use std::io;
 use std::sync::{Arc, OnceLock, Weak};
 
+use quickmatch_gateway::Supervisor;
 use quickmatch_ivshmem_device::Monitor;
 use rustix::io::Errno;
 
 pub(crate) use self::port::Port;
+pub(crate) use self::route::{Dial, reach};
 pub use self::session::Offer;
 use self::session::Sessions;
+pub(crate) use self::session::connect;
 use crate::catalog::Entry;
+use crate::config::Config;
 use crate::error::{ApiError, Kind};
 use crate::function::Target;
+use crate::microvm::MicroVms;
 use crate::node::Node;
 
 /// A node's part in it.
 pub(crate) struct Hub {
     /// Set once the node has been put together.
     pub node: OnceLock<Weak<Node>>,
-    sessions: Sessions,
+    pub sessions: Sessions,
     /// The bytes of regions that each domain may have.
     region_limit: u64,
+    /// What jails the workers.
+    host: Option<Arc<MicroVms>>,
+    uses_io_uring: bool,
 }
 
 /// A function, as one that may reach the others of its domain.
@@ -45,11 +55,34 @@ pub(crate) struct Member {
 
 /// Why a guest cannot have what it asked for. The text goes to its log.
 #[derive(Clone, Debug)]
-struct Refusal(Errno, String);
+pub(crate) struct Refusal(pub Errno, pub String);
 
 impl Hub {
-    pub fn new(region_limit: u64) -> Arc<Self> {
-        Arc::new(Self { node: OnceLock::new(), sessions: Sessions::default(), region_limit })
+    pub fn new(config: &Config, host: Option<Arc<MicroVms>>) -> Arc<Self> {
+        let ((node, sessions), uses_io_uring) = (Default::default(), config.uses_io_uring);
+        Arc::new(Self { node, sessions, region_limit: config.region_memory, host, uses_io_uring })
+    }
+
+    /// A domain's monitor, which is made on first use.
+    fn monitor(&self, node: &Node, domain: &str) -> Result<Arc<Monitor>, Refusal> {
+        let tenant = node.tenants.living(domain)?;
+        let mut monitor = tenant.shares.monitor.lock();
+        let new = || Monitor::new(self.region_limit).map(Arc::new);
+        let known = monitor.clone().map_or_else(new, Ok)?;
+        Ok(monitor.insert(known).clone())
+    }
+
+    /// Its worker, likewise.
+    pub fn worker(&self, node: &Node, domain: &str) -> Result<Arc<Supervisor>, Refusal> {
+        let (tenant, monitor) = (node.tenants.living(domain)?, self.monitor(node, domain)?);
+        let host =
+            self.host.clone().ok_or_else(|| ApiError::unsupported("A gateway on this backend"))?;
+        let uses_io_uring = self.uses_io_uring;
+        let start = || {
+            Supervisor::start(monitor, move |control| host.start_worker(control, uses_io_uring))
+                .into()
+        };
+        Ok(tenant.shares.worker.lock().get_or_insert_with(start).clone())
     }
 }
 
@@ -66,35 +99,7 @@ impl Member {
     }
 
     fn monitor(&self) -> Result<Arc<Monitor>, Refusal> {
-        let tenant = self.node()?.tenants.living(&self.domain)?;
-        let mut monitor = tenant.shares.monitor.lock();
-        let new = || Monitor::new(self.hub.region_limit).map(Arc::new);
-        let known = monitor.clone().map_or_else(new, Ok)?;
-        Ok(monitor.insert(known).clone())
-    }
-
-    /// The function that `text` names, and any qualifier, if both sidecars allow this one to call it.
-    /// The guests' own check guards only against their programs.
-    fn find(&self, node: &Node, text: &str) -> Result<(Arc<Entry>, Option<String>), ApiError> {
-        let target = Target::parse(&self.domain, text, None)?;
-        let entry = node.catalog.get(&target).or_else(|missing| {
-            // Many clients put a host's name in lower case.
-            let is_alike =
-                |it: &Arc<Entry>| it.family.latest.name.to_ascii_lowercase() == target.name;
-            let mut alike =
-                node.catalog.list(&self.domain, "", usize::MAX).into_iter().filter(is_alike);
-            alike.next().filter(|_| alike.next().is_none()).ok_or(missing)
-        })?;
-        let (caller, callee) = (&self.function, &entry.family.latest.name);
-        if self.entry().is_some_and(|own| !own.family.sidecar.allows_callee(callee)) {
-            return Err(Kind::AccessDenied
-                .because(format!("The sidecar of {caller} does not allow calls to {callee}")));
-        }
-        if !entry.family.sidecar.allows_caller(caller) {
-            return Err(Kind::AccessDenied
-                .because(format!("The sidecar of {callee} does not allow calls from {caller}")));
-        }
-        Ok((entry, target.qualifier.map(Into::into)))
+        self.hub.monitor(&*self.node()?, &self.domain)
     }
 }
 

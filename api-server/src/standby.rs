@@ -9,6 +9,7 @@ use tokio::time::sleep;
 use uuid::Uuid;
 
 use crate::backend::Log;
+use crate::cluster;
 use crate::deployment::Deployment;
 use crate::node::Node;
 use crate::preparer::{Unprepared, initialise};
@@ -36,6 +37,8 @@ pub async fn keep(node: Arc<Node>) {
         let mut wanted = HashMap::<_, (Arc<Deployment>, usize)>::new();
         for entry in node.catalog.matching(|entry| entry.family.provisioned() > 0) {
             for (version, count) in entry.family.attached.keys().flat_map(|at| entry.standbys(at)) {
+                let count =
+                    node.cluster.as_ref().map_or(count, |it| cluster::standbys(it, &entry, count));
                 wanted.entry(version.id).or_insert((version.clone(), 0)).1 += count;
             }
         }

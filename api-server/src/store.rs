@@ -1,21 +1,23 @@
-//! Metadata, behind the two operations that etcd can also serve: compare-and-swap, and watch.
+//! Metadata, in a file or in etcd, behind two operations: compare-and-swap, and watch.
 //!
 //! There is no read. A node keeps its own copy of what it watches, so no request waits on the
 //! store unless it changes something.
 
 mod embedded;
+pub mod etcd;
 mod mirror;
 
 use std::io;
 
 use async_trait::async_trait;
-use tokio::sync::mpsc;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, watch};
 
 pub use self::embedded::Embedded;
 pub use self::mirror::{Mirror, Writer};
 
 /// When a key was last written. Every write to a store has a greater one than those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Revision(u64);
 
 /// A key, and its new value or `None` to delete it.
@@ -33,7 +35,10 @@ pub struct Change {
 /// The keys under a prefix at one moment, and every swap's writes to them after it, in order.
 pub struct Watch {
     pub present: Vec<Change>,
+    /// After a break, those of many swaps may come as one.
     pub changes: mpsc::UnboundedReceiver<Vec<Change>>,
+    /// For the watcher to say how far it has acted on them.
+    pub applied: watch::Sender<Revision>,
 }
 
 /// Why a swap was not acknowledged.
@@ -45,6 +50,9 @@ pub enum SwapError {
     /// The write may or may not have happened.
     #[error(transparent)]
     Io(#[from] io::Error),
+    /// Likewise, since etcd did not answer.
+    #[error(transparent)]
+    Unavailable(io::Error),
 }
 
 /// A durable, ordered map.

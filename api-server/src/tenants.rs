@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
-use quickmatch_gateway::{Egress, SharedEgress};
+use quickmatch_gateway::{Egress, SharedEgress, Supervisor};
 use quickmatch_ivshmem_device::Monitor;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
@@ -43,12 +43,21 @@ pub struct Shares {
     pub inits: Arc<Semaphore>,
     /// Its shared memory, once it has used any.
     pub monitor: Arc<Mutex<Option<Arc<Monitor>>>>,
+    /// Its gateway worker, likewise.
+    pub worker: Arc<Mutex<Option<Arc<Supervisor>>>>,
 }
 
 impl Default for Shares {
     fn default() -> Self {
-        let (unreserved, vms, long_work, monitor) = Default::default();
-        Self { unreserved, vms, long_work, monitor, inits: Semaphore::new(INITS_AT_ONCE).into() }
+        let (unreserved, vms, long_work, monitor, worker) = Default::default();
+        Self {
+            unreserved,
+            vms,
+            long_work,
+            monitor,
+            worker,
+            inits: Semaphore::new(INITS_AT_ONCE).into(),
+        }
     }
 }
 
@@ -106,7 +115,13 @@ impl Tenants {
         tenants.mirror.follow(PREFIX, move |changes| copy.apply(changes)).await?;
         if tenants.find(OPERATOR.0).is_err() {
             let operator = Account::generate(Some(OPERATOR.0.into()), OPERATOR.1.into())?;
-            tenants.add(operator).await.map_err(|error| io::Error::other(error.message))?;
+            match tenants.add(operator).await {
+                // Another node has come first.
+                Err(error) if error.kind == Kind::ResourceConflict => {
+                    tenants.mirror.await_any().await?
+                }
+                added => _ = added.map_err(|error| io::Error::other(error.message))?,
+            }
         }
         Ok(tenants)
     }

@@ -109,6 +109,21 @@ impl Vms {
         vm.ok_or_else(|| Kind::ResourceNotFound.because(format!("There is no VM {}", excerpt(id))))
     }
 
+    /// Of all domains.
+    pub fn count(&self) -> usize {
+        self.listed.lock().len()
+    }
+
+    /// Those that have published ports, with their domains and ids.
+    pub fn published(&self) -> Vec<((String, String), Arc<Vm>)> {
+        let listed = self.listed.lock();
+        listed
+            .iter()
+            .filter(|it| !it.1.ports.lock().ports.is_empty())
+            .map(|(key, vm)| (key.clone(), vm.clone()))
+            .collect()
+    }
+
     /// Boots a VM.
     pub async fn create(
         self: &Arc<Self>,

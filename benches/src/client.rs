@@ -57,6 +57,12 @@ impl Client {
         Ok(response.with_context(|| route.to_owned())?.body)
     }
 
+    /// The same for one node of a cluster to answer.
+    pub fn call_node(&self, node: &str, route: &str) -> Result<Vec<u8>> {
+        let head = format!("{route} HTTP/1.1\r\n{}\r\nX-Quickmatch-Node: {node}", self.headers);
+        Ok(self.exchange(&http::encode(&head, b""))?.body)
+    }
+
     /// The same in JSON.
     pub fn ask(&self, route: &str, body: Value) -> Result<Value> {
         let body = if body.is_null() { String::new() } else { body.to_string() };

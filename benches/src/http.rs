@@ -49,7 +49,7 @@ pub fn parse_request(bytes: &[u8]) -> Parsed<Request> {
     Message::finish(request.path.unwrap_or_default().into(), request.headers, head, bytes)
 }
 
-fn parse_response(bytes: &[u8]) -> Parsed<Response> {
+pub fn parse_response(bytes: &[u8]) -> Parsed<Response> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut response = httparse::Response::new(&mut headers);
     let Status::Complete(head) = response.parse(bytes).map_err(io::Error::other)? else {

@@ -70,7 +70,7 @@ pub fn run(options: &Options) -> Result<Figures> {
                 &size,
                 milliseconds,
                 "127.0.0.1",
-                &native.port.to_string(),
+                &native.address.port().to_string(),
             ])),
             "shm-sidecar" => in_guest("-watched", "shm"),
             _ => in_guest("", system),

@@ -9,10 +9,13 @@
 
 mod bench;
 mod burst;
+mod chain;
 mod client;
 mod clone;
+mod cluster;
 mod cpu;
 mod density;
+mod etcd;
 mod figures;
 mod guest;
 mod http;
@@ -28,7 +31,9 @@ mod record;
 mod redis;
 mod report;
 mod rig;
+mod site;
 mod start;
+mod stream;
 mod systems;
 mod usage;
 mod workload;
@@ -62,7 +67,12 @@ fn run(options: &Options) -> anyhow::Result<()> {
     let Some((run, table)) = options.name.steps() else {
         return match options.name {
             Benchmark::Probe => guest::probe(),
-            Benchmark::Peer => ipc::peer::main(&options.role),
+            Benchmark::Peer => match Vec::from_iter(options.role.iter().map(String::as_str))[..] {
+                ["site"] => site::main(options),
+                ["shop", service] => Ok(quickmatch_shop::run(service)?),
+                ["stream", ref role @ ..] => stream::main(role),
+                _ => ipc::peer::main(&options.role),
+            },
             _ => report::write(&options.folder()?),
         };
     };
@@ -92,6 +102,9 @@ impl Benchmark {
             Self::Rate => (rate::run, rate::table),
             Self::Ipc => (ipc::run, ipc::table),
             Self::Redis => (redis::run, redis::table),
+            Self::Chain => (chain::run, chain::table),
+            Self::Stream => (stream::run, stream::table),
+            Self::Cluster => (cluster::run, cluster::table),
             Self::Clone => (clone::run, clone::table),
             Self::Guest => (guest::run, guest::table),
             Self::Jail => (jail::run, jail::table),

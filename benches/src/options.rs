@@ -67,6 +67,10 @@ pub struct Options {
     /// clone: the size of the crowd
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u8).range(2..=100))]
     pub clones: u8,
+    /// chain, stream: put the second node on this machine, which ssh reaches and which has
+    /// quickmatch-bench on its PATH
+    #[arg(long, value_name = "[USER@]HOST")]
+    pub peer: Option<String>,
     /// What `peer` is to do
     #[arg(last = true, hide = true)]
     pub role: Vec<String>,
@@ -91,6 +95,12 @@ pub enum Benchmark {
     Ipc,
     /// Unmodified Redis and its client, in two VMs and as two processes
     Redis,
+    /// A shop of ten services, on one node and on two, against host processes
+    Chain,
+    /// A stream between functions on two nodes, against iperf3
+    Stream,
+    /// What nodes and changes cost etcd
+    Cluster,
     /// Cloning a Linux VM, once and many times
     Clone,
     /// Computing, system calls and imports in the guest, against the host
@@ -104,7 +114,7 @@ pub enum Benchmark {
     /// The program that `guest` runs
     #[value(hide = true)]
     Probe,
-    /// The program that `ipc` runs
+    /// The programs that `ipc`, `chain` and `stream` run
     #[value(hide = true)]
     Peer,
 }
@@ -118,7 +128,7 @@ impl Benchmark {
 impl Options {
     /// Refuses a flag that would change nothing, or a figure could be taken for what it is not.
     pub fn check(&self) -> Result<()> {
-        use Benchmark::{Burst, Clone, Guest, Import, Ipc, Jail, Memory, Parts, Redis, Start};
+        use Benchmark::*;
 
         let of_functions = &[Start, Parts, Burst, Memory][..];
         let flags = [
@@ -128,11 +138,12 @@ impl Options {
             (
                 "--rounds",
                 self.rounds.is_some(),
-                &[Start, Parts, Ipc, Redis, Clone, Guest, Jail, Import],
+                &[Start, Parts, Ipc, Redis, Chain, Stream, Clone, Guest, Jail, Import],
             ),
             ("--cold-cache", self.cold_cache, &[Start]),
             ("--tier", self.tier.is_some(), &[Start]),
             ("--trace", self.trace.is_some(), &[Burst]),
+            ("--peer", self.peer.is_some(), &[Chain, Stream]),
             ("--kernel", self.kernel.is_some(), &[Clone]),
         ];
         for (flag, is_given, takers) in flags {

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io::{Cursor, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -13,7 +13,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use quickmatch_api_server::microvm::MicroVms;
-use quickmatch_api_server::{Config, Server};
+use quickmatch_api_server::{ClusterSettings, Config, Server};
 use quickmatch_jailer::Pool;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -43,10 +43,18 @@ pub struct Pair {
 
 impl Pair {
     pub fn start(bench: &Bench) -> Result<Self> {
+        Self::join(bench, None)
+    }
+
+    /// The same, as a node of any `cluster`.
+    pub fn join(bench: &Bench, cluster: Option<ClusterSettings>) -> Result<Self> {
         let data_dir = TempDir::new_in(&bench.cache)?;
         symlink(bench.cache.join("runtimes"), data_dir.path().join("runtimes"))?;
-        let config =
-            Config { listen: (Ipv4Addr::LOCALHOST, 0).into(), ..Config::new(data_dir.path()) };
+        let config = Config {
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            cluster,
+            ..Config::new(data_dir.path())
+        };
         let server = Server::start(config, |store| {
             let jails = Pool::open(None, MicroVms::SPARE_JAILS)?;
             Ok(Arc::new(MicroVms::new(store, &bench.vmm, jails, quickmatch_guest::KERNEL)?) as _)
@@ -98,6 +106,13 @@ impl Pair {
         self.client.ask(&format!("PUT /v1/functions/{name}"), function).map(drop)
     }
 
+    /// Keeps a function to one node.
+    pub fn pin(&self, name: &str, node: &str) -> Result<()> {
+        let route =
+            format!("POST /2017-03-31/tags/arn:aws:lambda:us-east-1:000000000000:function:{name}");
+        self.client.ask(&route, json!({"Tags": {"quickmatch:nodes": node}})).map(drop)
+    }
+
     /// What a function's program prints.
     pub fn run(&self, name: &str, arguments: &[&str]) -> Result<String> {
         match self.client.ask(&format!("POST {FUNCTIONS}/{name}/invocations"), json!(arguments))? {
@@ -107,27 +122,41 @@ impl Pair {
     }
 }
 
-/// A server process on loopback. Dropping it kills it.
+/// A server process. Dropping it kills it.
 pub struct Native {
-    pub port: u16,
+    pub address: SocketAddr,
     process: Child,
 }
 
 impl Native {
-    /// `command` is given a free port.
+    /// `command` is given a free port on loopback.
     pub fn start(command: impl FnOnce(u16) -> Command) -> Result<Self> {
-        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
-        let native = Self {
-            port,
-            process: command(port).stdin(Stdio::null()).stdout(Stdio::null()).spawn()?,
-        };
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_err() {
+        Self::start_at(Ipv4Addr::LOCALHOST.into(), |address| Ok(command(address.port())))
+    }
+
+    /// Likewise at another address.
+    pub fn start_at(
+        ip: IpAddr,
+        command: impl FnOnce(SocketAddr) -> Result<Command>,
+    ) -> Result<Self> {
+        let address = free(ip)?;
+        let process = command(address)?.stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
+        let (native, deadline) =
+            (Self { address, process }, Instant::now() + Duration::from_secs(60));
+        while TcpStream::connect(address).is_err() {
             ensure!(Instant::now() < deadline, "a server did not start");
             thread::sleep(Duration::from_millis(10));
         }
         Ok(native)
     }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+}
+
+pub fn free(ip: IpAddr) -> Result<SocketAddr> {
+    Ok(TcpListener::bind((ip, 0))?.local_addr()?)
 }
 
 impl Drop for Native {
@@ -143,10 +172,12 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// A program on the `PATH`.
+/// A program on the `PATH`, or among the system's own.
 pub fn find(name: &str) -> Result<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let found =
-        std::env::split_paths(&path).map(|folder| folder.join(name)).find(|it| it.is_file());
+    let found = std::env::split_paths(&path)
+        .chain(["/usr/sbin".into()])
+        .map(|folder| folder.join(name))
+        .find(|it| it.is_file());
     found.with_context(|| format!("{name} is not installed"))
 }

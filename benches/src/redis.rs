@@ -40,7 +40,7 @@ pub fn run(options: &Options) -> Result<Figures> {
                 pair.run("client", &[&load[..], &["-h", "redis.quickmatch.internal"]].concat())?,
             );
             reports[1].push(output(
-                Command::new(&client).args(load).args(["-p", &native.port.to_string()]),
+                Command::new(&client).args(load).args(["-p", &native.address.port().to_string()]),
             )?);
         }
         for command in COMMANDS {

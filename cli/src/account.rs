@@ -73,6 +73,9 @@ pub struct Terms {
     /// Close public addresses and DNS too, but for what a rule opens
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     sealed: Option<bool>,
+    /// The node of a cluster that answers for its VMs, uploads and templates
+    #[arg(long, value_name = "NODE")]
+    home: Option<String>,
 }
 
 pub fn run(command: Command, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
@@ -110,11 +113,12 @@ pub fn run(command: Command, data_dir: &DataDir, json: bool) -> Result<ExitCode>
 
 impl Terms {
     fn request(self) -> Value {
-        let Self { concurrency, functions, code, queue, vms, allow, sealed } = self;
+        let Self { concurrency, functions, code, queue, vms, allow, sealed, home } = self;
         json!({
             "quotas": {"concurrency": concurrency, "functions": functions, "code_mib": code, "queue_mib": queue, "vms": vms},
             "allow": allow.map(|rules| Vec::from_iter(rules.into_iter().filter(|it| !it.is_empty()))),
             "sealed": sealed,
+            "home": home,
         })
     }
 }

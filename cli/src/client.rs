@@ -32,6 +32,8 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// The type of a reply that reports its progress.
 const LINES: &str = "application/x-ndjson";
 
+const NODE: &str = "x-quickmatch-node";
+
 /// A server, and the right to call it.
 #[derive(Clone)]
 pub struct Client {
@@ -40,6 +42,8 @@ pub struct Client {
     pub ca_bundle: Option<String>,
     tls: Option<Tls>,
     token: String,
+    /// The node of a cluster that is to answer.
+    node: Option<String>,
 }
 
 /// A reply whose status is 2xx.
@@ -86,12 +90,23 @@ impl Client {
             Some(tls) => Agent::with_parts(config, tls.clone(), DefaultResolver::default()),
             None => config.new_agent(),
         };
-        Ok(Self { agent, endpoint: endpoint.trim_end_matches('/').into(), ca_bundle, tls, token })
+        let node = env::var("QUICKMATCH_NODE").ok().filter(|it| !it.is_empty());
+        if node.as_ref().is_some_and(|it| !it.bytes().all(|byte| byte.is_ascii_graphic())) {
+            bail!("QUICKMATCH_NODE is not the name of a node");
+        }
+        Ok(Self {
+            agent,
+            endpoint: endpoint.trim_end_matches('/').into(),
+            ca_bundle,
+            tls,
+            token,
+            node,
+        })
     }
 
     /// Begins a request to `route`, with `name` in place of its `{name}`.
     pub fn request(&self, method: Method, route: &str, name: &str) -> request::Builder {
-        Request::builder()
+        (self.node.iter().fold(Request::builder(), |it, node| it.header(NODE, node)))
             .method(method)
             .uri(format!("{}{}", self.endpoint, route.replace("{name}", &encode(name))))
             .header("authorization", format!("Bearer {}", self.token))

@@ -47,7 +47,7 @@ pub fn run(
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
             printed => printed?,
         }
-        query = format!("after={}", page["next"].as_u64().unwrap_or_default());
+        query = format!("after={}", page["next"].as_str().unwrap_or_default());
         match (page["more"] == true, follow) {
             (true, _) => {}
             (false, true) => std::thread::sleep(POLL),

@@ -14,6 +14,8 @@ mod env;
 mod invoke;
 mod ivshmem;
 mod logs;
+mod node;
+mod publish;
 mod run;
 mod runtime;
 mod serve;
@@ -63,6 +65,11 @@ enum Command {
     /// Add, change, list and remove accounts
     #[command(subcommand)]
     Account(account::Command),
+    /// List and drain the nodes of a cluster
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Show or set the ports on which anyone can reach a function or a VM
+    Publish(publish::Options),
     /// Run one program in a microVM, with no server
     Run(run::Options),
     /// Create, snapshot and clone microVMs
@@ -93,6 +100,8 @@ fn main() -> ExitCode {
         Command::Logs(options) => logs::run(options, &data_dir, json),
         Command::Top(options) => top::run(options, &data_dir, json),
         Command::Account(command) => account::run(command, &data_dir, json),
+        Command::Node(command) => node::run(command, &data_dir, json),
+        Command::Publish(options) => publish::run(options, &data_dir, json),
         Command::Run(options) => run::run(options, &data_dir),
         Command::Runtime(command) => runtime::run(command, &data_dir, json),
         Command::Vm(command) => vm::run(command, &data_dir, json),

@@ -1,7 +1,10 @@
 //! `quickmatch serve`, and `quickmatch snapshotd`.
 
+mod cluster;
+
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -62,8 +65,19 @@ pub struct Options {
     /// Give each function URL a host name under this domain, and not a path
     #[arg(long, value_name = "DOMAIN", value_parser = domain)]
     url_domain: Option<String>,
+    /// Where functions' and VMs' ports are published [default: the address of --listen]
+    #[arg(long, value_name = "IP")]
+    publish_address: Option<IpAddr>,
+    /// Which ports they may have there [default: 30000-32767]
+    #[arg(long, value_name = "FIRST-LAST", value_parser = ports)]
+    publish_ports: Option<RangeInclusive<u16>>,
+    /// Whether the gateway uses io_uring, where the kernel has it [default: on]
+    #[arg(long, value_name = "on|off", value_parser = switch)]
+    io_uring: Option<bool>,
     #[command(flatten)]
     network: Network,
+    #[command(flatten)]
+    cluster: cluster::Options,
 }
 
 // What both servers take.
@@ -124,6 +138,19 @@ fn name_server(text: &str) -> Result<SocketAddr, &'static str> {
         .ok_or("expected an address, such as 10.0.0.2 or 10.0.0.2:5353")
 }
 
+fn ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let range = text
+        .split_once('-')
+        .and_then(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?));
+    range
+        .filter(|it| !it.is_empty() && !it.contains(&0))
+        .ok_or("expected ports such as 30000-32767")
+}
+
+fn switch(text: &str) -> Result<bool, &'static str> {
+    ["off", "on"].iter().position(|it| *it == text).map(|at| at == 1).ok_or("expected on or off")
+}
+
 fn endpoint(text: &str) -> Result<String, &'static str> {
     let is_bare = |uri: Uri| {
         matches!(uri.scheme_str(), Some("http" | "https"))
@@ -162,6 +189,10 @@ pub fn run(options: Options, tables: Tables, data_dir: &DataDir, json: bool) -> 
             registries: tables.registry,
             log_bytes: options.log_size << 20,
             retry_delay: Duration::from_secs(options.retry_delay),
+            publish_address: options.publish_address,
+            publish_ports: options.publish_ports.unwrap_or(Config::PUBLISH_PORTS),
+            uses_io_uring: options.io_uring.unwrap_or(true),
+            cluster: options.cluster.settings(),
             ..config
         };
         Server::start(config, |store| {

@@ -1,4 +1,4 @@
-//! The VMM must run where there is no other file.
+//! What is jailed must run where there is no other file.
 
 /// `PT_INTERP`, the segment that names a program's dynamic loader.
 const INTERPRETER: u32 = 3;
@@ -11,7 +11,8 @@ fn needs_a_loader(path: &str) -> bool {
 }
 
 #[test]
-fn the_vmm_needs_no_dynamic_loader() {
+fn the_vmm_and_the_gateway_need_no_dynamic_loader() {
     assert!(needs_a_loader("/bin/sh"));
     assert!(!needs_a_loader(env!("CARGO_BIN_EXE_quickmatch-vmm")));
+    assert!(!needs_a_loader(env!("CARGO_BIN_EXE_quickmatch-gateway")));
 }

@@ -25,7 +25,7 @@ use quickmatch_mmtemplate::{Hash, PAGE_SIZE, Page, ZERO, ZERO_PAGE};
 
 use self::dialer::{Answer, Dialer, Pace};
 pub use self::grant::{BadGrant, Grant};
-use self::key::Key;
+pub use self::key::Key;
 use self::message::{Call, Reply, Work, nonsense, unpack};
 use self::reader::Readers;
 pub use self::share::Share;

@@ -150,6 +150,16 @@ impl Pages for Reader {
     }
 }
 
+/// A domain's pages in a tier that is not one of the store's. Each has been checked.
+pub(crate) struct Visitor<'a>(pub &'a dyn Tier, pub &'a Domain);
+
+impl Pages for Visitor<'_> {
+    fn read(&self, hashes: &[Hash], pages: &mut [Page]) -> io::Result<()> {
+        let is_whole = !self.0.read(self.1, hashes, pages)?.contains(&false);
+        (is_whole && hash_pages(pages) == hashes).then_some(()).ok_or_else(crate::disk::missing)
+    }
+}
+
 fn unavailable(failure: Option<io::Error>) -> io::Error {
     match failure {
         Some(error) => io::Error::other(format!("a page cannot be had from {error}")),

@@ -119,6 +119,16 @@ impl Store {
         self.share.as_ref().map(Share::address)
     }
 
+    /// Serves its disk at a further address, for as long as the result is kept.
+    pub fn share(&self, at: SocketAddr, grant: Grant) -> io::Result<Share> {
+        Share::start(at, vec![grant], self.sources.disk.clone())
+    }
+
+    /// The first of its tiers that is an object store.
+    pub fn bucket(&self) -> Option<&Name> {
+        self.sources.tiers.iter().find(|it| it.tier.medium() == Medium::S3).map(|it| &it.name)
+    }
+
     /// Every tier, nearest first.
     pub fn tiers(&self, domain: &Domain) -> io::Result<Vec<TierInfo>> {
         let (on_disk, held_bytes) = (self.disk().bytes(domain)?, Some(self.memory.held_bytes()));

@@ -14,7 +14,7 @@ pub struct Entry {
     /// `$LATEST` is always among them.
     pub versions: BTreeMap<Version, Arc<Deployment>>,
     pub activity: Arc<Activity>,
-    pub(super) revision: Revision,
+    pub revision: Revision,
 }
 
 impl Entry {

@@ -54,7 +54,8 @@ impl Catalog {
         }
 
         let (staged, traits) = (self.staged.lock().clone(), Traits::of(&family.tags));
-        let activity = (old.map(|old| &old.activity))
+        // After a break, one change may stand for the end of a function and the start of another.
+        let activity = (old.filter(|old| old.family.id == family.id).map(|old| &old.activity))
             .or(staged.get(&family.latest.revision_id).map(|it| &it.activity))
             .cloned()
             .unwrap_or_else(|| self.activity(family.id));
@@ -95,7 +96,8 @@ impl Catalog {
         }
         // Only now, so that no template of an old revision can take a name back.
         coming.iter().for_each(|deployment| deployment.list(templates));
-        old.filter(|_| new.is_none()).inspect(|old| old.activity.journal.delete());
+        let has_ended = |old: &&Entry| new.is_none_or(|new| new.family.id != old.family.id);
+        old.filter(has_ended).inspect(|old| old.activity.journal.delete());
     }
 }
 

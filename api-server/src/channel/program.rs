@@ -6,7 +6,7 @@ use quickmatch_abi::frame::{Boot, Stream, ToGuest};
 use quickmatch_gateway::Held;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 
 use super::{Channel, Turn, refresh, violation};
 use crate::backend::Ended;
@@ -39,6 +39,11 @@ impl Channel {
         self.sever(&loose.flows);
         self.outbox.push(&ToGuest::Release(refresh()?))?;
         self.gateway.feed(input, loose.input_owed)
+    }
+
+    /// Carries `stream` to the program's `port`.
+    pub(crate) fn admit(&mut self, stream: TcpStream, port: u16) {
+        self.gateway.admit(stream, port);
     }
 
     /// Serves the guest to its end. Dropping the future loses nothing.

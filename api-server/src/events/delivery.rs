@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::destination::{Condition, Outcome};
 use super::ledger::Write;
-use super::{Event, schedule};
+use super::{Event, enqueue, schedule, twins};
 use crate::catalog::Entry;
 use crate::function::EventRules;
 use crate::invoke::{Admission, Call, invoke};
@@ -54,18 +54,23 @@ pub async fn drive(node: Arc<Node>, family: Uuid) {
         let wait = match first.map(|it| (it, it.0.duration_since(Timestamp::now()))) {
             None => Duration::MAX,
             Some((_, early)) if early.is_positive() => early.unsigned_abs(),
-            Some((place, _)) if start(&node, family, place, running) => continue,
-            Some(_) => THROTTLED,
+            Some((place, _)) => match start(&node, family, place, running).await {
+                true => continue,
+                false => THROTTLED,
+            },
         };
         _ = timeout(wait, changed.notified()).await;
     }
 }
 
 /// Starts the event at `place`, unless it must wait for a turn.
-fn start(node: &Arc<Node>, family: Uuid, place: (Timestamp, u64), running: usize) -> bool {
-    let event = node.events.ledger.event(place.1);
-    let Some(work) = event.map(|it| Some((step(node, &it, running)?, it))).transpose() else {
-        return false;
+async fn start(node: &Arc<Node>, family: Uuid, place: (Timestamp, u64), running: usize) -> bool {
+    let work = match node.events.ledger.event(place.1) {
+        Ok(event) => match step(node, &event, running).await {
+            Some(step) => Ok((step, event)),
+            None => return false,
+        },
+        Err(error) => Err(error),
     };
     if let Some(lane) = node.events.state.lock().lanes.get_mut(&family) {
         lane.waiting.remove(&place);
@@ -87,7 +92,7 @@ fn start(node: &Arc<Node>, family: Uuid, place: (Timestamp, u64), running: usize
     true
 }
 
-fn step(node: &Node, event: &Event, running: usize) -> Option<Step> {
+async fn step(node: &Node, event: &Event, running: usize) -> Option<Step> {
     let target = event.target();
     let is_its_own = |it: &Arc<Entry>| it.family.id == event.family && it.version(&target).is_ok();
     let entry = node.catalog.get(&target).ok().filter(is_its_own);
@@ -102,12 +107,15 @@ fn step(node: &Node, event: &Event, running: usize) -> Option<Step> {
     if entry.family.reserved == Some(0) {
         return Some(Step::GiveUp(entry, Condition::ZeroReservedConcurrency));
     }
-    let admission = Admission::new(node, &entry, &target, event.request_id).ok()?;
+    let admission = Admission::new(node, &entry, &target, event.request_id).await.ok()?;
     Some(Step::Run(entry, admission))
 }
 
 async fn handle(node: &Arc<Node>, key: u64, (step, mut event): (Step, Event)) -> io::Result<()> {
     let payload = node.events.ledger.payload(key)?;
+    if twins::is_adopted(node, &event).await {
+        return retire(node, key, &event, None).await;
+    }
     let (entry, outcome) = match step {
         Step::Discard => return retire(node, key, &event, None).await,
         Step::GiveUp(entry, condition) => (entry, Outcome { condition, response: None }),
@@ -128,7 +136,7 @@ async fn handle(node: &Arc<Node>, key: u64, (step, mut event): (Step, Event)) ->
                         .ledger
                         .commit(vec![Write::Put(key, event.clone().into(), None)])
                         .await?;
-                    schedule(node, event.family, (event.due, key));
+                    enqueue(node, key, event, &payload).await;
                     return Ok(());
                 }
                 Err(failure) => (Condition::RetriesExhausted, failure.body(&call.request_id)),
@@ -152,10 +160,11 @@ async fn retire(
     let put = sequel.clone().map(|(event, payload)| Write::Put(next, event.into(), Some(payload)));
     queue.ledger.commit([Write::Delete(key)].into_iter().chain(put).collect()).await?;
     queue.state.lock().refund(event);
-    if let Some((event, _)) = sequel {
+    if let Some((event, payload)) = sequel {
         queue.state.lock().charge(&event);
-        schedule(node, event.family, (event.due, next));
+        enqueue(node, next, event, &payload).await;
     }
+    twins::forget(node, event).await;
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Function, Sidecar, Version};
+use super::{Function, Ports, Sidecar, Version};
 use crate::versioned::Versioned;
 
 pub type Tags = BTreeMap<String, String>;
@@ -27,6 +27,8 @@ pub struct Family {
     pub attached: BTreeMap<String, Attached>,
     #[serde(default)]
     pub sidecar: Sidecar,
+    #[serde(default)]
+    pub ports: Ports,
 }
 
 impl Versioned for Family {
@@ -104,8 +106,18 @@ pub struct Cors {
 
 impl Family {
     pub fn new(id: Uuid, latest: Function, tags: Tags) -> Self {
-        let (aliases, attached, sidecar) = Default::default();
-        Self { id, latest, published: None, tags, aliases, reserved: None, attached, sidecar }
+        let (aliases, attached, sidecar, ports) = Default::default();
+        Self {
+            id,
+            latest,
+            published: None,
+            tags,
+            aliases,
+            reserved: None,
+            attached,
+            sidecar,
+            ports,
+        }
     }
 
     /// The versions that a qualifier leads to, each with its share of the calls.

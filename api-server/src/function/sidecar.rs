@@ -11,6 +11,9 @@ const MAX_HANDLERS: usize = 16;
 const MAX_NAMES: usize = 256;
 const MAX_RATE: u32 = 100_000_000;
 
+/// What a caller is called that has come to a published port.
+pub const OUTSIDE: &str = "$outside";
+
 /// Handlers, which see each message to or from another function in this order. One that stops a
 /// message hides it from those after it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -30,6 +33,8 @@ enum Handler {
         #[serde(skip_serializing_if = "Option::is_none")]
         callees: Option<Vec<String>>,
     },
+    /// Lets the functions of these other accounts connect to it and invoke it. With none, none may.
+    Admit { accounts: Vec<String> },
     /// Makes an instance's messages wait. The `burst` is 1 unless it is given.
     RateLimit {
         on: Direction,
@@ -79,8 +84,20 @@ impl Sidecar {
                     )?;
                     let rule =
                         |name| format!("{:?} is not the bare name of a function", excerpt(name));
-                    names.iter().try_for_each(|name| require(is_word(name, 64), rule(name)))
+                    names.iter().try_for_each(|name| {
+                        require(is_word(name, 64) || name == OUTSIDE, rule(name))
+                    })
                 })
+            }
+            Handler::Admit { accounts } => {
+                let is_id =
+                    |it: &String| it.len() == 12 && it.bytes().all(|byte| byte.is_ascii_digit());
+                require(
+                    accounts.len() <= MAX_NAMES && accounts.iter().all(is_id),
+                    format!(
+                        "An admit handler lists up to {MAX_NAMES} accounts, each by its 12 digits"
+                    ),
+                )
             }
             Handler::RateLimit { per_second, burst, .. } => require(
                 [per_second, burst].iter().all(|it| (1..=MAX_RATE).contains(it)),
@@ -89,6 +106,11 @@ impl Sidecar {
             Handler::Metrics {} => Ok(()),
             Handler::Log { every } => require(*every > 0, "every must be 1 or more".into()),
         })
+    }
+
+    pub fn admits(&self, account: &str) -> bool {
+        let lists_it = |it: &Handler| matches!(it, Handler::Admit { accounts } if accounts.iter().any(|it| it == account));
+        self.handlers.iter().any(lists_it)
     }
 
     pub fn allows_caller(&self, name: &str) -> bool {
@@ -107,20 +129,23 @@ impl Sidecar {
 
     /// As a guest takes it.
     pub fn chain(&self) -> Vec<wire::Handler> {
-        let convert = |handler| match handler {
-            Handler::Allow { callers, callees } => wire::Handler::Allow { callers, callees },
-            Handler::RateLimit { on, per_second, burst } => {
-                let on = if on == Direction::Send {
-                    wire::Direction::Send
-                } else {
-                    wire::Direction::Receive
-                };
-                wire::Handler::RateLimit { on, per_second, burst }
-            }
-            Handler::Metrics {} => wire::Handler::Metrics,
-            Handler::Log { every } => wire::Handler::Log(every),
+        let convert = |handler| {
+            Some(match handler {
+                Handler::Admit { .. } => return None,
+                Handler::Allow { callers, callees } => wire::Handler::Allow { callers, callees },
+                Handler::RateLimit { on, per_second, burst } => {
+                    let on = if on == Direction::Send {
+                        wire::Direction::Send
+                    } else {
+                        wire::Direction::Receive
+                    };
+                    wire::Handler::RateLimit { on, per_second, burst }
+                }
+                Handler::Metrics {} => wire::Handler::Metrics,
+                Handler::Log { every } => wire::Handler::Log(every),
+            })
         };
-        self.handlers.iter().cloned().map(convert).collect()
+        self.handlers.iter().cloned().filter_map(convert).collect()
     }
 }
 

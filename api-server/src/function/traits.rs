@@ -4,8 +4,8 @@ use quickmatch_abi::frame::Gates;
 use quickmatch_abi::shm::INVOKER;
 use serde::{Deserialize, Serialize};
 
-use super::Tags;
 use super::check::no_longer;
+use super::{Tags, is_word};
 use crate::error::ApiError;
 
 const MAX_TAGS: usize = 50;
@@ -14,6 +14,7 @@ const ISOLATION: &str = "quickmatch:isolation";
 const SNAPSHOT: &str = "quickmatch:snapshot";
 const GATES: &str = "quickmatch:gates";
 const SERVICE: &str = "quickmatch:service";
+const NODES: &str = "quickmatch:nodes";
 
 /// What a function's tags ask of its instances.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +66,12 @@ impl Traits {
         }
     }
 
+    /// Whether `tags` let a cluster run their function on the node `name`. That is no trait, since it
+    /// changes nothing in an instance.
+    pub fn allow_node(tags: &Tags, name: &str) -> bool {
+        tags.get(NODES).is_none_or(|names| names.split(' ').any(|it| it == name))
+    }
+
     /// Refuses tags that Lambda would, and those that look like ours and are not.
     pub fn check(tags: &Tags) -> Result<(), ApiError> {
         let refuse = |why: String| Err(ApiError::invalid(why));
@@ -73,6 +80,9 @@ impl Traits {
         }
         let mut understood = Tags::new();
         Self::of(tags).write(&mut understood);
+        let nodes =
+            tags.get_key_value(NODES).filter(|it| it.1.split(' ').all(|name| is_word(name, 63)));
+        understood.extend(nodes.map(|(key, names)| (key.clone(), names.clone())));
         for (key, value) in tags {
             no_longer(key, "tags", 128)?;
             no_longer(value, "tags", 256)?;
@@ -85,7 +95,7 @@ impl Traits {
             {
                 return refuse(format!(
                     "The tag {key}={value} means nothing. There are {ISOLATION}=fresh, {SNAPSHOT}=off, \
-                     {GATES}=strict or off, and {SERVICE}=PORT, for any port but {}",
+                     {GATES}=strict or off, {NODES}=NAME NAME, and {SERVICE}=PORT, for any port but {}",
                     INVOKER.port()
                 ));
             }

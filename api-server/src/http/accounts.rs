@@ -21,7 +21,7 @@ use crate::vms::rfc3339;
 const MAX_GRACE_S: u32 = 30 * 24 * 3600;
 
 /// A route that takes this refuses every account but the operator's.
-pub struct Operator(Arc<Node>);
+pub struct Operator(pub Arc<Node>);
 
 impl FromRequestParts<Arc<Node>> for Operator {
     type Rejection = ApiError;
@@ -44,6 +44,8 @@ pub struct AccountInfo {
     allow: Vec<String>,
     /// Whether its guests can reach only what those open.
     sealed: bool,
+    /// In a cluster, the node that has its VMs, uploads and templates.
+    home: Option<String>,
     /// The newest first. One whose removal was cut short has none.
     keys: Vec<KeyInfo>,
 }
@@ -76,6 +78,8 @@ pub struct AccountRequest {
     /// They replace all its rules.
     allow: Option<Vec<String>>,
     sealed: Option<bool>,
+    /// Nothing is moved there.
+    home: Option<String>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -142,7 +146,7 @@ pub async fn change_account(
 /// Removes an account.
 #[utoipa::path(delete, path = "/v1/accounts/{account}",
     params(("account" = String, Path, description = "Its name or its id"),
-        ("force" = Option<bool>, Query, description = "Delete all that it owns on this host too")),
+        ("force" = Option<bool>, Query, description = "Delete all that it owns too")),
     responses((status = 204, description = "It is gone")))]
 pub async fn remove_account(
     Operator(node): Operator,
@@ -179,7 +183,7 @@ pub async fn rotate_key(
 }
 
 impl AccountRequest {
-    fn apply(self, Account { quotas, allow, sealed, .. }: &mut Account) {
+    fn apply(self, Account { quotas, allow, sealed, home, .. }: &mut Account) {
         let QuotaChanges { concurrency, functions, code_mib, queue_mib, vms } = self.quotas;
         *quotas = Quotas {
             concurrency: concurrency.unwrap_or(quotas.concurrency),
@@ -190,20 +194,21 @@ impl AccountRequest {
         };
         self.allow.into_iter().for_each(|rules| *allow = rules);
         *sealed = self.sealed.unwrap_or(*sealed);
+        *home = self.home.or(home.take());
     }
 }
 
 fn describe(account: &Account, has_new_key: bool) -> AccountInfo {
-    let Account { id, name, keys, quotas, allow, sealed, .. } = account.clone();
+    let Account { id, name, keys, quotas, allow, sealed, home, .. } = account.clone();
     let keys = keys.into_iter().enumerate().map(|(place, key)| KeyInfo {
         access_key_id: key.access_key_id,
         secret_access_key: (has_new_key && place == 0).then_some(key.secret_access_key),
         token: (has_new_key && place == 0).then_some(key.token),
         expires_at: key.expires_at.map(rfc3339),
     });
-    AccountInfo { id, name, quotas, allow, sealed, keys: keys.collect() }
+    AccountInfo { id, name, quotas, allow, sealed, home, keys: keys.collect() }
 }
 
 fn only_the_operator() -> ApiError {
-    Kind::AccessDenied.because("Only the operator's account can manage accounts")
+    Kind::AccessDenied.because("Only the operator's account can manage accounts and nodes")
 }

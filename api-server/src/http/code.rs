@@ -19,6 +19,11 @@ pub async fn download(State(node): Shared, Name(ticket): Name) -> Result<Respons
     let claim = node.links.redeem(&ticket, jiff::Timestamp::now());
     let (domain, blob) =
         claim.ok_or_else(|| Kind::AccessDenied.because("The link is wrong, or has expired"))?;
+    if let (Some(courier), Ok(_hold)) =
+        (&node.preparer.courier, node.preparer.code.hold(&domain, &blob))
+    {
+        courier.gather(&domain, &blob).await?;
+    }
     let file = block_in_place(|| File::open(node.preparer.code.path(&domain, &blob)));
     let file = file.map_err(|_| Kind::ResourceNotFound.because("The code has been deleted"))?;
     let read = move |_| {

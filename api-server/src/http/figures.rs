@@ -1,5 +1,6 @@
 //! What functions are doing, as JSON and for Prometheus.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use axum::Extension;
@@ -7,7 +8,9 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use quickmatch_abi::shm::sidecar::Counts;
+use quickmatch_gateway::Status;
 use serde::Serialize;
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::gatekeeper::Admitted;
@@ -15,9 +18,11 @@ use super::{Json, Shared};
 use crate::account::OPERATOR;
 use crate::activity::{BOUNDS_US, Count};
 use crate::catalog::Entry;
+use crate::error::ApiError;
 use crate::instances::Start;
 use crate::node::Node;
 use crate::scheduler;
+use crate::survey::{Query, survey};
 
 /// A function's figures, of all its versions. Counts begin when the server does.
 #[derive(Serialize, ToSchema)]
@@ -92,33 +97,96 @@ const METRICS: [Metric; 12] = [
     }),
 ];
 
-/// Lists functions, with their figures.
+/// A metric of an account's gateway worker, likewise.
+type GatewayMetric = (&'static str, &'static str, fn(&Status) -> u64);
+
+const GATEWAY: [GatewayMetric; 7] = [
+    ("connections_total", "Connections that left the account or the node.", |it| {
+        it.counts.connections
+    }),
+    ("sent_bytes_total", "Payloads given to sockets.", |it| it.counts.sent),
+    ("received_bytes_total", "Payloads taken from sockets.", |it| it.counts.received),
+    ("io_uring_bytes_total", "Those of both that went through io_uring.", |it| {
+        it.counts.by_io_uring
+    }),
+    ("user_copied_bytes_total", "Payloads that the worker copied.", |it| it.counts.copied),
+    (
+        "kernel_copied_bytes_total",
+        "Payloads that the kernel copied.",
+        |Status { counts, .. }| {
+            counts.sent.saturating_add(counts.received).saturating_sub(counts.zero_copy)
+        },
+    ),
+    ("restarts_total", "Workers that died.", |it| it.restarts),
+];
+
+/// Lists functions, with their figures on all nodes together.
 #[utoipa::path(get, path = "/v1/functions",
     responses((status = 200, description = "All, in order of name", body = FunctionList)))]
 pub async fn list_functions(
     State(node): Shared,
     Extension(Admitted { domain, .. }): Extension<Admitted>,
-) -> Json<FunctionList> {
+) -> Result<Json, ApiError> {
+    let lists = survey::<Value>(&node, Query::Figures(domain)).await?.into_iter().map(|it| it.1);
+    let sum = lists.reduce(|mut sum, mut more| {
+        add(&mut sum["shared_memory"], &more["shared_memory"]);
+        let more = HashMap::<_, _>::from_iter(
+            functions(&mut more).map(|it| (it["name"].to_string(), &*it)),
+        );
+        functions(&mut sum)
+            .for_each(|it| _ = more.get(&it["name"].to_string()).inspect(|more| add(it, more)));
+        sum
+    });
+    Ok(Json(sum.unwrap_or_default()))
+}
+
+fn functions(list: &mut Value) -> impl Iterator<Item = &mut Value> {
+    list["functions"].as_array_mut().into_iter().flatten()
+}
+
+/// Adds each number in `more` to that in the same place in `sum`.
+fn add(sum: &mut Value, more: &Value) {
+    match sum {
+        Value::Object(fields) => fields.iter_mut().for_each(|(key, sum)| add(sum, &more[key])),
+        Value::Array(items) => {
+            items.iter_mut().enumerate().for_each(|(at, sum)| add(sum, &more[at]))
+        }
+        _ => {
+            _ = sum.as_u64().zip(more.as_u64()).inspect(|(a, b)| *sum = a.saturating_add(*b).into())
+        }
+    }
+}
+
+/// This node's part of that.
+pub fn of_domain(node: &Node, domain: &str) -> FunctionList {
     let functions =
-        node.catalog.list(&domain, "", usize::MAX).iter().map(|it| figures(&node, it)).collect();
-    let monitor = node.tenants.living(&domain).ok().and_then(|it| it.shares.monitor.lock().clone());
+        node.catalog.list(domain, "", usize::MAX).iter().map(|it| figures(node, it)).collect();
+    let monitor = node.tenants.living(domain).ok().and_then(|it| it.shares.monitor.lock().clone());
     let usage = monitor.map(|it| it.usage()).unwrap_or_default();
     let shared_memory =
         SharedMemory { connection_ends: usage.ends, region_bytes: usage.region_bytes };
-    Json(FunctionList { functions, bounds_us: BOUNDS_US.into(), shared_memory })
+    FunctionList { functions, bounds_us: BOUNDS_US.into(), shared_memory }
 }
 
-/// The same for Prometheus. The operator is given those of every account.
+/// This node's own, for Prometheus. The operator is given those of every account.
 #[utoipa::path(get, path = "/v1/metrics",
     responses((status = 200, description = "Its text format", body = String, content_type = "text/plain")))]
 pub async fn metrics(
     State(node): Shared,
     Extension(Admitted { domain, .. }): Extension<Admitted>,
 ) -> impl IntoResponse {
-    let mut all = Vec::new();
+    let (mut all, mut workers) = (Vec::new(), Vec::new());
     for tenant in
         node.tenants.all().iter().filter(|it| [it.domain(), OPERATOR.0].contains(&&*domain))
     {
+        workers.extend(
+            tenant
+                .shares
+                .worker
+                .lock()
+                .as_ref()
+                .map(|it| (tenant.account.name.clone(), it.status())),
+        );
         for entry in node.catalog.list(tenant.domain(), "", usize::MAX) {
             // Neither name can hold anything that needs escaping.
             let labels = format!(
@@ -128,7 +196,19 @@ pub async fn metrics(
             all.push((labels, figures(&node, &entry)));
         }
     }
-    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], expose(&all))
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], expose(&all) + &expose_workers(&workers))
+}
+
+fn expose_workers(workers: &[(String, Status)]) -> String {
+    let mut text = String::new();
+    for (name, help, read) in GATEWAY {
+        let name = format!("quickmatch_gateway_{name}");
+        _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} counter");
+        for (account, status) in workers {
+            _ = writeln!(text, r#"{name}{{account="{account}"}} {}"#, read(status));
+        }
+    }
+    text
 }
 
 fn figures(node: &Node, entry: &Entry) -> Figures {

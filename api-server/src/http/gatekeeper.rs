@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
@@ -12,13 +13,14 @@ use axum::http::{HeaderName, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::lambda::sts;
 use super::visit::{self, Visit};
-use super::{Shared, auth, in_proportion_to};
+use super::{Shared, auth, in_proportion_to, relay};
 use crate::error::{ApiError, Kind};
 use crate::node::Node;
 
@@ -42,10 +44,20 @@ pub struct Admitted {
     pub body: Bytes,
 }
 
+/// The same, from the node that has checked the request and passes it on.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Vouched {
+    id: Uuid,
+    domain: String,
+    has_old_key: bool,
+    /// Whether the body is left for its route to read.
+    is_stream: bool,
+}
+
 /// Authenticates a request, reads its body, and runs its route to the end.
 pub async fn admit(State(node): Shared, request: Request, next: Next) -> Response {
     let id = Uuid::new_v4();
-    let (mut parts, body) = request.into_parts();
+    let (parts, body) = request.into_parts();
     let (host, path) = (parts.headers.get(HOST).and_then(|it| it.to_str().ok()), parts.uri.path());
     let mut response =
         if let Some((url_id, path)) = node.links.visit(host.unwrap_or_default(), path) {
@@ -56,8 +68,7 @@ pub async fn admit(State(node): Shared, request: Request, next: Next) -> Respons
         } else {
             match read(&node, id, &parts, body).await {
                 Ok((admitted, stream)) => {
-                    parts.extensions.insert(admitted);
-                    to_completion(next.run(Request::from_parts(parts, stream))).await
+                    to_completion(route(node, admitted, parts, stream, next)).await
                 }
                 Err(error) => {
                     let is_sts = parts.method == Method::POST && path == "/";
@@ -74,6 +85,42 @@ pub async fn admit(State(node): Shared, request: Request, next: Next) -> Respons
     response
 }
 
+/// Has this node answer, or the one that has what the request is about.
+async fn route(
+    node: Arc<Node>,
+    admitted: Admitted,
+    mut parts: Parts,
+    body: Body,
+    next: Next,
+) -> Response {
+    if let Some(cluster) =
+        node.cluster.as_ref().filter(|_| parts.extensions.get::<Vouched>().is_none())
+    {
+        match Box::pin(relay::destination(cluster, &node, &admitted, &parts)).await {
+            Ok(None) => {}
+            Ok(Some(peer)) => {
+                let (is_stream, Admitted { id, domain, has_old_key, .. }) =
+                    (admitted.body.is_empty() && is_upload(&parts), admitted);
+                let (vouched, request) = (
+                    Vouched { id, domain, has_old_key, is_stream },
+                    Request::from_parts(parts, body),
+                );
+                return Box::pin(relay::pass_on(cluster, &peer, vouched, request))
+                    .await
+                    .into_response();
+            }
+            Err(error) => return error.into_response(),
+        }
+    }
+    parts.extensions.insert(admitted);
+    next.run(Request::from_parts(parts, body)).await
+}
+
+fn is_upload(parts: &Parts) -> bool {
+    parts.method == Method::PUT
+        && ["/v1/uploads/", "/v1/templates/"].iter().any(|it| parts.uri.path().starts_with(it))
+}
+
 /// Whether anyone may ask for `path`. A link to code carries its own proof.
 fn is_open(path: &str) -> bool {
     path == "/healthz" || path.starts_with("/code/")
@@ -87,13 +134,18 @@ async fn read(
     parts: &Parts,
     body: Body,
 ) -> Result<(Admitted, Body), ApiError> {
+    if let Some(Vouched { id, domain, has_old_key, is_stream }) = parts.extensions.get().cloned() {
+        let admitted = |body| Admitted { id, domain, has_old_key, body };
+        if is_stream {
+            return Ok((admitted(Bytes::new()), body));
+        }
+        let body = collect(body, MAX_UPLOAD, Kind::RequestEntityTooLarge).await?;
+        return Ok((admitted(body.clone()), body.into()));
+    }
     let (holder, proof) = auth::begin(&node.tenants, parts, jiff::Timestamp::now())?;
     let has_old_key = holder.key().expires_at.is_some();
     let admitted = |body| Admitted { id, domain: holder.tenant.domain().into(), has_old_key, body };
-    let is_under = |route| parts.uri.path().starts_with(route);
-    let is_upload =
-        parts.method == Method::PUT && (is_under("/v1/uploads/") || is_under("/v1/templates/"));
-    if is_upload && proof.is_settled(parts) {
+    if is_upload(parts) && proof.is_settled(parts) {
         return Ok((admitted(Bytes::new()), body));
     }
     let is_call = ["/invocations", "/response-streaming-invocations"]

@@ -11,7 +11,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::templates::{self, files, pages, tiers};
-use super::{Json, accounts, figures, lambda, sidecar, uploads, v1, vms};
+use super::{Json, accounts, figures, lambda, logs, nodes, ports, sidecar, uploads, v1, vms};
 use crate::node::Node;
 
 #[derive(OpenApi)]
@@ -76,10 +76,14 @@ fn for_guests() -> OpenApiRouter<Arc<Node>> {
         .routes(routes!(figures::list_functions))
         .routes(routes!(figures::metrics))
         .routes(routes!(v1::deploy))
-        .routes(routes!(v1::read_log))
+        .routes(routes!(logs::read_log))
         .routes(routes!(v1::instances, v1::end_instances))
         .routes(routes!(v1::template))
         .routes(routes!(sidecar::get_sidecar, sidecar::put_sidecar))
+        .routes(routes!(ports::get_function_ports, ports::put_function_ports))
+        .routes(routes!(ports::get_vm_ports, ports::put_vm_ports))
+        .routes(routes!(nodes::list_nodes))
+        .routes(routes!(nodes::change_node))
         .routes(routes!(uploads::list_uploads))
         .routes(routes!(uploads::put_upload, uploads::get_upload, uploads::delete_upload))
         .routes(routes!(vms::create_vm, vms::list_vms))

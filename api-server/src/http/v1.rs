@@ -13,14 +13,15 @@ use utoipa::ToSchema;
 use super::gatekeeper::Admitted;
 use super::lambda::configuration::configuration;
 use super::{Json, Name, Shared, in_proportion_to, parameter};
+use crate::cluster::Subject;
 use crate::deployment::Deployment;
 use crate::error::{ApiError, Kind};
 use crate::function::request::{self, Creation};
 use crate::function::{Settings, Target, check};
-use crate::journal::Page;
 use crate::node::Node;
 use crate::preparer::{InitFailure, Unprepared};
 use crate::scheduler::Listing;
+use crate::survey::{Query, survey};
 
 /// Creates or replaces a function in one step, provided that it initialises.
 ///
@@ -75,7 +76,18 @@ pub async fn deploy(
 
 #[derive(Serialize, ToSchema)]
 pub struct InstanceList {
-    instances: Vec<Listing>,
+    instances: Vec<Located>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = LocatedInstance)]
+struct Located {
+    #[serde(flatten)]
+    instance: Listing,
+    /// Where it is, in a cluster.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    #[schema(required = false)]
+    node: String,
 }
 
 /// Lists a function's instances.
@@ -88,8 +100,13 @@ pub async fn instances(
     Name(name): Name,
     uri: Uri,
 ) -> Result<Json<InstanceList>, ApiError> {
-    let deployment = find(&node, &admitted, &name, &uri)?.serving();
-    Ok(Json(InstanceList { instances: node.instances.list(&deployment) }))
+    let all =
+        survey::<Vec<Listing>>(&node, Query::Instances(find(&node, &admitted, &name, &uri)?.0))
+            .await?;
+    let locate = |(node, own): (String, Vec<_>)| {
+        own.into_iter().map(move |instance| Located { instance, node: node.clone() })
+    };
+    Ok(Json(InstanceList { instances: all.into_iter().flat_map(locate).collect() }))
 }
 
 /// Ends a function's instances, so that its next start is cold.
@@ -101,11 +118,11 @@ pub async fn end_instances(
     Name(name): Name,
     uri: Uri,
 ) -> Result<StatusCode, ApiError> {
-    node.instances.clear(&find(&node, &admitted, &name, &uri)?.serving());
+    survey::<()>(&node, Query::EndInstances(find(&node, &admitted, &name, &uri)?.0)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Counts the pages of a function's template.
+/// Counts the pages of a function's template, on this node.
 #[utoipa::path(get, path = "/v1/functions/{name}/template", operation_id = "get_function_template",
     params(("name" = String, Path)),
     responses((status = 200, description = "Named counts", body = HashMap<String, u64>)))]
@@ -115,34 +132,10 @@ pub async fn template(
     Name(name): Name,
     uri: Uri,
 ) -> Result<Json, ApiError> {
-    let template = find(&node, &admitted, &name, &uri)?.prepared().ok_or_else(|| {
+    let template = find(&node, &admitted, &name, &uri)?.1.prepared().ok_or_else(|| {
         Kind::ResourceNotFound.because("The function has no template yet. Invoking it makes one")
     })?;
     Ok(Json(Value::from_iter(template.figures())))
-}
-
-/// Reads a function's log, of all its versions.
-#[utoipa::path(get, path = "/v1/functions/{name}/logs",
-    params(("name" = String, Path),
-        ("after" = Option<u64>, Query, description = "The `next` of the page before"),
-        ("last" = Option<u32>, Query, description = "Begin with this many of the newest lines")),
-    responses((status = 200, description = "Up to 512 KiB of it, oldest first", body = Page)))]
-pub async fn read_log(
-    State(node): Shared,
-    Extension(Admitted { domain, .. }): Extension<Admitted>,
-    Name(name): Name,
-    uri: Uri,
-) -> Result<Json<Page>, ApiError> {
-    let number = |field| {
-        let read = |text: &str| {
-            text.parse::<u64>().map_err(|_| ApiError::constraint(text, field, "be a number"))
-        };
-        parameter(&uri, field).as_deref().map(read).transpose()
-    };
-    let (after, last) = (number("after")?.unwrap_or(0), number("last")?.map(|it| it as usize));
-    let entry = node.catalog.get(&Target::unqualified(&domain, &name)?)?;
-    let page = block_in_place(|| entry.activity.journal.read(after, last));
-    page.map(Json).map_err(|error| ApiError::host("read the log", error))
 }
 
 /// The version that a route's `{name}` and `Qualifier` mean.
@@ -151,7 +144,10 @@ fn find(
     admitted: &Admitted,
     name: &str,
     uri: &Uri,
-) -> Result<Arc<Deployment>, ApiError> {
+) -> Result<(Subject, Arc<Deployment>), ApiError> {
     let qualifier = parameter(uri, "Qualifier");
-    node.catalog.version(&Target::parse(&admitted.domain, name, qualifier.as_deref())?)
+    let target = Target::parse(&admitted.domain, name, qualifier.as_deref())?;
+    let entry = node.catalog.get(&target)?;
+    let deployment = entry.version(&target)?;
+    Ok((Subject::of(&entry, deployment.function.version), deployment.clone()))
 }

@@ -94,7 +94,7 @@ async fn call(
         return Err(Kind::RequestTooLarge
             .because(format!("As an event, the request must be at most {MAX_PAYLOAD} bytes")));
     }
-    let admission = Admission::at_once(&node, entry, target, visit.request_id)?;
+    let admission = Admission::at_once(&node, entry, target, visit.request_id).await?;
     let call = Call::new(visit.request_id, target, trace_id(&visit.request.headers), event.into());
     let response = match url.streams {
         true => {
@@ -120,5 +120,5 @@ fn forbidden() -> ApiError {
 
 /// A visitor may be anyone, and is told nothing of the host.
 fn discreetly(error: ApiError) -> ApiError {
-    if error.kind == Kind::Service { Kind::Service.because("Internal Server Error") } else { error }
+    if error.is_in_doubt() { error.kind.because("Internal Server Error") } else { error }
 }

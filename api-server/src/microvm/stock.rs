@@ -37,8 +37,8 @@ const PRIMED_SHARE: u64 = 32;
 
 /// Sandboxes: each has a VM and a vCPU, and no function.
 pub(super) struct Stock {
-    vmm: PathBuf,
-    jails: Arc<Pool>,
+    pub vmm: PathBuf,
+    pub jails: Arc<Pool>,
     pub tuning: Tuning,
     cores: usize,
     shelves: Mutex<Shelves<Sandbox>>,

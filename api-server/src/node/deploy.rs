@@ -11,7 +11,8 @@ use uuid::Uuid;
 use super::Node;
 use crate::activity::Activity;
 use crate::catalog::{Draft, Entry};
-use crate::code::{Hold, refusal};
+use crate::cluster::Line;
+use crate::code::{Blob, Hold, refusal};
 use crate::deployment::{Deployment, State};
 use crate::error::{ApiError, Kind};
 use crate::function::request::Source;
@@ -29,6 +30,7 @@ const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_mins
 struct Staged {
     deployment: Arc<Deployment>,
     _holds: Vec<Hold>,
+    _copies: Vec<Line>,
 }
 
 /// A change to `$LATEST`.
@@ -104,7 +106,8 @@ impl Node {
         let function = Function::new(target, package, settings, Traits::of(&tags));
         let staged = self.stage(function, old, State::Pending).await?;
         staged.deployment.template(&self.preparer).await?;
-        Ok(self.put(&staged.deployment, tags, old).await?)
+        let deployment = self.put(&staged.deployment, tags, old).await?;
+        Ok(self.lend(&deployment).await.and(Ok(deployment))?)
     }
 
     /// Begins to make the templates that a change has left `entry` without. The outcome of each
@@ -122,14 +125,25 @@ impl Node {
                     tokio::time::sleep(rest).await;
                     rest = (rest * 2).min(RETRY.1);
                 }
+                // Its code is in two places, so the loss of its template would cost only time.
+                _ = node.lend(&deployment).await;
             });
         }
     }
 
     /// Stores the zip of a layer, if it is a sound one.
-    pub async fn keep_layer(&self, domain: &str, zip: &[u8]) -> Result<Hold, ApiError> {
-        let _turn = self.unpacking.acquire().await;
-        block_in_place(|| check_layer(zip).map_err(refusal).and_then(|()| self.keep(domain, zip)))
+    pub async fn keep_layer(
+        &self,
+        domain: &str,
+        zip: &[u8],
+    ) -> Result<(Hold, Vec<Line>), ApiError> {
+        let turn = self.unpacking.acquire().await;
+        let hold = block_in_place(|| {
+            check_layer(zip).map_err(refusal).and_then(|()| self.keep(domain, zip))
+        })?;
+        drop(turn);
+        let copies = self.spread(domain, vec![hold.blob]).await?;
+        Ok((hold, copies))
     }
 
     async fn stage(
@@ -138,17 +152,44 @@ impl Node {
         old: Option<&Entry>,
         state: State,
     ) -> Result<Staged, ApiError> {
-        let (code, _turn) = (&self.preparer.code, self.unpacking.acquire().await);
+        let (code, turn) = (&self.preparer.code, self.unpacking.acquire().await);
         let holds = function.blobs().map(|blob| code.hold(&function.domain, blob));
         let _holds = holds.collect::<Result<_, _>>()?;
         container_of(&function).transpose()?;
+        self.preparer.gather(&function).await?;
         let unpacked = block_in_place(|| {
             let unpacked = code.unpack(&function)?;
             function.settings.runtime.map(|it| self.preparer.check_runtime(it)).transpose()?;
             Ok::<_, ApiError>(unpacked)
         })?;
+        drop(turn);
+        let _copies = self.spread(&function.domain, function.blobs().copied().collect()).await?;
         let deployment = Deployment::new(function, self.activity(old), state).with_code(unpacked);
-        Ok(Staged { deployment: deployment.into(), _holds })
+        Ok(Staged { deployment: deployment.into(), _holds, _copies })
+    }
+
+    /// In a cluster, puts code in a second place. Keep the result until a record names the code.
+    pub(super) async fn spread(
+        &self,
+        domain: &str,
+        blobs: Vec<Blob>,
+    ) -> Result<Vec<Line>, ApiError> {
+        let mut copies = Vec::new();
+        if let Some(courier) = &self.preparer.courier {
+            for blob in blobs {
+                copies.extend(courier.spread(domain, &blob).await?);
+            }
+        }
+        Ok(copies)
+    }
+
+    /// Likewise any template of a revision that is in the catalog.
+    pub(super) async fn lend(&self, deployment: &Deployment) -> Result<(), ApiError> {
+        let (Some(courier), Some(template)) = (&self.preparer.courier, deployment.kept()) else {
+            return Ok(());
+        };
+        let function = &deployment.function;
+        courier.lend(&*self.catalog.get(&function.target())?, function, &template).await
     }
 
     pub(super) fn activity(&self, old: Option<&Entry>) -> Arc<Activity> {

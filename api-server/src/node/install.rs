@@ -52,6 +52,7 @@ impl Node {
             .transpose()
             .map_err(&failed)?;
         drop(turn);
+        let _copies = self.spread(&function.domain, function.blobs().copied().collect()).await?;
 
         let deployment = Deployment::new(function, self.activity(old.as_deref()), State::Pending);
         let deployment = Arc::new(deployment.with_template(own));
@@ -63,7 +64,8 @@ impl Node {
         })?;
         let mut tags = old.as_ref().map(|old| old.family.tags.clone()).unwrap_or_default();
         traits.write(&mut tags);
-        self.put(&deployment, tags, old.as_deref()).await
+        self.put(&deployment, tags, old.as_deref()).await?;
+        self.lend(&deployment).await.and(Ok(deployment))
     }
 
     /// Stores the code and the layers that `template` carries.

@@ -1,10 +1,11 @@
-//! Removing an account, with all that it owns on this host.
+//! Removing an account, with all that it owns on the nodes that are there.
 
 use quickmatch_snapshotd::Tier;
 use tokio::task::block_in_place;
 
 use super::Node;
 use crate::error::{ApiError, Kind};
+use crate::survey::{Query, survey};
 use crate::templates::{self, refusal};
 use crate::tenants::Tenant;
 
@@ -12,18 +13,19 @@ impl Node {
     /// Refuses one that owns anything, unless `force`. Its keys go first, so a removal that is cut
     /// short leaves an account that can do nothing but be removed again.
     pub async fn remove_account(&self, tenant: &Tenant, force: bool) -> Result<(), ApiError> {
-        let (id, failed) = (tenant.domain(), refusal("delete the account's templates"));
+        let id = tenant.domain();
         if tenant.account.is_operator() {
             return Err(ApiError::invalid("The operator's account cannot be removed"));
         }
-        let (domain, disk) = (templates::domain(id).map_err(&failed)?, self.templates.disk());
+        let held = survey::<[usize; 3]>(self, Query::Holdings(id.into())).await?;
+        let [vms, uploads, templates] = [0, 1, 2].map(|at| held.iter().map(|it| it.1[at]).sum());
         let layers = self.layers.list(id).into_iter().filter(|it| !it.1.versions.is_empty());
         let owned = [
             ("functions", self.catalog.usage(id).functions as usize),
             ("layers", layers.count()),
-            ("VMs", self.vms.list(id).len()),
-            ("uploads", self.vms.uploads.list(id)?.len()),
-            ("templates", disk.list(&domain).len()),
+            ("VMs", vms),
+            ("uploads", uploads),
+            ("templates", templates),
         ];
         let owned =
             owned.iter().filter(|it| it.1 > 0).map(|(kind, count)| format!("{kind}: {count}"));
@@ -44,10 +46,27 @@ impl Node {
         }
         self.catalog.clear(id).await?;
         self.layers.clear(id).await?;
-        self.vms.clear(id).await?;
-        let remove_all =
-            || disk.list(&domain).iter().try_for_each(|it| disk.remove(&domain, &it.0).map(drop));
-        block_in_place(remove_all).map_err(failed)?;
+        survey::<()>(self, Query::Clear(id.into())).await?;
         self.tenants.delete(id).await
+    }
+
+    /// How many VMs, uploads and templates an account has on this node.
+    pub fn holdings(&self, id: &str) -> Result<[usize; 3], ApiError> {
+        let domain = templates::domain(id).map_err(refusal("list the account's templates"))?;
+        Ok([
+            self.vms.list(id).len(),
+            self.vms.uploads.list(id)?.len(),
+            self.templates.disk().list(&domain).len(),
+        ])
+    }
+
+    /// Deletes those.
+    pub async fn clear(&self, id: &str) -> Result<(), ApiError> {
+        self.vms.clear(id).await?;
+        let remove_all = || {
+            let (domain, disk) = (templates::domain(id)?, self.templates.disk());
+            disk.list(&domain).iter().try_for_each(|it| disk.remove(&domain, &it.0).map(drop))
+        };
+        block_in_place(remove_all).map_err(refusal("delete the account's templates"))
     }
 }

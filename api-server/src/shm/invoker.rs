@@ -46,7 +46,7 @@ impl Member {
         let (entry, qualifier) = self.find(&node, name.trim_end())?;
         let target = Target { qualifier: qualifier.as_deref(), ..entry.family.latest.target() };
         // This comes first, so that the account's concurrency bounds the events that are held.
-        let admission = Admission::at_once(&node, &entry, &target, id)?;
+        let admission = Admission::at_once(&node, &entry, &target, id).await?;
         let read =
             timeout(STALL_LIMIT, stream.take(MAX_PAYLOAD as u64 + 1).read_to_end(&mut event)).await;
         if read.unwrap_or_else(|late| Err(late.into())).map_err(unread)? > MAX_PAYLOAD {
@@ -54,7 +54,8 @@ impl Member {
                 Kind::RequestTooLarge.because(format!("The event is over {MAX_PAYLOAD} bytes"))
             );
         }
-        let call = Call::new(id, &target, None, Call::event(event.into())?);
+        let call =
+            Call { is_chained: true, ..Call::new(id, &target, None, Call::event(event.into())?) };
         // As over HTTP, the handler runs on if its caller goes.
         let finished = tokio::spawn(async move {
             Ok(match invoke(&node, admission, &call, None).await?.result {

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Sleep, sleep};
 
-use super::{Member, Offer, Refusal, session};
+use super::{Member, Offer, Refusal};
 use crate::activity::Activity;
 use crate::channel::refresh;
 use crate::function::Sidecar;
@@ -100,7 +100,7 @@ impl Port {
             Ask::Connect { id, function, port } if function.len() <= MAX_NAME => {
                 let (member, function) = (member(), function.to_owned());
                 self.start(async move {
-                    let end = session::dial(&member, &function, port).await;
+                    let end = member.dial(&function, port).await;
                     Done::Connection(id, function, end)
                 });
             }

@@ -12,10 +12,10 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, interval_at};
 use uuid::Uuid;
 
-use super::{Member, Refusal};
+use super::{Dial, Refusal};
 use crate::backend::Log;
+use crate::deployment::Deployment;
 use crate::failure::Failure;
-use crate::function::Target;
 use crate::instances;
 use crate::invoke::{self, Admission};
 use crate::node::Node;
@@ -50,39 +50,59 @@ struct Session {
     ends: Vec<Lease>,
 }
 
-/// Connects `member` to `function`, and gives its end once the other is on its way to an instance.
-pub async fn dial(member: &Member, function: &str, port: u16) -> Result<End, Refusal> {
-    let (node, monitor) = (member.node()?, member.monitor()?);
+impl Sessions {
+    /// Whether one of `deployment`'s could take another connection.
+    pub fn has_room(&self, deployment: &Deployment) -> bool {
+        let mut all = self.0.lock();
+        all.get_mut(&deployment.id)
+            .is_some_and(|own| own.iter_mut().any(|it| it.has_room(deployment)))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.lock().values().flatten().filter(|it| !it.letters.is_closed()).count()
+    }
+}
+
+impl Session {
+    fn has_room(&mut self, deployment: &Deployment) -> bool {
+        self.ends.retain(Lease::is_held);
+        !self.letters.is_closed()
+            && self.ends.len() < MAX_SERVED
+            && !deployment.function.traits.is_fresh
+    }
+}
+
+/// Gives a caller's end, in the callee's domain, once the other is on its way to an instance here.
+pub async fn connect(node: &Arc<Node>, dial: &Dial) -> Result<End, Refusal> {
+    let (monitor, mut dial) = (node.hub.monitor(node, dial.target().domain)?, dial.clone());
     for _ in 0..ATTEMPTS {
-        let (entry, qualifier) = member.find(&node, function)?;
-        let target = Target { qualifier: qualifier.as_deref(), ..entry.family.latest.target() };
-        let (id, [ours, theirs]) = (Uuid::new_v4(), monitor.connect()?);
-        let deployment = Admission::draw(&entry, &target, id)?;
-        let (answer, answered) = oneshot::channel();
+        let ([ours, theirs], (answer, answered)) = (monitor.connect()?, oneshot::channel());
         {
-            let mut all = member.hub.sessions.0.lock();
+            let mut all = node.hub.sessions.0.lock();
             all.retain(|_, sessions| {
                 sessions.retain(|it| !it.letters.is_closed());
                 !sessions.is_empty()
             });
-            let sessions = all.entry(deployment.id).or_default();
-            sessions.iter_mut().for_each(|it| it.ends.retain(Lease::is_held));
-            let has_room =
-                |it: &Session| it.ends.len() < MAX_SERVED && !deployment.function.traits.is_fresh;
-            let index = sessions.iter().position(has_room).unwrap_or(sessions.len());
+            let sessions = all.entry(dial.deployment.id).or_default();
+            let index = sessions
+                .iter_mut()
+                .position(|it| it.has_room(&dial.deployment))
+                .unwrap_or(sessions.len());
             if index == sessions.len() {
-                let (admission, (letters, inbox)) =
-                    (Admission::at_once(&node, &entry, &target, id)?, mpsc::unbounded_channel());
-                tokio::spawn(run(node.clone(), monitor.clone(), admission, inbox));
+                let (letters, inbox) = mpsc::unbounded_channel();
+                tokio::spawn(run(node.clone(), monitor.clone(), dial.clone(), inbox));
                 sessions.push(Session { letters, ends: Vec::new() });
             }
             sessions[index].ends.push(theirs.lease.clone());
-            let offer = Offer { end: theirs, caller: member.function.clone(), port };
+            let offer = Offer { end: theirs, caller: dial.caller.clone(), port: dial.port };
             _ = sessions[index].letters.send((offer, ours.lease.clone(), answer));
         }
         if let Ok(outcome) = answered.await {
             return outcome.and(Ok(ours));
         }
+        // Its revision may have been replaced.
+        dial =
+            Dial::new(node.catalog.get(&dial.target())?, dial.qualifier, dial.caller, dial.port)?;
     }
     Err(Refusal(Errno::CONNREFUSED, "Its instances keep ending".into()))
 }
@@ -90,18 +110,26 @@ pub async fn dial(member: &Member, function: &str, port: u16) -> Result<End, Ref
 async fn run(
     node: Arc<Node>,
     monitor: Arc<Monitor>,
-    admission: Admission,
+    dial: Dial,
     mut inbox: mpsc::UnboundedReceiver<Letter>,
 ) {
-    let mut log = Log::kept_by(admission.deployment.activity.journal.pen(None));
-    let refusal = match invoke::obtain(&node, &admission, &mut log).await {
-        Ok(Ok(lease)) => {
-            serve(lease, &monitor, &mut inbox, &mut log).await;
-            // Whoever finds the inbox closed tries again, and must then find the instance free.
-            return drop(admission);
-        }
-        Ok(Err(_)) => {
-            Refusal(Errno::CONNREFUSED, "It failed to initialise. Its own log says why".into())
+    let activity = &dial.deployment.activity;
+    let admitted = Admission::to(&node, &dial.entry, &dial.target(), dial.deployment.clone()).await;
+    let refusal = match admitted.inspect_err(|_| activity.throttles.add(1)) {
+        Ok(admission) => {
+            let (mut log, _counted) = (Log::kept_by(activity.journal.pen(None)), admission.count());
+            match invoke::obtain(&node, &admission, &mut log).await {
+                Ok(Ok(lease)) => {
+                    serve(lease, &monitor, &mut inbox, &mut log).await;
+                    // Whoever finds the inbox closed tries again, and must then find the instance free.
+                    return admission.release().await;
+                }
+                Ok(Err(_)) => Refusal(
+                    Errno::CONNREFUSED,
+                    "It failed to initialise. Its own log says why".into(),
+                ),
+                Err(error) => error.into(),
+            }
         }
         Err(error) => error.into(),
     };

@@ -137,7 +137,7 @@ impl Store for Embedded {
             let present = inner.database.with(|database| read(database, &prefix))?;
             let (watcher, changes) = mpsc::unbounded_channel();
             inner.watchers.push((prefix, watcher));
-            Ok(Watch { present, changes })
+            Ok(Watch { present, changes, applied: Default::default() })
         };
         spawn_blocking(watch).await?
     }

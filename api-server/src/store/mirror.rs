@@ -4,18 +4,24 @@
 //! the copy is right whichever node wrote.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::task::block_in_place;
+use tokio::time::timeout;
 
-use super::{Change, Revision, Store, SwapError, Write};
+use super::{Change, Revision, Store, SwapError, Watch, Write};
 use crate::error::{ApiError, Kind};
+
+/// How long a write that has been made may take to come back.
+const ECHO_LIMIT: Duration = Duration::from_secs(60);
 
 /// The link between the keys under one prefix and their copy.
 pub struct Mirror {
     store: Arc<dyn Store>,
-    seen: watch::Sender<Revision>,
+    /// How far the copy has got, and where it began.
+    seen: OnceLock<(watch::Sender<Revision>, Revision)>,
     turn: Mutex<()>,
 }
 
@@ -27,7 +33,7 @@ pub struct Writer<'a> {
 
 impl Mirror {
     pub fn new(store: Arc<dyn Store>) -> Self {
-        Self { store, seen: watch::Sender::default(), turn: Mutex::default() }
+        Self { store, seen: OnceLock::new(), turn: Mutex::default() }
     }
 
     /// Gives `apply` what is under `prefix` now, and from then on each swap's changes. It may block.
@@ -36,11 +42,12 @@ impl Mirror {
         prefix: &'static str,
         apply: impl Fn(Vec<Change>) -> io::Result<()> + Send + 'static,
     ) -> io::Result<()> {
-        let (mut watch, seen) = (self.store.watch(prefix).await?, self.seen.clone());
-        apply(watch.present)?;
+        let Watch { present, mut changes, applied } = self.store.watch(prefix).await?;
+        apply(present)?;
+        let seen = self.seen.get_or_init(|| (applied.clone(), *applied.borrow())).0.clone();
         tokio::spawn(async move {
-            while let Some(changes) = watch.changes.recv().await {
-                let Some(&Change { revision, .. }) = changes.first() else { continue };
+            while let Some(changes) = changes.recv().await {
+                let Some(revision) = changes.iter().map(|it| it.revision).max() else { continue };
                 if let Err(error) = block_in_place(|| apply(changes)) {
                     tracing::error!("Could not follow a change to {prefix}: {error}");
                 }
@@ -48,6 +55,16 @@ impl Mirror {
             }
         });
         Ok(())
+    }
+
+    /// Waits until the copy has had a change since it was first read.
+    pub async fn await_any(&self) -> io::Result<()> {
+        let (seen, first) = self.seen.get().ok_or(io::ErrorKind::NotConnected)?;
+        let mut seen = seen.subscribe();
+        timeout(ECHO_LIMIT, seen.wait_for(|seen| seen > first))
+            .await?
+            .map(drop)
+            .map_err(io::Error::other)
     }
 
     pub async fn writer(&self) -> Writer<'_> {
@@ -64,7 +81,9 @@ impl Writer<'_> {
     ) -> Result<(), SwapError> {
         let Mirror { store, seen, .. } = self.mirror;
         let revision = store.swap(expected, writes).await?;
-        seen.subscribe().wait_for(|&seen| seen >= revision).await.map_err(io::Error::other)?;
+        let mut seen = seen.get().ok_or(io::Error::other("it is not followed"))?.0.subscribe();
+        let echo = timeout(ECHO_LIMIT, seen.wait_for(|&seen| seen >= revision)).await;
+        echo.map_err(|late| SwapError::Unavailable(late.into()))?.map_err(io::Error::other)?;
         Ok(())
     }
 }
@@ -73,6 +92,8 @@ impl From<SwapError> for ApiError {
     fn from(error: SwapError) -> Self {
         match error {
             SwapError::Io(error) => Self::host("store the change", error),
+            SwapError::Unavailable(error) => Kind::ServiceUnavailable
+                .because(format!("The change is not known to be stored, since {error}")),
             SwapError::Conflict => Kind::ResourceConflict.because("Another request came between"),
         }
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use quickmatch_protocol::{Report, Request, Saving};
 use quickmatch_snapshotd::{Material, Part};
 use tokio::io::{AsyncWrite, DuplexStream};
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -42,6 +42,8 @@ pub enum Order {
     Resume(Answer<()>),
     Save(Answer<Draft>),
     Stats(Answer<VmStats>),
+    /// A connection for this port.
+    Admit(TcpStream, u16),
 }
 
 /// A VM that has started, and is not yet served.
@@ -155,6 +157,7 @@ impl Machine {
         match order {
             Order::Pause(answer) => _ = answer.send(Ok(self.pause(status, screen).await?)),
             Order::Resume(answer) => _ = answer.send(Ok(self.resume(status).await?)),
+            Order::Admit(stream, port) => self.guest.admit(stream, port),
             Order::Save(answer) => {
                 let was_running = status.lock().state == State::Running;
                 self.pause(status, screen).await?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use quickmatch_abi::VSOCK_PORT;
 use quickmatch_abi::frame::Stream;
 use quickmatch_gateway::Link;
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use super::console::Screen;
@@ -41,6 +41,14 @@ impl Guest {
                 pending().await
             }
             Self::Unikernel(channel) => channel.follow(output(screen)).await,
+        }
+    }
+
+    pub fn admit(&mut self, stream: TcpStream, port: u16) {
+        match self {
+            Self::Linux(Some(link)) => link.admit(stream, port),
+            Self::Linux(None) => {}
+            Self::Unikernel(channel) => channel.admit(stream, port),
         }
     }
 

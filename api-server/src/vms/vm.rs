@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use quickmatch_abi::frame::ExitCause;
 use serde::{Deserialize, Serialize};
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::sleep;
 use utoipa::ToSchema;
@@ -23,6 +23,7 @@ use super::rfc3339;
 use super::saved::Draft;
 use super::vsock::Vsock;
 use crate::error::{ApiError, Kind};
+use crate::function::Ports;
 
 /// What runs in a VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -141,6 +142,7 @@ pub struct VmStats {
 
 pub struct Vm {
     pub console: Console,
+    pub ports: Mutex<Ports>,
     pub(super) id: String,
     pub(super) created: Timestamp,
     expires: Option<Timestamp>,
@@ -168,6 +170,7 @@ impl Vm {
         let is_linux = machine.shape.kind == Flavour::Linux;
         let vm = Arc::new(Self {
             console,
+            ports: Mutex::default(),
             id: format!("vm-{}", &Uuid::new_v4().simple().to_string()[..12]),
             created,
             expires: ttl.map(|ttl| created + ttl),
@@ -231,6 +234,11 @@ impl Vm {
 
     pub(super) async fn save(&self) -> Result<Draft, ApiError> {
         self.order(Order::Save).await
+    }
+
+    /// Carries `stream` to a TCP port in the guest, or else closes it.
+    pub async fn admit(&self, stream: TcpStream, port: u16) {
+        _ = self.orders.send(Order::Admit(stream, port)).await;
     }
 
     /// Connects to a vsock port in the guest.

@@ -1,6 +1,7 @@
 //! The front end over real HTTP, in orders of events that a real guest cannot be made to keep.
 //! The repository's `tests/` run the same server on real VMs.
 
+mod cluster;
 mod functions;
 mod invocations;
 mod puppet;

@@ -73,8 +73,10 @@ impl Client {
         let mut stream =
             Socket::from(connect().with_context(|| format!("no reply from {}", self.endpoint))?);
         let (path, token) = (uri.path_and_query().map_or("/", |it| it.as_str()), &self.token);
+        let node =
+            self.node.as_ref().map(|it| format!("{}: {it}\r\n", super::NODE)).unwrap_or_default();
         let head = format!(
-            "{method} {path} HTTP/1.1\r\nhost: {host}\r\nauthorization: Bearer {token}\r\n{headers}\r\n\r\n"
+            "{method} {path} HTTP/1.1\r\nhost: {host}\r\n{node}authorization: Bearer {token}\r\n{headers}\r\n\r\n"
         );
         Ok(stream.write_all(head.as_bytes()).and(Ok(stream))?)
     }

@@ -26,6 +26,11 @@ pub enum BadGrant {
 }
 
 impl Grant {
+    /// The right to read every domain.
+    pub fn to_read(key: PathBuf) -> Self {
+        Self { key, domains: Vec::new(), may_write: false }
+    }
+
     pub(super) fn covers(&self, domain: &Domain) -> bool {
         self.covers_all() || self.domains.contains(domain)
     }

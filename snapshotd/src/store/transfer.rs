@@ -4,7 +4,8 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use super::Store;
-use crate::{Clash, Domain, Lender, Manifest, Name, Progress, Template};
+use crate::sources::Visitor;
+use crate::{Clash, Domain, Lender, Manifest, Name, Progress, Template, Tier};
 
 impl Store {
     /// Copies a template to a tier. One that has `name` there, and is the same, is no clash.
@@ -38,6 +39,20 @@ impl Store {
             io::Error::new(ErrorKind::NotFound, format!("the tier {tier} has no template {name}"))
         };
         self.with_tier(tier, |tier| tier.manifest(domain, name))?.ok_or_else(absent)
+    }
+
+    /// Makes a template with no name of `manifest`, from a host of the same operator's. So what is
+    /// public there is public here.
+    pub fn copy(
+        &self,
+        domain: &Domain,
+        manifest: Manifest,
+        from: &dyn Tier,
+    ) -> io::Result<Arc<Template>> {
+        let (progress, source) = (Progress::default(), Visitor(from, domain));
+        let mut draft = self.disk().draft(domain, &progress)?;
+        manifest.parts.values().try_for_each(|entry| draft.copy(entry, &source))?;
+        draft.finish(manifest)
     }
 
     /// Makes a template of `manifest`, from pages wherever they are. With a `lender`, its regions

@@ -6,9 +6,11 @@ use serde_json::{Value, json};
 
 use super::{Answer, Asked, paging};
 use crate::catalog::{Draft, Entry};
+use crate::cluster::Subject;
 use crate::error::{ApiError, Kind};
 use crate::function::check::{required, within};
 use crate::function::{self, Provisioned, Target, Version};
+use crate::survey::{Query, survey};
 
 /// No quota is larger.
 const MOST: u32 = 1_000_000;
@@ -56,13 +58,14 @@ pub async fn unreserve(asked: &Asked) -> Answer {
 
 /// One qualifier's, or with `List` those of all.
 pub async fn provisioned(asked: &Asked) -> Answer {
+    let standing = &standing(asked, &asked.target()?).await?;
     if asked.parameter("List").is_some() {
         return paging::attached(asked, "ProvisionedConcurrencyConfigs", |entry, target, _| {
-            show(asked, entry, target)
+            show(standing, entry, target)
         });
     }
     let target = qualified(asked)?;
-    show(asked, &*asked.entry(&target)?, &target).ok_or_else(|| {
+    show(standing, &*asked.entry(&target)?, &target).ok_or_else(|| {
         Kind::ProvisionedConcurrencyConfigNotFound
             .because("No Provisioned Concurrency Config found for this function")
     })
@@ -82,7 +85,7 @@ pub async fn provision(asked: &Asked) -> Answer {
         Ok(draft.attached(&target).provisioned.replace(wanted))
     };
     let (_, entry) = asked.node.catalog.change(&target, provision).await?;
-    Ok(show(asked, &entry, &target).into())
+    Ok(show(&standing(asked, &target).await?, &entry, &target).into())
 }
 
 pub async fn unprovision(asked: &Asked) -> Answer {
@@ -98,13 +101,22 @@ fn qualified(asked: &Asked) -> Result<Target<'_>, ApiError> {
     required(target.qualifier, "qualifier").and(Ok(target))
 }
 
-fn show(Asked { node, .. }: &Asked, entry: &Entry, target: &Target) -> Option<Value> {
+/// For each version on each node, how many instances it has, and why it lacks more.
+type Standing = Vec<(Version, usize, Option<String>)>;
+
+async fn standing(Asked { node, .. }: &Asked, target: &Target<'_>) -> Result<Standing, ApiError> {
+    let query = Query::Standbys(Subject::of(&*node.catalog.get(target)?, Version::Latest));
+    Ok(survey::<Standing>(node, query).await?.into_iter().flat_map(|it| it.1).collect())
+}
+
+fn show(standing: &Standing, entry: &Entry, target: &Target) -> Option<Value> {
     let Provisioned { count, last_modified } =
         entry.family.attached.get(target.qualifier())?.provisioned.as_ref()?;
     let (mut missing, mut failure) = (0, None);
     for (version, wanted) in entry.standbys(target.qualifier()) {
-        missing += wanted.saturating_sub(node.instances.list(version).len());
-        failure = failure.or(node.standbys.failure(version));
+        let own = || standing.iter().filter(|it| it.0 == version.function.version);
+        missing += wanted.saturating_sub(own().map(|it| it.1).sum());
+        failure = failure.or(own().find_map(|it| it.2.as_ref()));
     }
     let available = (*count as usize).saturating_sub(missing);
     Some(json!({

@@ -122,7 +122,7 @@ async fn check(
                 .and(Ok(Checked::Done(StatusCode::ACCEPTED)))
         }
         _ => {
-            let admission = Admission::at_once(node, &entry, &target, id)?;
+            let admission = Admission::at_once(node, &entry, &target, id).await?;
             let call = Call { client_context, ..Call::new(id, &target, trace_id, payload) };
             Ok(Checked::Admitted { admission, call, wants_log })
         }

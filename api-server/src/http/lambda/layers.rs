@@ -39,7 +39,7 @@ pub async fn publish(asked: &Asked) -> Answer {
     let Source::Zip(zip) = block_in_place(|| content.source())? else {
         return Err(ApiError::invalid("A layer's Content is a ZipFile"));
     };
-    let hold = asked.node.keep_layer(&asked.domain, &zip).await?;
+    let (hold, _copies) = asked.node.keep_layer(&asked.domain, &zip).await?;
     let version = LayerVersion {
         blob: hold.blob,
         created: function::now(),

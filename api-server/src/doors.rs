@@ -1,0 +1,254 @@
+//! Published ports: the node's listeners, through which strangers reach functions and VMs.
+//!
+//! Every node listens for each function's. A VM's are on its own node alone.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quickmatch_abi::shm::INVOKER;
+use quickmatch_gateway::Job;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{Semaphore, oneshot};
+use tokio::time::sleep;
+use uuid::Uuid;
+
+use crate::account::OPERATOR;
+use crate::config::Config;
+use crate::error::{ApiError, Kind};
+use crate::function::{OUTSIDE, Port, Ports, Target};
+use crate::keepalive;
+use crate::node::Node;
+use crate::shm::{Dial, Refusal, reach};
+
+/// Of one function or VM, and of one account that is not the operator's.
+const MAX_PORTS: usize = 16;
+const MAX_OF_ACCOUNT: usize = 64;
+
+/// How many of a port's connections may be on their way to a guest. The rest wait to be accepted.
+const MAX_ARRIVING: usize = 64;
+const BACKLOG: u32 = 1024;
+
+/// How often the listeners are compared with what is published.
+const TICK: Duration = Duration::from_millis(250);
+
+/// How long a client is silent before it is asked whether it is still there.
+const SILENCE: Duration = Duration::from_secs(60);
+
+pub struct Doors {
+    address: IpAddr,
+    range: RangeInclusive<u16>,
+    open: Mutex<HashMap<u16, Door>>,
+    /// Held from the choice of ports until they are stored.
+    pub changing: tokio::sync::Mutex<()>,
+}
+
+/// Whose a port is, by domain and name.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Owner {
+    Function(String, String),
+    Vm(String, String),
+}
+
+struct Door {
+    owner: Owner,
+    port: Port,
+    /// Dropping it ends the listener. It is absent while that cannot be made.
+    leash: Option<oneshot::Sender<()>>,
+}
+
+impl Owner {
+    fn domain(&self) -> &str {
+        let (Self::Function(domain, _) | Self::Vm(domain, _)) = self;
+        domain
+    }
+}
+
+impl Doors {
+    pub fn new(config: &Config) -> Self {
+        let (address, (open, changing)) =
+            (config.publish_address.unwrap_or(config.listen.ip()), Default::default());
+        Self { address, range: config.publish_ports.clone(), open, changing }
+    }
+
+    /// Checks what `owner` wants in place of its ports, and chooses any node port that is left open.
+    pub fn settle(&self, node: &Node, owner: &Owner, mut wanted: Ports) -> Result<Ports, ApiError> {
+        let (mut others, Ports { ports }) = (published(node), &mut wanted);
+        let own = Vec::from_iter(others.extract_if(|_, it| it.0 == *owner).map(|it| it.1.1));
+        let of_account =
+            others.values().filter(|it| it.0.domain() == owner.domain()).count() + ports.len();
+        if ports.len() > MAX_PORTS || of_account > MAX_OF_ACCOUNT && owner.domain() != OPERATOR.0 {
+            let why = format!(
+                "A function or a VM may publish {MAX_PORTS} ports, and an account {MAX_OF_ACCOUNT}"
+            );
+            return Err(ApiError::invalid(why));
+        }
+        let mut taken = HashSet::<_>::from_iter(others.into_keys());
+        let named = Vec::from_iter(ports.iter().map(|it| it.node_port));
+        for Port { port, node_port, qualifier } in ports {
+            if *port == 0 || *port == INVOKER.port() && matches!(owner, Owner::Function(..)) {
+                return Err(ApiError::invalid(format!("Port {port} cannot be published")));
+            }
+            let is_free = |it: &u16| {
+                !taken.contains(it)
+                    && (own.iter().any(|own| own.node_port == *it) || self.listen(*it).is_ok())
+            };
+            let (first, last) = (self.range.start(), self.range.end());
+            *node_port = match *node_port {
+                0 => {
+                    let old = own
+                        .iter()
+                        .filter(|it| (it.port, &it.qualifier) == (*port, qualifier))
+                        .map(|it| it.node_port);
+                    // From anywhere, so that two nodes seldom choose the same at once.
+                    let turn =
+                        self.range.clone().cycle().skip(Uuid::new_v4().as_u128() as u16 as usize);
+                    let free = old
+                        .chain(turn.take(self.range.len()))
+                        .filter(|it| !named.contains(it))
+                        .find(is_free);
+                    free.ok_or_else(|| {
+                        Kind::ResourceConflict
+                            .because(format!("No port from {first} to {last} is free"))
+                    })?
+                }
+                given if !self.range.contains(&given) => {
+                    return Err(ApiError::invalid(format!(
+                        "A node_port is from {first} to {last}, unlike {given}"
+                    )));
+                }
+                given if is_free(&given) => given,
+                given => {
+                    return Err(
+                        Kind::ResourceConflict.because(format!("The node port {given} is in use"))
+                    );
+                }
+            };
+            taken.insert(*node_port);
+        }
+        Ok(wanted)
+    }
+
+    /// Listens for what is published, and for nothing else. Connections that are open stay so.
+    pub fn refresh(&self, node: &Arc<Node>) {
+        let mut open = self.open.lock();
+        let mut wanted = published(node);
+        wanted.retain(|node_port, _| self.range.contains(node_port));
+        open.retain(|node_port, _| wanted.contains_key(node_port));
+        for (node_port, (owner, port)) in wanted {
+            let (is_new, leash) = match open.entry(node_port) {
+                Entry::Occupied(door) => (false, door.remove().leash),
+                Entry::Vacant(_) => (true, None),
+            };
+            let leash = leash.or_else(|| {
+                let listener = self.listen(node_port).inspect_err(|error| {
+                    is_new.then(|| {
+                        tracing::warn!("Cannot publish port {node_port} for now: {error}")
+                    });
+                });
+                let (listener, (leash, dropped)) = (listener.ok()?, oneshot::channel());
+                tokio::spawn(accept(node.clone(), listener, node_port, dropped));
+                Some(leash)
+            });
+            open.insert(node_port, Door { owner, port, leash });
+        }
+    }
+
+    fn listen(&self, port: u16) -> io::Result<TcpListener> {
+        let socket =
+            if self.address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(SocketAddr::new(self.address, port))?;
+        socket.listen(BACKLOG)
+    }
+}
+
+/// Keeps up with what other nodes publish, and with what is deleted, for as long as it is polled.
+pub async fn keep(node: Arc<Node>) {
+    loop {
+        node.doors.refresh(&node);
+        sleep(TICK).await;
+    }
+}
+
+/// By node port. If two nodes have given one out at once, every node lets the same owner have it.
+fn published(node: &Node) -> HashMap<u16, (Owner, Port)> {
+    let functions = node.catalog.matching(|entry| !entry.family.ports.ports.is_empty());
+    let mut functions = Vec::from_iter(functions.iter().map(|it| &it.family));
+    functions.sort_by_key(|family| family.id);
+    let functions = functions.iter().map(|it| {
+        (Owner::Function(it.latest.domain.clone(), it.latest.name.clone()), it.ports.clone())
+    });
+    let vms = node
+        .vms
+        .published()
+        .into_iter()
+        .map(|((domain, id), vm)| (Owner::Vm(domain, id), vm.ports.lock().clone()));
+    let each = |(owner, Ports { ports }): (Owner, _)| {
+        ports.into_iter().map(move |it| (it.node_port, (owner.clone(), it)))
+    };
+    functions.chain(vms).flat_map(each).collect()
+}
+
+async fn accept(
+    node: Arc<Node>,
+    listener: TcpListener,
+    node_port: u16,
+    mut dropped: oneshot::Receiver<()>,
+) {
+    let room = Arc::new(Semaphore::new(MAX_ARRIVING));
+    loop {
+        let (seat, accepted) = tokio::select! {
+            next = async { (room.clone().acquire_owned().await, listener.accept().await) } => next,
+            _ = &mut dropped => return,
+        };
+        let Ok((stream, _)) = accepted else {
+            // Out of descriptors, most likely.
+            sleep(TICK).await;
+            continue;
+        };
+        let door =
+            node.doors.open.lock().get(&node_port).map(|it| (it.owner.clone(), it.port.clone()));
+        let (node, Some((owner, port))) = (node.clone(), door) else { return };
+        tokio::spawn(async move {
+            let (_seat, outcome) = (seat, admit(&node, &owner, port, stream).await);
+            if let (Owner::Function(domain, name), Err(Refusal(_, why))) = (&owner, outcome)
+                && let Ok(entry) = node.catalog.get(&Target { domain, name, qualifier: None })
+            {
+                entry
+                    .activity
+                    .journal
+                    .note(None, &format!("a connection to port {node_port} is refused: {why}"));
+            }
+        });
+    }
+}
+
+async fn admit(
+    node: &Arc<Node>,
+    owner: &Owner,
+    Port { port, qualifier, .. }: Port,
+    stream: TcpStream,
+) -> Result<(), Refusal> {
+    keepalive::watch(&stream, SILENCE)?;
+    match owner {
+        Owner::Vm(domain, id) => node.vms.get(domain, id)?.admit(stream, port).await,
+        Owner::Function(domain, name) => {
+            let entry = node.catalog.get(&Target { domain, name, qualifier: None })?;
+            if !entry.family.sidecar.allows_caller(OUTSIDE) {
+                return Err(Kind::AccessDenied
+                    .because(format!("Its sidecar does not allow {OUTSIDE}"))
+                    .into());
+            }
+            let end =
+                reach(node, domain, &Dial::new(entry, qualifier, OUTSIDE.into(), port)?).await?;
+            node.hub.worker(node, domain)?.give(Job::Inbound(end, stream.into_std()?)).await;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! Calls between services, in the form of HTTP/1.1, so that a browser or a proxy can take part.
+//!
+//! A call has an `X-Id`, which its answer repeats. So many can share a connection, in any order.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::{env, io, net};
+
+use httparse::{EMPTY_HEADER, Header, Status};
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+
+use crate::PORT;
+use crate::wire::Wire;
+
+/// The most calls that one connection may have under way.
+const MAX_CALLS: usize = 4096;
+
+/// A body, or why there is none.
+pub type Answer = Result<String, String>;
+
+/// The services that this one calls.
+pub struct Peers {
+    /// With none, they are functions.
+    addresses: Option<HashMap<String, String>>,
+    width: u64,
+    links: RefCell<HashMap<(&'static str, u64), Rc<Link>>>,
+    last_id: Cell<u64>,
+}
+
+struct Link {
+    wire: Wire,
+    /// Absent once the connection has ended.
+    waiting: RefCell<Option<HashMap<u64, oneshot::Sender<Answer>>>>,
+}
+
+pub async fn serve<F: Future<Output = Answer> + 'static>(
+    listener: net::TcpListener,
+    answer: impl Fn(String) -> F + Clone + 'static,
+) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    let (listener, is_shared) =
+        (TcpListener::from_std(listener)?, env::var_os("SHOP_LISTEN").is_none());
+    loop {
+        let (wire, answer) = (
+            Rc::new(Wire::new(listener.accept().await?.0.into_std()?, is_shared)?),
+            answer.clone(),
+        );
+        spawn_local(async move {
+            let parse_one = |bytes: &[u8]| {
+                let mut headers = [EMPTY_HEADER; 32];
+                let mut request = httparse::Request::new(&mut headers);
+                let Status::Complete(len) =
+                    request.parse(bytes).ok().filter(|_| Rc::strong_count(&wire) <= MAX_CALLS)?
+                else {
+                    return Some(0);
+                };
+                let (wire, id, answer) =
+                    (wire.clone(), number(request.headers, "x-id"), answer(request.path?.into()));
+                spawn_local(async move {
+                    let (status, body) = answer
+                        .await
+                        .map_or_else(|why| ("400 Bad Request", why), |it| ("200 OK", it));
+                    let len = body.len();
+                    wire.queue(format_args!(
+                        "HTTP/1.1 {status}\r\nX-Id: {id}\r\nContent-Length: {len}\r\n\r\n{body}"
+                    ));
+                });
+                Some(len)
+            };
+            wire.run(|bytes| parse_all(bytes, parse_one)).await
+        });
+    }
+}
+
+impl Peers {
+    pub fn from_environment() -> Self {
+        let list = |text: String| {
+            text.split(',')
+                .filter_map(|it| it.split_once('='))
+                .map(|it| (it.0.into(), it.1.into()))
+                .collect()
+        };
+        let width =
+            env::var("SHOP_CONNECTIONS").ok().and_then(|it| it.parse().ok()).unwrap_or(1).max(1);
+        Self {
+            addresses: env::var("SHOP_PEERS").ok().map(list),
+            width,
+            links: RefCell::default(),
+            last_id: 0.into(),
+        }
+    }
+
+    pub async fn call(&self, service: &'static str, path: &str) -> Answer {
+        let (id, (answer, answered)) =
+            (self.last_id.replace(self.last_id.get() + 1), oneshot::channel());
+        let link =
+            self.link(service, id % self.width).map_err(|error| format!("{service}: {error}"))?;
+        link.waiting.borrow_mut().as_mut().map(|waiting| waiting.insert(id, answer));
+        link.wire.queue(format_args!("GET /{path} HTTP/1.1\r\nHost: shop\r\nX-Id: {id}\r\n\r\n"));
+        answered.await.unwrap_or_else(|_| Err(format!("{service} has gone")))
+    }
+
+    /// To make one waits for the callee to start. No service calls its caller, so that is safe.
+    fn link(&self, service: &'static str, lane: u64) -> io::Result<Rc<Link>> {
+        let mut links = self.links.borrow_mut();
+        if let Some(link) = links.get(&(service, lane)).filter(|it| it.waiting.borrow().is_some()) {
+            return Ok(link.clone());
+        }
+        let socket = match &self.addresses {
+            Some(addresses) => {
+                net::TcpStream::connect(addresses.get(service).ok_or(io::ErrorKind::NotFound)?)?
+            }
+            None => {
+                quickmatch_sdk::connect(&format!("shop-{service}"), PORT)?.socket().try_clone()?
+            }
+        };
+        let link = Rc::new(Link {
+            wire: Wire::new(socket, self.addresses.is_none())?,
+            waiting: Some(HashMap::new()).into(),
+        });
+        links.insert((service, lane), link.clone());
+        let own = link.clone();
+        spawn_local(async move {
+            _ = own.wire.run(|bytes| parse_all(bytes, |it| own.hear(it))).await;
+            own.waiting.take();
+        });
+        Ok(link)
+    }
+}
+
+impl Link {
+    fn hear(&self, bytes: &[u8]) -> Option<usize> {
+        let mut headers = [EMPTY_HEADER; 16];
+        let mut response = httparse::Response::new(&mut headers);
+        let Status::Complete(head) = response.parse(bytes).ok()? else { return Some(0) };
+        let Some(body) = bytes[head..].get(..number(response.headers, "content-length") as usize)
+        else {
+            return Some(0);
+        };
+        let (text, id) = (String::from_utf8_lossy(body).into(), number(response.headers, "x-id"));
+        _ = self.waiting.borrow_mut().as_mut()?.remove(&id)?.send(if response.code? == 200 {
+            Ok(text)
+        } else {
+            Err(text)
+        });
+        Some(head + body.len())
+    }
+}
+
+/// `one` gives the length of the first message, zero if it has not all come, or `None` if it is bad.
+fn parse_all(bytes: &[u8], one: impl Fn(&[u8]) -> Option<usize>) -> io::Result<usize> {
+    let mut used = 0;
+    while let len @ 1.. = one(&bytes[used..]).ok_or(io::ErrorKind::InvalidData)? {
+        used += len;
+    }
+    Ok(used)
+}
+
+fn number(headers: &[Header], name: &str) -> u64 {
+    let header = headers.iter().find(|it| it.name.eq_ignore_ascii_case(name));
+    header.and_then(|it| str::from_utf8(it.value).ok()?.parse().ok()).unwrap_or(0)
+}

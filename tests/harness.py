@@ -95,12 +95,13 @@ class Server:
 
     COMMAND = "serve"
 
-    def __init__(self, data_dir, *flags, program=(QUICKMATCH,)):
-        self.data_dir, self.flags, self.program = data_dir, flags, program
+    def __init__(self, data_dir, *flags, program=(QUICKMATCH,), address="127.0.0.1"):
+        self.data_dir, self.flags, self.program, self.address = data_dir, flags, program, address
         self.start()
 
     def start(self):
-        flags = ["--listen", "127.0.0.1:0", "--data-dir", self.data_dir, "--json", *self.flags]
+        listen = f"{self.address}:0"
+        flags = ["--listen", listen, "--data-dir", self.data_dir, "--json", *self.flags]
         self.process = subprocess.Popen(
             [*self.program, self.COMMAND, *flags], stdout=subprocess.PIPE
         )

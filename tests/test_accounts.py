@@ -46,6 +46,7 @@ OWN_BODIES = {
     "push": {"tier": "t"},
     "pull": {"tier": "t"},
     "console": {},
+    "ports": {"ports": []},
 }
 
 
@@ -106,7 +107,7 @@ def test_every_route_refuses_strangers_and_shows_another_account_nothing(server)
             assert server.http(method, path, body, headers)[0] == 403, route
 
         status, _, reply = other.http(method, path, body)
-        if pattern.startswith("/v1/accounts"):
+        if pattern.startswith(("/v1/accounts", "/v1/nodes")):
             assert status == 403, route
         elif "{" not in pattern:
             assert not re.search(f"mine|{vm.id}|{owner.id}".encode(), reply), route

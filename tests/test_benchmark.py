@@ -181,6 +181,26 @@ def test_redis_is_measured_in_vms_and_on_the_host(bench):
     }
 
 
+def test_the_shop_is_measured_on_one_node_and_on_two(bench):
+    assert {key[:2] for key, value in bench("chain", "--rounds", "1").items() if value > 0} == {
+        (workload, system)
+        for workload in ("one-node", "two-nodes")
+        for system in ("quickmatch", "tcp", "tcp-sidecar")
+    }
+
+
+def test_a_stream_between_nodes_arrives_intact_with_no_copy(bench):
+    figures = bench("stream")
+    assert all(figures["stream", system, "mb_per_s"] > 0 for system in ("quickmatch", "iperf3"))
+    assert figures["stream", "quickmatch", "user_copied_bytes"] == 0
+
+
+@pytest.mark.no_vm
+def test_what_nodes_cost_etcd_is_measured(bench):
+    figures = bench("cluster")
+    assert all(figures[f"{count}-nodes", "etcd", "change_p50_us"] > 0 for count in (2, 4))
+
+
 def test_the_jail_benchmark_reports_both_ways_and_a_small_vmm(bench):
     figures = bench("jail", "--rounds", "8")
     for system in ("made", "reused", "made-15", "reused-15"):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gateways import dial, exchange, publish
 from harness import PATIENCE, QUICKMATCH, Server, eventually, run
 from lab import linux
 from vms import Vm, call, delete_all, echo_server, hot_pages, restore
@@ -94,6 +95,14 @@ def test_prepopulation_removes_most_of_a_clones_page_faults(world, clones):
     aided = faults(*clones(1))
     print(f"{unaided} faults without prepopulation, and {aided} with it")
     assert aided < 0.2 * unaided
+
+
+def test_a_clones_port_is_published(world, clones):
+    [vm] = clones(1)
+    listen = "nc -ll -p 7000 -e cat >/dev/null 2>&1 &"
+    agent(vm).output(f"{listen} until netstat -ltn | grep -q :7000; do sleep 0.1; done")
+    with dial(world.server, *publish(world.server, vm.path, 7000)) as connection:
+        assert exchange(connection, b"from outside") == b"from outside"
 
 
 def test_the_original_took_a_lease_and_goes_on_with_its_connection_and_console(world):

@@ -13,7 +13,8 @@ PORT = 7400
 def unit_tests():
     """The program that has snapshotd's own tests. `make unit` has built it with the same flags."""
     build = ["cargo", "test", "--locked", "--workspace", "--lib", "--no-run"]
-    built = run(*build, "--message-format=json", cwd=REPOSITORY, timeout=1800)
+    # It may first have to wait for Clippy.
+    built = run(*build, "--message-format=json", cwd=REPOSITORY, timeout=7200)
     assert built.returncode == 0, built.stderr
     made = [each for each in map(json.loads, built.stdout.splitlines()) if each.get("executable")]
     [own] = [each for each in made if each["target"]["name"] == "quickmatch_snapshotd"]

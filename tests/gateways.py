@@ -1,11 +1,12 @@
 """A node's gateway, from outside."""
 
 import socket
-from pathlib import Path
+from contextlib import suppress
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness import PATIENCE
+from harness import PATIENCE, has_ended
+from jails import Process
 from vms import call
 
 
@@ -22,14 +23,11 @@ def counts(server):
 def workers(server):
     """The ids of its worker processes."""
     found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            name, _, rest = stat.read_text().partition("(")[2].rpartition(") ")
-        except OSError:
-            continue
-        state, parent = rest.split()[:2]
-        if name == "quickmatch-gateway"[:15] and state != "Z" and int(parent) == server.process.pid:
-            found.append(int(stat.parent.name))
+    for child in Process(server.process.pid).children():
+        # A VMM may end while it is being looked at.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if child.status("Name") == ["quickmatch-gateway"[:15]] and not has_ended(child.pid):
+                found.append(child.pid)
     return found
 
 

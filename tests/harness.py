@@ -41,6 +41,9 @@ PATIENCE = 300 if lab.INSIDE else 120
 # The lab has one slow CPU, which a waiter must leave to what it waits for.
 POLL_SECONDS = 0.1 if lab.INSIDE else 0.005
 
+# Runs a command in a network namespace of its own, which has no route out.
+CUT_OFF = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+
 NAMES = (f"function-{number}" for number in count())
 
 

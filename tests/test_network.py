@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import PATIENCE, Server, make_zip, run
+from harness import CUT_OFF, PATIENCE, Server, make_zip, run
 
 
 def make_certificates(folder):
@@ -41,8 +41,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("file", ["network_cases.py", "tenant_cases.py"])
 def test_functions_reach_what_the_operator_allows(folder, file, tmp_path):
-    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     cases = Path(__file__).with_name(file)
     command = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "cases", cases]
     env = os.environ | {"NETWORK_CASES_FOLDER": str(folder)}
-    assert subprocess.run([*unshare, *command], env=env, timeout=5 * PATIENCE).returncode == 0
+    assert subprocess.run([*CUT_OFF, *command], env=env, timeout=5 * PATIENCE).returncode == 0

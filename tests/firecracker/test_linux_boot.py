@@ -5,14 +5,15 @@ import subprocess
 
 import pytest
 
-from firecracker.guest import MMDS, Guest, Tap
+from firecracker.guest import MMDS, Guest, Tap, lend
 from firecracker.vmm import HERE, JAILER, PROGRAM, Vmm
-from harness import TARGET, run
+from harness import PATIENCE, TARGET, run
 from lab import linux
 
 pytestmark = [pytest.mark.lab, pytest.mark.core]
 
 CLIENT = TARGET / "examples/debug/firecracker-client"
+GO_CLIENT = TARGET / "examples/firecracker-go-client"
 
 
 def test_a_plain_elf_boots_from_a_file_and_asks_for_metadata_with_a_token(tmp_path):
@@ -64,4 +65,32 @@ def test_a_third_partys_client_takes_a_jailed_bzimage_through_its_life(tmp_path_
         "balloon: 8 MiB",
         "restored: remembered",
         "ended: exit status: 0",
+    ]
+
+
+def build_go_client():
+    subprocess.run(["go", "build", "-o", GO_CLIENT], cwd=HERE / "go-client", check=True)
+
+
+@pytest.mark.before_lab.with_args(build_go_client)
+def test_firecrackers_own_go_sdk_drives_both_programs(tmp_path_factory):
+    # The SDK links these into the jail, so they must be on its file system.
+    folder, files, user = tmp_path_factory.mktemp("g"), [linux.PVH, linux.INITRD, linux.DISK], 4244
+    lend(files, folder, user)
+    guest = [*(folder / file.name for file in files), linux.BOOT_ARGS]
+    # Its defaults of 3 and 0.5 seconds are too few for the lab.
+    waits = {
+        "FIRECRACKER_GO_SDK_INIT_TIMEOUT_SECONDS": str(PATIENCE),
+        "FIRECRACKER_GO_SDK_REQUEST_TIMEOUT_MILLISECONDS": str(PATIENCE * 1000),
+    }
+    with Tap(4, user) as tap:
+        done = run(GO_CLIENT, PROGRAM, JAILER, folder, *guest, tap.name, MMDS, env=waits)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == [
+        "state: Running",
+        "disk: Hello from the disk",
+        "metadata: green",
+        "balloon: 8 MiB",
+        "restored: remembered",
+        "network: 1 packets received",
     ]

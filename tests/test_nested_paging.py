@@ -37,13 +37,10 @@ def test_prepopulation_removes_nearly_all_page_faults_of_a_cold_start(server):
     # The first start has no working set, and learns one. Later ones are given other events.
     assert function.cold({"learn": 1}).value == {"learn": 1}
     without = count(function, "pf_taken")
-    # A slow guest's reply can end that lesson before it is idle. The next starts add the rest.
-    for turn in range(6):
-        function.cold({"learn": turn})
-        eventually(lambda: function.pids("frozen"))
-    event = {"measure": ["another", "event", 2.5]}
-    assert function.cold(event).value == event
-    left = count(function, "pf_taken")
-    print(f"{left} faults are left of {without}")
     assert without > 100
-    assert left <= 0.05 * without
+    # These also give samples, which must not cost them the pages that were put in place.
+    for event in ({"measure": ["another", "event", 2.5]}, [1, None], "text"):
+        assert function.cold(event).value == event
+        left = count(function, "pf_taken")
+        print(f"{left} faults are left of {without}")
+        assert left <= 0.05 * without

@@ -1,6 +1,7 @@
 //! One running clone of a template.
 
 use std::io;
+use std::mem::take;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -24,6 +25,9 @@ pub struct MicroVm {
     starting: Option<Starting>,
     /// Present until its first reply.
     first: Option<Option<Lesson>>,
+    /// A sample waits until the guest is idle. Taking one makes KVM forget its mappings, and a slow
+    /// guest's reply comes while it still needs them.
+    owes_sample: bool,
 }
 
 /// What a clone's first invocation is to teach its template.
@@ -49,6 +53,7 @@ impl MicroVm {
             _resident,
             starting: Some(starting),
             first: Some(lesson),
+            owes_sample: false,
         }
     }
 
@@ -70,27 +75,34 @@ impl MicroVm {
         self.starting = None;
         let Some(lesson) = self.first.take() else { return };
         self.template.judge(has_run);
-        if let Some(lesson) = lesson.filter(|_| is_typical)
-            && let Err(error) = self.teach_template(lesson).await
-        {
-            tracing::warn!("cannot learn a working set: {error}");
+        match lesson.filter(|_| is_typical) {
+            // This one reply waits for the lesson, since the VM may not outlive it.
+            Some(Lesson::First) => {
+                warn(self.sandbox.learnt().await.and_then(|pages| self.template.learn(pages)));
+            }
+            Some(Lesson::Sample) => self.owes_sample = true,
+            None => {}
         }
     }
 
-    async fn teach_template(&self, lesson: Lesson) -> io::Result<()> {
-        match lesson {
-            // This one reply waits for the lesson, since the VM may not outlive it.
-            Lesson::First => self.template.learn(self.sandbox.learnt().await?),
-            Lesson::Sample => {
-                let (sample, template) = (self.sandbox.sample()?, self.template.clone());
-                // If the VM ends first, later ones will give others.
+    /// Asks for the sample that it owes, if any. Nothing waits for it.
+    fn give_sample(&mut self) {
+        if take(&mut self.owes_sample) {
+            let template = self.template.clone();
+            // If the VM ends first, later ones will give others.
+            warn(self.sandbox.sample().map(|sample| {
                 tokio::spawn(async move {
                     let sample = sample.await?;
                     spawn_blocking(move || template.refine(sample)).await?
                 });
-                Ok(())
-            }
+            }));
         }
+    }
+}
+
+fn warn(taught: io::Result<()>) {
+    if let Err(error) = taught {
+        tracing::warn!("cannot learn a working set: {error}");
     }
 }
 
@@ -101,11 +113,16 @@ impl Instance for MicroVm {
         let has_run = matches!(reply, Ok(_) | Err(Ended::Exit { .. }));
         // A handler that failed took some other path than the usual one, and teaches nothing.
         self.end_first(has_run, matches!(reply, Ok(Reply { outcome: Outcome::Result, .. }))).await;
+        if invocation.last {
+            self.give_sample();
+        }
         reply.map_err(|ended| self.explain(ended))
     }
 
     async fn ready(&mut self, log: &mut Log) -> Result<(), Ended> {
-        self.channel.ready(log).await.map_err(|ended| self.explain(ended))
+        self.channel.ready(log).await.map_err(|ended| self.explain(ended))?;
+        self.give_sample();
+        Ok(())
     }
 
     fn offer(&mut self, offer: Offer) {
@@ -118,6 +135,7 @@ impl Instance for MicroVm {
 
     async fn learn(&mut self, so_far: Result<(), &Ended>) {
         self.end_first(matches!(so_far, Ok(()) | Err(Ended::Exit { .. })), so_far.is_ok()).await;
+        self.give_sample();
     }
 
     fn rewind(&mut self) -> io::Result<()> {

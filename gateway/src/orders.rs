@@ -61,8 +61,8 @@ pub struct Counts {
     pub received: u64,
     /// Those of both that went through io_uring.
     pub by_io_uring: u64,
-    /// Those that were sent, and that the kernel says it did not copy.
-    pub zero_copy: u64,
+    /// Those that were sent, and that the kernel copied.
+    pub copied_to_send: u64,
     /// Those that the worker itself copied.
     pub copied: u64,
 }
@@ -74,7 +74,7 @@ impl Counts {
         add(&mut self.sent, more.sent);
         add(&mut self.received, more.received);
         add(&mut self.by_io_uring, more.by_io_uring);
-        add(&mut self.zero_copy, more.zero_copy);
+        add(&mut self.copied_to_send, more.copied_to_send);
         add(&mut self.copied, more.copied);
     }
 }

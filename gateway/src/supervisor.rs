@@ -116,6 +116,7 @@ async fn supervise(
     mut inbox: mpsc::Receiver<Job>,
     status: Arc<Mutex<Status>>,
 ) {
+    let mut waiting = None;
     while !inbox.is_closed() {
         let start = async {
             let ((ours, theirs), launch) = (Socket::pair()?, launch.clone());
@@ -131,7 +132,7 @@ async fn supervise(
                     Shift { control, monitors: vec![monitor.clone()].into(), status: &status };
                 (status.lock().pid, status.lock().failure) = (Some(process.pid()), None);
                 tokio::select! {
-                    _ = shift.give_orders(&mut inbox) => {}
+                    _ = shift.give_orders(waiting.take(), &mut inbox) => {}
                     _ = shift.hear_reports() => {}
                 }
                 let mut status = status.lock();
@@ -139,8 +140,9 @@ async fn supervise(
             }
             Err(error) => {
                 status.lock().failure = Some(error.to_string());
-                // Each try costs a job, so that none waits for ever and this does not spin.
-                inbox.recv().await;
+                // Each job gets one try, so that none waits for ever and this does not spin.
+                drop(waiting);
+                waiting = inbox.recv().await;
             }
         }
         sleep(REST).await;
@@ -148,8 +150,12 @@ async fn supervise(
 }
 
 impl Shift<'_> {
-    async fn give_orders(&self, inbox: &mut mpsc::Receiver<Job>) -> io::Result<()> {
-        while let Some(job) = inbox.recv().await {
+    async fn give_orders(
+        &self,
+        mut first: Option<Job>,
+        inbox: &mut mpsc::Receiver<Job>,
+    ) -> io::Result<()> {
+        while let Some(job) = if first.is_some() { first.take() } else { inbox.recv().await } {
             let with = |end, more: Vec<OwnedFd>| {
                 Vec::from_iter(Enclosures::of(end).into_iter().chain(more))
             };

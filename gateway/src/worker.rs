@@ -38,7 +38,8 @@ use std::time::Duration;
 use quickmatch_abi::shm::connection::Side;
 use quickmatch_protocol::Socket;
 use tokio::sync::watch;
-use tokio::task::{LocalSet, spawn_local};
+use tokio::task::coop::consume_budget;
+use tokio::task::{LocalSet, spawn_local, yield_now};
 
 use self::line::Line;
 use self::office::Office;
@@ -51,6 +52,9 @@ pub const PLAIN: &str = "--no-io-uring";
 
 /// Once one end of a connection has gone, how long the other has to take what that sent.
 const LINGER: Duration = Duration::from_secs(120);
+
+/// The most bytes that one connection moves before the others have a turn.
+const STEP: usize = 1 << 20;
 
 /// Runs a worker, whose standard input is its control socket, until that is closed.
 pub fn main() -> ExitCode {
@@ -119,4 +123,9 @@ fn obey(
     }
     office.count(|it| it.connections += 1);
     Ok(())
+}
+
+/// Call it after each step through a message, with how many bytes are `left`.
+async fn give_way(left: usize) {
+    if left >= STEP { yield_now().await } else { consume_budget().await }
 }

@@ -110,13 +110,9 @@ const GATEWAY: [GatewayMetric; 7] = [
         it.counts.by_io_uring
     }),
     ("user_copied_bytes_total", "Payloads that the worker copied.", |it| it.counts.copied),
-    (
-        "kernel_copied_bytes_total",
-        "Payloads that the kernel copied.",
-        |Status { counts, .. }| {
-            counts.sent.saturating_add(counts.received).saturating_sub(counts.zero_copy)
-        },
-    ),
+    ("kernel_copied_bytes_total", "Payloads that the kernel copied.", |it| {
+        it.counts.received.saturating_add(it.counts.copied_to_send)
+    }),
     ("restarts_total", "Workers that died.", |it| it.restarts),
 ];
 

@@ -7,9 +7,9 @@ use std::rc::Rc;
 use quickmatch_abi::shm::connection::DEAF;
 use tokio::time::sleep;
 
-use super::LINGER;
 use super::line::{Line, Parcel};
 use super::span::Spans;
+use super::{LINGER, STEP, give_way};
 
 pub async fn carry([a, b]: &[Rc<Line>; 2]) {
     let one_way = async |from: &Rc<Line>, to: &Rc<Line>| {
@@ -36,7 +36,11 @@ async fn copy(from: &Rc<Line>, to: &Line) -> io::Result<()> {
     while let Some(batch) = from.collect().await? {
         let mut source = Spans::from_iter(batch.parcels.iter().flat_map(|it| it.spans()));
         let fill = async |parcels: &[Parcel]| {
-            Spans::from_iter(parcels.iter().flat_map(Parcel::spans)).copy_from(&mut source);
+            let mut target = Spans::from_iter(parcels.iter().flat_map(Parcel::spans));
+            while !target.is_empty() {
+                target.copy_at_most(STEP, &mut source);
+                give_way(target.len()).await;
+            }
             Ok(())
         };
         to.deliver(&batch.head, fill).await?;

@@ -22,6 +22,7 @@ const PARTING: Duration = Duration::from_secs(10);
 pub async fn carry(line: &Rc<Line>, stream: &Stream) {
     // However else this ends, even by the worker's death, the client must not take it for the end.
     _ = set_socket_linger(&stream.socket, Some(Duration::ZERO));
+    let Ok(_place) = line.office.strangers.try_acquire() else { return };
     let down = async {
         match download(line, stream).await {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => {}

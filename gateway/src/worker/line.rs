@@ -27,6 +27,9 @@ type End = connection::End<Shared>;
 
 pub const MAX_BYTES: usize = End::MAX_BYTES;
 
+/// With its header, it has room only once the guest has taken all that came before.
+const WHOLE_RING: Record = Record::Bytes(RING_SIZE - 8);
+
 pub struct Line {
     pub office: Rc<Office>,
     lender: Lender,
@@ -132,9 +135,10 @@ impl Line {
         let mut labels = head.labels.iter().copied().peekable();
         while let Some(label) = labels.next() {
             if let Kind::Region | Kind::SharedRegion = label.kind {
-                let record = Record::Region(label.chunks(), label.len);
-                self.room(|end| end.reserve(record)).await?;
-                let memory = Rc::new(self.office.allocate(self.lender, label.chunks()).await?);
+                // One at a time, or a reader that stalls would take all of its domain's room.
+                self.room(|end| end.reserve(WHOLE_RING)).await?;
+                let record = Record::Region(label.chunks, label.len);
+                let memory = Rc::new(self.office.allocate(self.lender, label.chunks).await?);
                 let pieces = [0..label.len as usize, 0..0];
                 let parcel = [Parcel { label, memory, pieces, loan: None }];
                 fill(&parcel).await?;
@@ -164,7 +168,7 @@ impl Line {
         &self,
         fill: impl FnOnce(&Parcel) -> io::Result<usize>,
     ) -> io::Result<usize> {
-        let label = Label::new(Kind::Bytes, MAX_BYTES as u32)?;
+        let label = Label::new(Kind::Bytes, MAX_BYTES as u32, 0)?;
         let pieces = self.room(|end| end.reserve(Record::Bytes(label.len))).await?;
         let len = fill(&Parcel { label, memory: self.memory.clone(), pieces, loan: None })?;
         if len > 0 {
@@ -195,20 +199,21 @@ impl Line {
 
     fn parcel(self: &Rc<Self>, entry: &Entry) -> io::Result<Parcel> {
         let (mut memory, mut pieces, mut loan) = (self.memory.clone(), entry.pieces.clone(), None);
-        let kind = match entry.record {
-            Record::Bytes(_) => Kind::Bytes,
+        let (kind, chunks) = match entry.record {
+            Record::Bytes(_) => (Kind::Bytes, 0),
             Record::Buffer(index, _) => {
                 loan = Some((Rc::downgrade(self), index));
-                Kind::Buffer
+                (Kind::Buffer, 0)
             }
             Record::Region(chunks, len) => {
                 // A guest passes a region before it says so.
                 let Heard::Region(share) = self.wire.hear() else { return Err(nonsense()) };
                 (memory, pieces) = (Mapping::new(share, chunks)?.into(), [0..len as usize, 0..0]);
-                if memory.is_shared() { Kind::SharedRegion } else { Kind::Region }
+                (if memory.is_shared() { Kind::SharedRegion } else { Kind::Region }, chunks)
             }
         };
-        Ok(Parcel { label: Label::new(kind, entry.record.bytes() as u32)?, memory, pieces, loan })
+        let label = Label::new(kind, entry.record.bytes() as u32, chunks)?;
+        Ok(Parcel { label, memory, pieces, loan })
     }
 
     /// Pushes the record of a message that is not a region, if there is room.

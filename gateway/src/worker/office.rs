@@ -11,7 +11,7 @@ use quickmatch_ivshmem_device::Mapping;
 use quickmatch_protocol::{Share, Socket};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
@@ -26,8 +26,13 @@ const REPORT_AFTER: Duration = Duration::from_millis(100);
 const ROOM_LIMIT: Duration = Duration::from_secs(30);
 const ASK_EVERY: Duration = Duration::from_millis(10);
 
+/// The most connections to published ports at once, so that they leave descriptors for functions'.
+const MAX_STRANGERS: usize = if cfg!(test) { 4 } else { 1000 };
+
 pub struct Office {
     pub uring: Option<Rc<Uring>>,
+    /// A permit for each connection to a published port.
+    pub strangers: Semaphore,
     control: AsyncFd<Socket>,
     /// Those that have yet to be reported, if there are any.
     counts: Cell<Option<Counts>>,
@@ -40,7 +45,14 @@ impl Office {
         control.set_nonblocking(true)?;
         let (counts, asked, last_id) = Default::default();
         let control = watch(control, Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Rc::new(Self { uring, control, counts, asked, last_id }))
+        Ok(Rc::new(Self {
+            uring,
+            strangers: Semaphore::new(MAX_STRANGERS),
+            control,
+            counts,
+            asked,
+            last_id,
+        }))
     }
 
     pub async fn next_order(&self) -> io::Result<(Order, Enclosures)> {

@@ -92,9 +92,15 @@ impl Spans<'_> {
 
     /// Fills them from `source`, until either is used up. None may be of a shared region.
     pub fn copy_from(&mut self, source: &mut Spans) {
+        self.copy_at_most(usize::MAX, source);
+    }
+
+    pub fn copy_at_most(&mut self, mut bytes: usize, source: &mut Spans) {
         while let (Some(to), Some(from)) = (self.all.get(self.first), source.all.get(source.first))
+            && bytes > 0
         {
-            let len = to.len.min(from.len);
+            let len = to.len.min(from.len).min(bytes);
+            bytes -= len;
             // SAFETY: both are mapped, and neither has a reference. A guest that races with the
             // copy spoils only its own bytes, on which nothing here depends.
             unsafe { std::ptr::copy(from.start, to.start, len) };

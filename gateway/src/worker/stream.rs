@@ -10,6 +10,7 @@ use tokio::net::TcpStream;
 use tokio::task::spawn_local;
 
 use super::frame::Kind;
+use super::give_way;
 use super::line::{Line, Parcel};
 use super::office::Office;
 use super::span::{Span, Spans};
@@ -43,14 +44,19 @@ impl Stream {
         parcels: &'a [Rc<Parcel>],
     ) -> io::Result<()> {
         for parcel in parcels {
-            match self.large(line, parcel).filter(|_| self.sends_in_place.get()) {
+            let copied = match self.large(line, parcel).filter(|_| self.sends_in_place.get()) {
                 Some((uring, mut piece)) => {
                     self.write(&mut first, true).await?;
                     self.send_in_place(uring, &mut piece, parcel).await;
-                    first.extend([Span::of(&parcel.memory, piece.offsets)]);
+                    first.extend([Span::of(&parcel.memory, piece.offsets.clone())]);
+                    piece.offsets.len() as u64
                 }
-                None => first.extend(parcel.spans()),
-            }
+                None => {
+                    first.extend(parcel.spans());
+                    parcel.label.len.into()
+                }
+            };
+            self.office.count(|it| it.copied_to_send += copied);
         }
         self.write(&mut first, false).await
     }
@@ -129,12 +135,13 @@ impl Stream {
             let (parcel, office, goes_on) =
                 (parcel.clone(), self.office.clone(), self.sends_in_place.clone());
             spawn_local(async move {
-                match operation.was_copied().await {
-                    true => goes_on.set(false),
-                    false => office.count(|it| it.zero_copy += len as u64),
+                if operation.was_copied().await {
+                    goes_on.set(false);
+                    office.count(|it| it.copied_to_send += len as u64);
                 }
                 drop(parcel);
             });
+            give_way(piece.offsets.len()).await;
         }
     }
 
@@ -148,6 +155,7 @@ impl Stream {
             };
             piece.offsets.start += len;
             self.office.count(|it| it.by_io_uring += len as u64);
+            give_way(piece.offsets.len()).await;
         }
         Ok(())
     }

@@ -29,6 +29,9 @@ enum Way {
 
 const WAYS: [Way; 4] = [Way::Uring, Way::Plain, Way::Sealed, Way::Bridge];
 
+/// The size of every region, whatever it holds.
+const REGION_CHUNKS: u16 = 2;
+
 struct Thread;
 
 impl Process for Thread {
@@ -76,6 +79,13 @@ impl Domain {
     fn connect(&self, side: Side) -> (Rc<Line>, End) {
         let [own, other] = self.monitor.connect().unwrap();
         (Line::new(own.into_parts(), side, OWN, self.office.0.clone()).unwrap(), other)
+    }
+
+    /// A guest's end of a connection from a stranger, and the stranger's.
+    async fn admit(&self) -> (Rc<Line>, tokio::net::TcpStream) {
+        let ((guest, end), [socket, client]) = (self.connect(Side::Callee), sockets());
+        self.worker.give(Job::Inbound(end, socket)).await;
+        (guest, tokio::net::TcpStream::from_std(client).unwrap())
     }
 
     async fn counted(&self, is_all: impl Fn(&Counts) -> bool) -> Counts {
@@ -134,8 +144,9 @@ async fn eventually<T>(look: impl Fn() -> Option<T>) -> T {
 }
 
 async fn send(line: &Line, (kind, bytes): &Message) -> io::Result<()> {
-    let (head, mut bytes) =
-        (Head { labels: vec![Label::new(*kind, bytes.len() as u32)?], state: 0 }, bytes.clone());
+    let is_region = matches!(kind, Kind::Region | Kind::SharedRegion);
+    let label = Label::new(*kind, bytes.len() as u32, if is_region { REGION_CHUNKS } else { 0 })?;
+    let (head, mut bytes) = (Head { labels: vec![label], state: 0 }, bytes.clone());
     let fill = async |parcels: &[Parcel]| {
         Spans::from_iter(parcels[0].spans()).copy_from(&mut bytes.as_mut_slice().into());
         Ok(())
@@ -151,6 +162,7 @@ async fn receive(line: &Rc<Line>) -> (Vec<Message>, u64) {
     {
         for parcel in &batch.parcels {
             let mut bytes = vec![0; parcel.label.len as usize];
+            assert!([0, REGION_CHUNKS].contains(&parcel.label.chunks));
             Spans::from(bytes.as_mut_slice()).copy_from(&mut parcel.spans().collect());
             messages.push((parcel.label.kind, bytes));
         }
@@ -213,6 +225,8 @@ fn messages_pass_both_ways_at_once_as_they_were_sent_and_copies_are_counted() {
                 (copies * (out + back), way == Way::Uring),
                 "{way:?}"
             );
+            // Loopback copies all that is sent.
+            rig.0[1].counted(|it| it.copied_to_send == it.sent).await;
             drop((caller, callee));
             eventually(|| {
                 rig.0.iter().all(|it| it.monitor.usage() == Default::default()).then_some(())
@@ -240,6 +254,30 @@ fn a_reader_that_stalls_holds_up_its_own_sender_alone_and_loses_nothing() {
             caller.announce(FINISHED | DEAF);
             drop(caller);
             assert!(receive(&callee).await == (vec![message; sent], FINISHED | DEAF), "{way:?}");
+        });
+    }
+}
+
+#[test]
+fn a_reader_that_stalls_is_given_one_region_at_a_time() {
+    for way in WAYS {
+        test(async {
+            let (rig, message) = (Rig::new(way).await, (Kind::SharedRegion, vec![7; 100]));
+            let [caller, callee] = rig.connect().await;
+            let say = async {
+                for _ in 0..5 {
+                    send(&caller, &message).await.unwrap();
+                }
+                caller.announce(FINISHED);
+            };
+            let stall = async {
+                let held = || rig.0[1].monitor.usage().region_bytes;
+                eventually(|| (held() > 0).then_some(())).await;
+                sleep(Duration::from_millis(300)).await;
+                assert_eq!(held(), 4 << 20, "{way:?}");
+                receive(&callee).await.0
+            };
+            assert_eq!(tokio::join!(say, stall).1, vec![message.clone(); 5]);
         });
     }
 }
@@ -284,6 +322,42 @@ fn a_worker_that_dies_resets_its_connections_and_is_replaced() {
 }
 
 #[test]
+fn a_launch_that_failed_costs_no_later_connection() {
+    test(async {
+        let (mut domain, has_failed) = (Domain::new(Way::Plain).await, Mutex::new(false));
+        domain.worker = Supervisor::start(domain.monitor.clone(), move |control| {
+            std::mem::replace(&mut *has_failed.lock(), true)
+                .then_some(())
+                .ok_or(io::ErrorKind::Other)?;
+            std::thread::spawn(move || run(control.into(), true));
+            Ok(Box::new(Thread))
+        });
+        eventually(|| domain.worker.status().failure).await;
+        let (guest, client) = domain.admit().await;
+        drop(client);
+        assert_eq!(receive(&guest).await.1, FINISHED);
+    });
+}
+
+#[test]
+fn strangers_beyond_the_limit_are_reset_until_one_has_left() {
+    test(async {
+        let (domain, mut admitted) = (Domain::new(Way::Plain).await, Vec::new());
+        for _ in 0..4 {
+            admitted.push(domain.admit().await);
+        }
+        let refused = domain.admit().await.1.read(&mut [0]).await.unwrap_err();
+        assert_eq!(refused.kind(), io::ErrorKind::ConnectionReset);
+        let (guest, mut client) = admitted.remove(0);
+        drop(guest);
+        client.read(&mut [0]).await.unwrap_err();
+        let (guest, client) = domain.admit().await;
+        drop(client);
+        assert_eq!(receive(&guest).await.1, FINISHED);
+    });
+}
+
+#[test]
 fn a_peer_that_sends_garbage_is_dropped_and_nothing_of_it_arrives() {
     let mut forged = vec![0; 300];
     forged[1..5].copy_from_slice(&256u32.to_le_bytes());
@@ -311,10 +385,8 @@ fn a_strangers_bytes_pass_and_it_can_tell_a_close_from_a_death_or_a_refusal() {
     for state in [ACCEPTED | FINISHED, ACCEPTED, FINISHED] {
         let finishes = state == ACCEPTED | FINISHED;
         test(async {
-            let (domain, [socket, client]) = (Domain::new(Way::Uring).await, sockets());
-            let ((guest, end), mut client) =
-                (domain.connect(Side::Callee), tokio::net::TcpStream::from_std(client).unwrap());
-            domain.worker.give(Job::Inbound(end, socket)).await;
+            let domain = Domain::new(Way::Uring).await;
+            let (guest, mut client) = domain.admit().await;
             let messages = medley(3);
             let flat =
                 |messages: &[Message]| Vec::from_iter(messages.iter().map(|it| &it.1[..])).concat();

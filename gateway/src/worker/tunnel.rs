@@ -63,7 +63,10 @@ async fn upload(line: &Rc<Line>, stream: &Stream, mut cipher: Option<Cipher>) ->
             Some(cipher) => {
                 spans.extend(batch.parcels.iter().flat_map(|it| it.spans()));
                 cipher.write(stream, &mut spans).await?;
-                line.office.count(|it| it.copied += bytes);
+                line.office.count(|it| {
+                    it.copied += bytes;
+                    it.copied_to_send += bytes;
+                });
             }
         }
         line.office.count(|it| it.sent += bytes);

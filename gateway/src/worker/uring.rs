@@ -16,6 +16,7 @@ use quickmatch_ivshmem_device::Mapping;
 use tokio::io::Interest;
 use tokio::task::spawn_local;
 
+use super::STEP;
 use super::span::Span;
 use crate::watched::watch;
 
@@ -23,9 +24,6 @@ use crate::watched::watch;
 const REGISTRATIONS: u16 = 128;
 
 const COMPLETIONS: u32 = 4096;
-
-/// The most bytes in one operation. The kernel pins them while it lasts.
-const MAX_STEP: usize = 1 << 20;
 
 // From `linux/io_uring.h`.
 const REGISTER_BUFFERS_UPDATE: u8 = 16;
@@ -177,7 +175,7 @@ impl Uring {
 impl Piece<'_> {
     fn step(&self) -> (*mut u8, u32) {
         let span = Span::of(self.memory, self.offsets.clone());
-        (span.start(), span.len().min(MAX_STEP) as u32)
+        (span.start(), span.len().min(STEP) as u32)
     }
 }
 

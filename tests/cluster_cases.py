@@ -14,11 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+from botocore.exceptions import ClientError
 
-from clusters import HUB, NODE_PORT, Cluster, pin, places
+import s3
+from clusters import HUB, NODE_PORT, Cluster, make_hub, pin, places
 from gateways import counts, dial, exchange, publish, workers
-from harness import PATIENCE, Function, eventually, refusal
+from harness import PATIENCE, Function, eventually, make_zip, refusal
 from peers import ECHO, MIB, Visitor, await_all_returned
+from vms import create, refused
 
 
 class Witness(socketserver.ThreadingTCPServer):
@@ -69,7 +72,7 @@ class TestCalls:
 
     def test_a_nodes_death_fails_only_the_calls_on_it(self, cluster, witness):
         first, second, third = cluster.nodes
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(6) as pool:
             pin(cluster.function, second)
             spared = pool.submit(witness.call, first, "held on the second")
             eventually(lambda: len(witness.seen) == 1)
@@ -78,10 +81,30 @@ class TestCalls:
             eventually(lambda: len(witness.seen) == 2)
             pin(cluster.function, *cluster.nodes)
 
+            def load(lane):
+                """Gives the calls that failed, of those until five have followed the death."""
+                failed, after = [], 0
+                for turn in range(10_000):
+                    after += doomed.done()
+                    try:
+                        assert (
+                            witness.call(cluster.nodes[lane % 2], f"{lane}.{turn}").value
+                            == "$LATEST"
+                        )
+                    except ClientError as error:
+                        failed.append(error.response["Error"])
+                    if after >= 5:
+                        return failed
+                raise AssertionError("the call on the dead node never ended")
+
+            lanes = [pool.submit(load, lane) for lane in range(4)]
+            eventually(lambda: len(witness.seen) > 20)
             third.kill()
             assert doomed.result()[:2] == (503, "ServiceUnavailableException")
-            for turn in range(6):
-                assert witness.call(cluster.nodes[turn % 2], turn).value == "$LATEST"
+            for failed in (lane.result() for lane in lanes):
+                # A lane has one call in flight.
+                assert len(failed) <= 1
+                assert all(f"{third.name} was lost" in it["Message"] for it in failed)
             witness.release.set()
             assert spared.result().value == "$LATEST"
         third.start()
@@ -190,6 +213,15 @@ class TestConnections:
                 assert exchange(connection, node.name.encode()) == node.name.encode()
         assert set(places(cluster.host)) == {cluster.nodes[1].name}
 
+    def test_a_function_cannot_take_the_port_of_a_vm_on_another_node(self, cluster):
+        first, second, _ = cluster.nodes
+        vm = create(
+            second, unikernel={"command": ["python3", "-c", "import time; time.sleep(999)"]}
+        )
+        [port] = publish(second, vm.path, ECHO)
+        path, wanted = f"/v1/functions/{cluster.host.name}/ports", {"node_port": port, "port": ECHO}
+        assert "in use" in refused(first, "PUT", path, {"ports": [wanted]}, expect=409)
+
     def test_a_far_workers_death_resets_the_connection_and_the_next_is_made(self, cluster):
         second, visitor = cluster.nodes[1], cluster.visitor
         host = self.place_host(cluster, second)
@@ -197,3 +229,32 @@ class TestConnections:
         os.kill(*workers(second), signal.SIGKILL)
         assert visitor.hold(host, "after") in ("ECONNRESET", "EPIPE")
         assert visitor.who(host)["peer"] == visitor.name
+
+
+class TestObjectStore:
+    def test_it_holds_what_a_lone_node_deploys_until_the_account_goes(self, tmp_path, monkeypatch):
+        for name, value in s3.CREDENTIALS.items():
+            monkeypatch.setenv(name, value)
+        make_hub()
+        store = s3.Store(tmp_path / "s3", HUB)
+        flags = ["--tier", f"cold={store.url()}"]
+        with Cluster(tmp_path, flags, flags) as cluster:
+            cluster.callback(store.stop)
+            first, second = cluster.nodes
+            second.kill()
+            team = first.account("team")
+            code = make_zip(
+                {"app.py": "import os; DRAWN = os.urandom(8).hex(); f = lambda *_: DRAWN"}
+            )
+            function = team.create("app.f", code)
+            drawn = function.invoke().value
+            # Its code and its template.
+            eventually(lambda: len(store.sizes("*/templates/*")) == 2)
+            first.kill()
+            second.start()
+            team.env["AWS_ENDPOINT_URL"] = second.env["AWS_ENDPOINT_URL"]
+            team.client = team.connect()
+            # A template that was built again would have drawn another.
+            assert function.invoke().value == drawn
+            second.quickmatch("account", "rm", "team", "--force", check=True)
+            assert store.sizes("*/templates/*") == store.sizes() == {}

@@ -25,6 +25,11 @@ def sh(script, *inside):
     assert done.returncode == 0, done.stderr
 
 
+def make_hub():
+    sh(f"""ip link set lo up; ip address replace {HUB}/32 dev lo
+           echo 1 >/proc/sys/net/ipv4/ip_forward""")
+
+
 class Etcd:
     def __init__(self, folder):
         self.folder = folder
@@ -81,8 +86,7 @@ class Cluster(ExitStack):
     def __init__(self, folder, *flags):
         super().__init__()
         with ExitStack() as stack:
-            sh(f"""ip link set lo up; ip address replace {HUB}/32 dev lo
-                   echo 1 >/proc/sys/net/ipv4/ip_forward""")
+            make_hub()
             (folder / "key").touch(0o600)
             (folder / "key").write_text(os.urandom(32).hex())
             self.etcd = Etcd(folder / "etcd")

@@ -1,4 +1,4 @@
-"""A real S3-compatible server on loopback: the Versity gateway, which `make tools` builds."""
+"""A real S3-compatible server: the Versity gateway, which `make tools` builds."""
 
 import socket
 import subprocess
@@ -14,19 +14,20 @@ CREDENTIALS = {"QUICKMATCH_S3_ACCESS_KEY_ID": KEY_ID, "QUICKMATCH_S3_SECRET_ACCE
 class Store:
     """It keeps each object as a file under `bucket`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, address="127.0.0.1"):
+        self.address = address
         self.folder, self.bucket = folder, folder / "objects" / BUCKET
         # A certificate and its key, for the next start.
         self.tls = None
         self.bucket.mkdir(parents=True)
         (folder / "metadata").mkdir()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_server((address, 0)) as probe:
             self.port = probe.getsockname()[1]
         self.start()
 
     def start(self):
-        flags = ["--quiet", "--keep-alive", "--port", f"127.0.0.1:{self.port}", "--region", REGION]
-        flags += ["--access", KEY_ID, "--secret", SECRET]
+        flags = ["--quiet", "--keep-alive", "--port", f"{self.address}:{self.port}"]
+        flags += ["--region", REGION, "--access", KEY_ID, "--secret", SECRET]
         if self.tls:
             flags += ["--cert", self.tls[0], "--key", self.tls[1]]
         # Not every file system has the extended attributes that it would otherwise use.
@@ -39,7 +40,7 @@ class Store:
         self.process.wait(PATIENCE)
 
     def url(self, path=f"{BUCKET}/rack/one"):
-        endpoint = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
+        endpoint = f"{'https' if self.tls else 'http'}://{self.address}:{self.port}"
         return f"s3://{path}?endpoint={endpoint}&region={REGION}"
 
     def sizes(self, pattern="*/packs/*"):
@@ -49,6 +50,6 @@ class Store:
 
     def _is_listening(self):
         assert self.process.poll() is None, "the store exited"
-        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", self.port)):
+        with suppress(ConnectionRefusedError), socket.create_connection((self.address, self.port)):
             return True
         return False

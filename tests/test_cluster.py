@@ -10,7 +10,7 @@ import pytest
 from harness import CUT_OFF, PATIENCE, PYTHON, QUICKMATCH, run
 
 
-@pytest.mark.parametrize("group", ["TestCalls", "TestConnections"])
+@pytest.mark.parametrize("group", ["TestCalls", "TestConnections", "TestObjectStore"])
 def test_three_nodes_are_one_platform(server, group, tmp_path):
     # Out here, pip can reach its registry.
     run(QUICKMATCH, "runtime", "add", PYTHON, "--data-dir", server.data_dir, check=True)

@@ -47,6 +47,7 @@ use self::placement::Hints;
 pub use self::placement::{Need, standbys};
 use crate::config::Config;
 use crate::data_dir::DataDir;
+use crate::error::{ApiError, Kind};
 use crate::function::is_word;
 use crate::node::Node;
 use crate::store::etcd::{Etcd, EtcdSettings};
@@ -178,6 +179,17 @@ impl Cluster {
 
     pub fn name(&self) -> &str {
         &self.members.own.name
+    }
+
+    /// Refuses work that could not be sent elsewhere, if this node is drained.
+    pub fn check_undrained(&self) -> Result<(), ApiError> {
+        match self.members.is_drained(self.name()) {
+            true => {
+                Err(Kind::ServiceUnavailable
+                    .because(format!("The node {} is drained", self.name())))
+            }
+            false => Ok(()),
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::mem::replace;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -13,18 +14,21 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use quickmatch_abi::shm::INVOKER;
 use quickmatch_gateway::Job;
+use rustix::net::sockopt::set_socket_linger;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::sleep;
 use uuid::Uuid;
 
 use crate::account::OPERATOR;
+use crate::catalog::Draft;
 use crate::config::Config;
 use crate::error::{ApiError, Kind};
 use crate::function::{OUTSIDE, Port, Ports, Target};
 use crate::keepalive;
 use crate::node::Node;
 use crate::shm::{Dial, Refusal, reach};
+use crate::survey::{Query, survey};
 
 /// Of one function or VM, and of one account that is not the operator's.
 const MAX_PORTS: usize = 16;
@@ -45,7 +49,7 @@ pub struct Doors {
     range: RangeInclusive<u16>,
     open: Mutex<HashMap<u16, Door>>,
     /// Held from the choice of ports until they are stored.
-    pub changing: tokio::sync::Mutex<()>,
+    changing: tokio::sync::Mutex<()>,
 }
 
 /// Whose a port is, by domain and name.
@@ -67,6 +71,20 @@ impl Owner {
         let (Self::Function(domain, _) | Self::Vm(domain, _)) = self;
         domain
     }
+
+    /// Gives the ports that it had.
+    async fn store(&self, node: &Node, ports: &Ports) -> Result<Ports, ApiError> {
+        match self {
+            Self::Vm(domain, id) => {
+                Ok(replace(&mut node.vms.get(domain, id)?.ports.lock(), ports.clone()))
+            }
+            Self::Function(domain, name) => {
+                let change =
+                    |draft: &mut Draft| Ok(replace(&mut draft.family.ports, ports.clone()));
+                Ok(node.catalog.change(&Target { domain, name, qualifier: None }, change).await?.0)
+            }
+        }
+    }
 }
 
 impl Doors {
@@ -76,19 +94,42 @@ impl Doors {
         Self { address, range: config.publish_ports.clone(), open, changing }
     }
 
-    /// Checks what `owner` wants in place of its ports, and chooses any node port that is left open.
-    pub fn settle(&self, node: &Node, owner: &Owner, mut wanted: Ports) -> Result<Ports, ApiError> {
-        let (mut others, Ports { ports }) = (published(node), &mut wanted);
-        let own = Vec::from_iter(others.extract_if(|_, it| it.0 == *owner).map(|it| it.1.1));
+    /// Replaces the ports of `owner`, and chooses any node port that is left open.
+    pub async fn publish(
+        &self,
+        node: &Arc<Node>,
+        owner: &Owner,
+        wanted: Ports,
+    ) -> Result<Ports, ApiError> {
+        let _turn = self.changing.lock().await;
+        let ports = self.settle(node, owner, wanted, taken(node, owner).await?)?;
+        let old = owner.store(node, &ports).await?;
+        // Of two nodes that give one out at once, at least one sees the other's by now.
+        let taken = taken(node, owner).await?;
+        if let Some(port) = ports.ports.iter().find(|it| taken.contains(&it.node_port)) {
+            return owner.store(node, &old).await.and(Err(in_use(port.node_port)));
+        }
+        self.refresh(node);
+        Ok(ports)
+    }
+
+    fn settle(
+        &self,
+        node: &Node,
+        owner: &Owner,
+        mut wanted: Ports,
+        mut taken: HashSet<u16>,
+    ) -> Result<Ports, ApiError> {
+        let (mut others, Ports { ports }) = (claims(node), &mut wanted);
+        let own = Vec::from_iter(others.extract_if(.., |it| it.0 == *owner).map(|it| it.1));
         let of_account =
-            others.values().filter(|it| it.0.domain() == owner.domain()).count() + ports.len();
+            others.iter().filter(|it| it.0.domain() == owner.domain()).count() + ports.len();
         if ports.len() > MAX_PORTS || of_account > MAX_OF_ACCOUNT && owner.domain() != OPERATOR.0 {
             let why = format!(
                 "A function or a VM may publish {MAX_PORTS} ports, and an account {MAX_OF_ACCOUNT}"
             );
             return Err(ApiError::invalid(why));
         }
-        let mut taken = HashSet::<_>::from_iter(others.into_keys());
         let named = Vec::from_iter(ports.iter().map(|it| it.node_port));
         for Port { port, node_port, qualifier } in ports {
             if *port == 0 || *port == INVOKER.port() && matches!(owner, Owner::Function(..)) {
@@ -123,11 +164,7 @@ impl Doors {
                     )));
                 }
                 given if is_free(&given) => given,
-                given => {
-                    return Err(
-                        Kind::ResourceConflict.because(format!("The node port {given} is in use"))
-                    );
-                }
+                given => return Err(in_use(given)),
             };
             taken.insert(*node_port);
         }
@@ -137,8 +174,14 @@ impl Doors {
     /// Listens for what is published, and for nothing else. Connections that are open stay so.
     pub fn refresh(&self, node: &Arc<Node>) {
         let mut open = self.open.lock();
-        let mut wanted = published(node);
-        wanted.retain(|node_port, _| self.range.contains(node_port));
+        let (mut wanted, mut contested) = (HashMap::new(), HashSet::new());
+        for (owner, port) in claims(node) {
+            contested.extend(wanted.insert(port.node_port, (owner, port)).map(|it| it.1.node_port));
+        }
+        // Or one owner's clients would reach another.
+        wanted.retain(|node_port, _| {
+            self.range.contains(node_port) && !contested.contains(node_port)
+        });
         open.retain(|node_port, _| wanted.contains_key(node_port));
         for (node_port, (owner, port)) in wanted {
             let (is_new, leash) = match open.entry(node_port) {
@@ -176,23 +219,37 @@ pub async fn keep(node: Arc<Node>) {
     }
 }
 
-/// By node port. If two nodes have given one out at once, every node lets the same owner have it.
-fn published(node: &Node) -> HashMap<u16, (Owner, Port)> {
+/// The node ports of this node's VMs.
+pub fn of_vms(node: &Node) -> Vec<u16> {
+    let all = claims(node).into_iter();
+    all.filter(|it| matches!(it.0, Owner::Vm(..))).map(|it| it.1.node_port).collect()
+}
+
+/// The node ports that `owner` cannot have. A function's must be free on every node.
+async fn taken(node: &Node, owner: &Owner) -> Result<HashSet<u16>, ApiError> {
+    let far = match owner {
+        Owner::Function(..) => survey::<Vec<u16>>(node, Query::VmPorts).await?,
+        Owner::Vm(..) => Vec::new(),
+    };
+    let near = claims(node).into_iter().filter(|it| it.0 != *owner).map(|it| it.1.node_port);
+    Ok(near.chain(far.into_iter().flat_map(|it| it.1)).collect())
+}
+
+/// Those of every function, and of this node's VMs.
+fn claims(node: &Node) -> Vec<(Owner, Port)> {
     let functions = node.catalog.matching(|entry| !entry.family.ports.ports.is_empty());
-    let mut functions = Vec::from_iter(functions.iter().map(|it| &it.family));
-    functions.sort_by_key(|family| family.id);
-    let functions = functions.iter().map(|it| {
+    let functions = functions.iter().map(|it| &it.family).map(|it| {
         (Owner::Function(it.latest.domain.clone(), it.latest.name.clone()), it.ports.clone())
     });
-    let vms = node
-        .vms
-        .published()
-        .into_iter()
-        .map(|((domain, id), vm)| (Owner::Vm(domain, id), vm.ports.lock().clone()));
-    let each = |(owner, Ports { ports }): (Owner, _)| {
-        ports.into_iter().map(move |it| (it.node_port, (owner.clone(), it)))
-    };
+    let vms = node.vms.published().into_iter();
+    let vms = vms.map(|((domain, id), vm)| (Owner::Vm(domain, id), vm.ports.lock().clone()));
+    let each =
+        |(owner, Ports { ports }): (Owner, _)| ports.into_iter().map(move |it| (owner.clone(), it));
     functions.chain(vms).flat_map(each).collect()
+}
+
+fn in_use(node_port: u16) -> ApiError {
+    Kind::ResourceConflict.because(format!("The node port {node_port} is in use"))
 }
 
 async fn accept(
@@ -239,6 +296,8 @@ async fn admit(
     match owner {
         Owner::Vm(domain, id) => node.vms.get(domain, id)?.admit(stream, port).await,
         Owner::Function(domain, name) => {
+            // A refusal must not look like an empty answer. The worker undoes this.
+            _ = set_socket_linger(&stream, Some(Duration::ZERO));
             let entry = node.catalog.get(&Target { domain, name, qualifier: None })?;
             if !entry.family.sidecar.allows_caller(OUTSIDE) {
                 return Err(Kind::AccessDenied

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use crate::cluster::{AT_ONCE, Ask, Subject};
+use crate::doors;
 use crate::error::{ApiError, Kind};
 use crate::http::{figures_of, load};
 use crate::node::Node;
@@ -28,6 +29,8 @@ pub enum Query {
     Holdings(String),
     Clear(String),
     Load,
+    /// The node ports that VMs have.
+    VmPorts,
 }
 
 /// Each node's answer, with its name, which is empty for a lone server. Those that cannot be reached
@@ -82,5 +85,6 @@ pub async fn answer(node: &Node, query: &Query) -> Result<Value, ApiError> {
         Query::Holdings(domain) => json!(node.holdings(domain)?),
         Query::Clear(domain) => json!(node.clear(domain).await?),
         Query::Load => json!(load(node)),
+        Query::VmPorts => json!(doors::of_vms(node)),
     })
 }

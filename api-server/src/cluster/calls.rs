@@ -79,7 +79,7 @@ pub async fn serve(
     let (node, subject, (sink, mut pieces)) = (node.clone(), subject.clone(), mpsc::channel(1));
     let task = tokio::spawn(async move {
         let (entry, deployment) = subject.find(&node)?;
-        let admission = Admission::granted_elsewhere(entry, deployment.serving());
+        let admission = Admission::granted_elsewhere(entry, deployment);
         invoke_here(&node, &admission, &call, streams.then_some(&sink)).await
     });
     let mut send =

@@ -80,7 +80,9 @@ async fn converse(
     let mut held = None;
     loop {
         let (ask, body) = conversation.receive().await?;
-        held.take();
+        if held.take().is_some() {
+            conversation.watch_writes(None)?;
+        }
         match ask {
             Ask::Invoke { subject, call, streams } => {
                 calls::serve(&node, &mut conversation, &subject, call.with(body), streams).await?;
@@ -103,6 +105,10 @@ async fn converse(
                     }
                     Err(refusal) => (Err(refusal), Vec::new()),
                 };
+                // An asker that dies before it acknowledges this is sent no keep-alives.
+                if held.is_some() {
+                    conversation.watch_writes(Some(cluster.settings.patience()))?;
+                }
                 conversation.send(&head, &body).await?;
             }
         }
@@ -132,7 +138,7 @@ async fn answer(
         }
         Ask::Bid(subject, need) => {
             let (entry, deployment) = subject.find(node)?;
-            Reply::of(placement::bid(cluster, node, &entry, &deployment.serving(), need))
+            Reply::of(placement::bid(cluster, node, &entry, &deployment, need))
         }
         Ask::Hint(family, name) => Reply::of(cluster.hints.note(family, &name)),
         Ask::HasCode(domain, blob) => Reply::of(node.preparer.code.has(&domain, &blob)),

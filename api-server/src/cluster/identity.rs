@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::ClusterSettings;
-use crate::account::{Account, OPERATOR};
+use crate::account::Account;
 use crate::data_dir::{DataDir, METADATA, write_durably};
 use crate::store::etcd::{Etcd, MAX_WRITES};
 use crate::store::{Change, Embedded, Store, SwapError, Write};
@@ -100,9 +100,6 @@ async fn import(etcd: &Etcd, own: &Embedded, node: &str) -> io::Result<()> {
     for Change { key, mut value, .. } in own.watch("").await?.present {
         if let Some(record) = value.as_mut().filter(|_| key.starts_with(ACCOUNTS)) {
             let account = Account { home: Some(node.into()), ..Account::decode(record, &key)? };
-            if account.id == OPERATOR.0 && there.contains_key(&key) {
-                continue;
-            }
             let is_namesake = |it: &Account| it.name == account.name && it.id != account.id;
             clashes.extend(accounts.iter().any(is_namesake).then(|| account.name.clone()));
             *record = account.encode()?;

@@ -72,13 +72,17 @@ impl Conversation {
         receive(&mut self.0).await
     }
 
+    /// See [`keepalive::watch_writes`].
+    pub fn watch_writes(&self, patience: Option<Duration>) -> io::Result<()> {
+        keepalive::watch_writes(self.0.get_ref().0, patience)
+    }
+
     /// The bare socket. The peer must be sending nothing.
     pub fn into_socket(self) -> io::Result<std::net::TcpStream> {
         let socket = match self.0 {
             TlsStream::Client(stream) => stream.into_inner().0,
             TlsStream::Server(stream) => stream.into_inner().0,
         };
-        keepalive::watch_writes(&socket, None)?;
         socket.into_std()
     }
 }
@@ -233,8 +237,9 @@ impl Line {
         _ = self.exchange::<()>(&Ask::Ping, self.dialer.patience).await;
     }
 
-    /// Takes it over for some other protocol.
+    /// Takes it over for some other protocol, whose reader may take its time.
     pub fn into_conversation(mut self) -> Conversation {
+        _ = self.conversation().watch_writes(None);
         self.conversation.take().expect("a line has its conversation until it ends")
     }
 

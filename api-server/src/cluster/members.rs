@@ -15,7 +15,7 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{MissedTickBehavior, interval};
 
 use crate::error::{ApiError, Kind, excerpt};
 use crate::store::etcd::{Etcd, Lease};
@@ -157,9 +157,11 @@ impl Members {
         let mut lease = register(&etcd, &own, life).await?;
         tokio::spawn(async move {
             let keep = async {
-                let mut was_listed = true;
+                // A renewal that one member of etcd leaves unanswered goes at once to the next.
+                let (mut was_listed, mut renewals) = (true, interval(life / RENEWALS));
+                renewals.set_missed_tick_behavior(MissedTickBehavior::Delay);
                 loop {
-                    sleep(life / RENEWALS).await;
+                    renewals.tick().await;
                     let outcome = match etcd.renew(lease).await {
                         Ok(false) => register(&etcd, &own, life).await.map(|new| lease = new),
                         renewed => renewed.map(drop),

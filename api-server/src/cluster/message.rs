@@ -89,7 +89,8 @@ impl Subject {
         }
     }
 
-    /// A node that is behind the asker refuses, so that no old code takes its calls.
+    /// A node that is behind the asker refuses, so that no old code takes its calls. Nor may the
+    /// revision that this one is replacing take them, since the asker calls the update done.
     pub fn find(&self, node: &Node) -> Result<(Arc<Entry>, Arc<Deployment>), ApiError> {
         let target = Target { domain: &self.domain, name: &self.name, qualifier: None };
         let entry = node.catalog.get(&target).ok().filter(|it| it.revision >= self.revision);

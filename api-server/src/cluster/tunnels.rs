@@ -9,6 +9,7 @@ use std::time::Duration;
 use quickmatch_abi::shm::connection::Side;
 use quickmatch_gateway::{Job, Keys};
 use quickmatch_ivshmem_device::End;
+use tokio::time::timeout;
 
 use super::link::Conversation;
 use super::{Ask, Cluster, Line, Subject};
@@ -83,7 +84,7 @@ pub async fn serve(
         }
         let (entry, deployment) = subject.find(node)?;
         let worker = node.hub.worker(node, &entry.family.latest.domain);
-        let dial = Dial { entry, deployment: deployment.serving(), qualifier, caller, port };
+        let dial = Dial { entry, deployment, qualifier, caller, port };
         let both = async { Ok((worker?, connect(node, &dial).await?)) };
         both.await.map_err(|Refusal(_, why)| Kind::Service.because(why))
     };
@@ -100,17 +101,22 @@ pub async fn serve(
 /// take a quarter of an hour to give up on one that was carrying something.
 pub async fn sever_the_lost(cluster: Arc<Cluster>, node: Arc<Node>) {
     let (mut changes, mut known) = (cluster.members.changes.subscribe(), HashMap::new());
-    changes.mark_changed();
-    while changes.changed().await.is_ok() {
+    loop {
         let listed = cluster.members.all().into_iter().map(|it| (it.address, it)).collect();
         for (address, peer) in std::mem::replace(&mut known, listed) {
-            if !known.contains_key(&address) && cluster.line(&peer).await.is_err() {
-                for worker in
-                    node.tenants.all().iter().filter_map(|it| it.shares.worker.lock().clone())
-                {
-                    worker.give(Job::Sever(address.to_string())).await;
-                }
+            if known.contains_key(&address) {
+                continue;
+            }
+            if cluster.line(&peer).await.is_ok() {
+                // It has lost only etcd, and its death would be no news there.
+                known.insert(address, peer);
+                continue;
+            }
+            for worker in node.tenants.all().iter().filter_map(|it| it.shares.worker.lock().clone())
+            {
+                worker.give(Job::Sever(address.to_string())).await;
             }
         }
+        _ = timeout(cluster.settings.timeout, changes.changed()).await;
     }
 }

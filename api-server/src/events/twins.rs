@@ -73,20 +73,26 @@ pub async fn make_spare(node: &Node, key: u64, event: &Event, payload: &[u8]) {
     let owner = Some((cluster.members.own.folder.clone(), key));
     let ask = Ask::Twin(TwinAsk::Keep(Event { owner, twin: None, ..event.clone() }.into()));
     let others = cluster.members.helpers(event.request_id.as_bytes());
+    let note = |twin| {
+        node.events.ledger.commit(vec![Write::Put(
+            key,
+            Event { twin, ..event.clone() }.into(),
+            None,
+        )])
+    };
+    let mut noted = event.twin.as_ref();
     for twin in twin_of(cluster, event).into_iter().chain(others).take(OFFERS) {
-        if cluster.ask_with::<()>(&twin, &ask, payload).await.is_err() {
-            continue;
+        // While the record names another, a new twin would be told that its spare is not needed.
+        if noted.take_if(|it| **it != twin.folder).is_some() && note(None).await.is_err() {
+            return;
         }
-        let twin = Some(twin.folder.clone());
-        if twin != event.twin {
-            // Without this it only fails to ask whether it has been adopted.
-            _ = node
-                .events
-                .ledger
-                .commit(vec![Write::Put(key, Event { twin, ..event.clone() }.into(), None)])
-                .await;
+        if cluster.ask_with::<()>(&twin, &ask, payload).await.is_ok() {
+            if noted.is_none() {
+                // Without this it only fails to ask whether it has been adopted.
+                _ = note(Some(twin.folder.clone())).await;
+            }
+            return;
         }
-        return;
     }
 }
 

@@ -5,7 +5,6 @@ use axum::extract::State;
 
 use super::gatekeeper::Admitted;
 use super::{Json, Name, Shared, parse};
-use crate::catalog::Draft;
 use crate::doors::Owner;
 use crate::error::ApiError;
 use crate::function::{Ports, Target};
@@ -30,17 +29,13 @@ pub async fn put_function_ports(
     Extension(Admitted { domain, body, .. }): Extension<Admitted>,
     Name(name): Name,
 ) -> Result<Json<Ports>, ApiError> {
-    let (target, _turn) = (Target::unqualified(&domain, &name)?, node.doors.changing.lock().await);
-    let (entry, owner) =
-        (node.catalog.get(&target)?, Owner::Function(domain.clone(), target.name.into()));
-    let ports = node.doors.settle(&node, &owner, parse(&body)?)?;
-    for qualifier in ports.ports.iter().filter_map(|it| it.qualifier.as_deref()) {
+    let target = Target::unqualified(&domain, &name)?;
+    let (entry, wanted) = (node.catalog.get(&target)?, parse::<Ports>(&body)?);
+    for qualifier in wanted.ports.iter().filter_map(|it| it.qualifier.as_deref()) {
         entry.version(&Target::parse(&domain, target.name, Some(qualifier))?)?;
     }
-    let replace = |draft: &mut Draft| Ok(std::mem::replace(&mut draft.family.ports, ports.clone()));
-    node.catalog.change(&target, replace).await?;
-    node.doors.refresh(&node);
-    Ok(Json(ports))
+    let owner = Owner::Function(domain.clone(), target.name.into());
+    node.doors.publish(&node, &owner, wanted).await.map(Json)
 }
 
 /// Lists a VM's published ports.
@@ -63,12 +58,9 @@ pub async fn put_vm_ports(
     Extension(Admitted { domain, body, .. }): Extension<Admitted>,
     Name(id): Name,
 ) -> Result<Json<Ports>, ApiError> {
-    let (vm, _turn) = (node.vms.get(&domain, &id)?, node.doors.changing.lock().await);
-    let ports = node.doors.settle(&node, &Owner::Vm(domain, id), parse(&body)?)?;
-    if ports.ports.iter().any(|it| it.qualifier.is_some()) {
+    let wanted = node.vms.get(&domain, &id).and_then(|_| parse::<Ports>(&body))?;
+    if wanted.ports.iter().any(|it| it.qualifier.is_some()) {
         return Err(ApiError::invalid("A VM's port has no qualifier"));
     }
-    vm.ports.lock().clone_from(&ports);
-    node.doors.refresh(&node);
-    Ok(Json(ports))
+    node.doors.publish(&node, &Owner::Vm(domain, id), wanted).await.map(Json)
 }

@@ -15,6 +15,7 @@ use hyper_util::rt::TokioIo;
 
 use super::BRIEF_WORK;
 use super::gatekeeper::{Admitted, Vouched};
+use crate::account::OPERATOR;
 use crate::cluster::{Ask, Cluster, Member};
 use crate::error::{ApiError, Kind, excerpt};
 use crate::node::{Node, UPLOAD};
@@ -31,7 +32,19 @@ pub async fn destination(
     request: &Parts,
 ) -> Result<Option<Arc<Member>>, ApiError> {
     let (name, what) = match request.headers.get(NODE) {
-        Some(name) => (Some(String::from_utf8_lossy(name.as_bytes()).into()), "The node"),
+        Some(name) => {
+            let name = Some(String::from_utf8_lossy(name.as_bytes()).into());
+            // Each node holds an account to its quotas, so it could have them once on each.
+            if admitted.domain != OPERATOR.0
+                && ![Method::GET, Method::DELETE].contains(&request.method)
+                && is_at_home(request)
+                && home(cluster, node, &admitted.domain, true).await? != name
+            {
+                return Err(Kind::AccessDenied
+                    .because("Away from its home node, an account may only read and delete"));
+            }
+            (name, "The node")
+        }
         None if is_for_home(admitted, request) => (
             home(cluster, node, &admitted.domain, request.method != Method::GET).await?,
             "The account's home node",
@@ -56,12 +69,14 @@ fn is_for_home(Admitted { body, .. }: &Admitted, request: &Parts) -> bool {
             .iter()
             .any(|it| it.as_str().is_some_and(|it| it.starts_with(UPLOAD)))
     };
-    let path = request.uri.path();
-    AT_HOME.iter().any(|it| path.starts_with(it))
-        || !path.ends_with("invocations") && names_upload()
+    is_at_home(request) || !request.uri.path().ends_with("invocations") && names_upload()
 }
 
-/// An account's home is the first node at which it `makes` something.
+fn is_at_home(request: &Parts) -> bool {
+    AT_HOME.iter().any(|it| request.uri.path().starts_with(it))
+}
+
+/// An account's home is the first node at which it `makes` something, or another if that is drained.
 async fn home(
     cluster: &Cluster,
     node: &Node,
@@ -70,9 +85,12 @@ async fn home(
 ) -> Result<Option<String>, ApiError> {
     let mut tenant = node.tenants.living(domain)?;
     if tenant.account.home.is_none() && makes {
-        let settle = node
-            .tenants
-            .change(domain, |account| Ok(_ = account.home.get_or_insert(cluster.name().into())));
+        let members = &cluster.members;
+        let mut choices =
+            [members.own.clone()].into_iter().chain(members.helpers(domain.as_bytes()));
+        let chosen = choices.find(|it| !members.is_drained(&it.name));
+        let name = chosen.as_ref().map_or(cluster.name(), |it| &it.name);
+        let settle = node.tenants.change(domain, |it| Ok(_ = it.home.get_or_insert(name.into())));
         tenant = settle.await?;
     }
     Ok(tenant.account.home.clone())

@@ -146,6 +146,7 @@ pub async fn restore_template(
     Extension(Admitted { domain, body, .. }): Extension<Admitted>,
     Name(name): Name<snapshotd::Name>,
 ) -> Result<(StatusCode, Json<VmList>), ApiError> {
+    node.cluster.iter().try_for_each(|it| it.check_undrained())?;
     let vms = node.vms.restore(&*node.tenants.living(&domain)?, &name, parse(&body)?).await?;
     Ok((StatusCode::CREATED, Json(VmList { vms })))
 }

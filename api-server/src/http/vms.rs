@@ -56,6 +56,7 @@ pub async fn create_vm(
     State(node): Shared,
     Extension(Admitted { domain, body, .. }): Extension<Admitted>,
 ) -> Result<(StatusCode, Json<VmInfo>), ApiError> {
+    node.cluster.iter().try_for_each(|it| it.check_undrained())?;
     let vm =
         node.vms.create(&*node.tenants.living(&domain)?, parse(&body)?, &node.preparer).await?;
     Ok((StatusCode::CREATED, Json(vm)))

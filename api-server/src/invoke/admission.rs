@@ -140,7 +140,9 @@ impl Admission {
         if self.entry.family.reserved.is_none() && u64::from(quota) >= node.catalog.capacity() {
             return Ok(None);
         }
-        let ask = Ask::Turns(self.subject(), target.qualifier.map(Into::into));
+        // One that is a change behind still has the counts, which the next has not.
+        let subject = Subject::whatever_its_revision(&self.entry.family.latest);
+        let ask = Ask::Turns(subject, target.qualifier.map(Into::into));
         for keeper in cluster.members.ranked(target.domain.as_bytes()) {
             if cluster.members.is_own(&keeper) {
                 break;

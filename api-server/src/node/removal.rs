@@ -18,6 +18,13 @@ impl Node {
             return Err(ApiError::invalid("The operator's account cannot be removed"));
         }
         let held = survey::<[usize; 3]>(self, Query::Holdings(id.into())).await?;
+        if let Some(home) = tenant.account.home.as_ref().filter(|_| self.cluster.is_some())
+            && held.iter().all(|it| it.0 != *home)
+        {
+            return Err(Kind::ServiceUnavailable.because(format!(
+                "The account's home node, {home}, is not there. If it is gone for good, set another"
+            )));
+        }
         let [vms, uploads, templates] = [0, 1, 2].map(|at| held.iter().map(|it| it.1[at]).sum());
         let layers = self.layers.list(id).into_iter().filter(|it| !it.1.versions.is_empty());
         let owned = [
@@ -47,6 +54,10 @@ impl Node {
         self.catalog.clear(id).await?;
         self.layers.clear(id).await?;
         survey::<()>(self, Query::Clear(id.into())).await?;
+        if let Some(courier) = &self.preparer.courier {
+            block_in_place(|| courier.prune(id, |_| true))
+                .map_err(refusal("use the object store"))?;
+        }
         self.tenants.delete(id).await
     }
 

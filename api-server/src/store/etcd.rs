@@ -80,7 +80,8 @@ impl Etcd {
 
     /// False if it has expired.
     pub async fn renew(&self, Lease(id): Lease) -> io::Result<bool> {
-        let reply = self.client.call("lease/keepalive", json!({"ID": id.to_string()})).await?;
+        let reply =
+            self.client.call_briefly("lease/keepalive", json!({"ID": id.to_string()})).await?;
         Ok(number(&reply["result"]["TTL"]) > 0)
     }
 

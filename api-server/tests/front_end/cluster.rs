@@ -1,140 +1,12 @@
 //! Several servers on a real etcd. What needs guests, or a node's death, is in `tests/cluster_cases.py`.
 
-use std::net::TcpListener;
-use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, thread};
 
-use quickmatch_api_server::{ClusterSettings, Config, EtcdSettings, Server};
+use quickmatch_api_server::ClusterSettings;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::puppet::Puppet;
-use crate::rig::{FUNCTIONS, Rig, creation, eventually};
-
-struct Etcd {
-    process: Option<Child>,
-    dir: TempDir,
-    /// For clients, for its peers, and for clients while the nodes must not find it.
-    urls: [String; 3],
-}
-
-impl Etcd {
-    fn new() -> Self {
-        let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let urls = listeners.map(|it| format!("http://{}", it.local_addr().unwrap()));
-        let mut etcd = Self { process: None, dir: tempfile::tempdir().unwrap(), urls };
-        fs::write(etcd.dir.path().join("key"), [7; 32]).unwrap();
-        etcd.start(0);
-        etcd
-    }
-
-    fn start(&mut self, place: usize) {
-        let (url, mut command) = (&self.urls[place], Command::new("etcd"));
-        command.args(["--listen-client-urls", url, "--advertise-client-urls", url]);
-        command.args([
-            "--listen-peer-urls",
-            &self.urls[1],
-            "--heartbeat-interval=10",
-            "--election-timeout=100",
-        ]);
-        self.process = Some(
-            command
-                .current_dir(&self.dir)
-                .stderr(Stdio::null())
-                .spawn()
-                .expect("etcd is installed"),
-        );
-        eventually(|| self.call(place, "kv/range", json!({"key": "AA=="})).is_some());
-    }
-
-    fn stop(&mut self) {
-        self.process.take().into_iter().for_each(|mut it| _ = it.kill().and_then(|()| it.wait()));
-    }
-
-    fn call(&self, place: usize, method: &str, request: Value) -> Option<Value> {
-        let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
-        let reply =
-            agent.post(format!("{}/v3/{method}", self.urls[place])).send(request.to_string());
-        serde_json::from_slice(&reply.ok()?.body_mut().read_to_vec().ok()?).ok()
-    }
-
-    fn settings(&self, name: &str) -> ClusterSettings {
-        ClusterSettings {
-            etcd: EtcdSettings { urls: vec![self.urls[0].clone()], ..Default::default() },
-            key: self.dir.path().join("key"),
-            name: name.into(),
-            listen: "127.0.0.1:0".parse().unwrap(),
-            // A busy machine must not look like a dead one.
-            timeout: 2 * ClusterSettings::TIMEOUT,
-            encrypts: None,
-            imports: false,
-        }
-    }
-
-    fn node(&self, name: &str) -> Rig {
-        start(folder(), self.settings(name))
-    }
-}
-
-impl Drop for Etcd {
-    fn drop(&mut self) {
-        self.stop();
-    }
-}
-
-/// One for a node, with a runtime that has been built once for them all.
-fn folder() -> TempDir {
-    let (dir, runtimes) =
-        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_TARGET_TMPDIR"), "/cluster"));
-    static BUILT: std::sync::Once = std::sync::Once::new();
-    BUILT.call_once(|| {
-        fs::create_dir_all(runtimes).unwrap();
-        quickmatch_image::RuntimeStore::new(runtimes)
-            .image("provided.al2023".parse().unwrap())
-            .unwrap();
-    });
-    std::os::unix::fs::symlink(runtimes, dir.path().join("runtimes")).unwrap();
-    dir
-}
-
-fn start(dir: TempDir, settings: ClusterSettings) -> Rig {
-    Rig::with(dir, |config| config.cluster = Some(settings))
-}
-
-fn refusal(dir: &TempDir, cluster: Option<ClusterSettings>) -> String {
-    let config =
-        Config { listen: "127.0.0.1:0".parse().unwrap(), cluster, ..Config::new(dir.path()) };
-    Server::start(config, |_| Ok(Arc::new(Puppet::new()))).err().unwrap().to_string()
-}
-
-impl Rig {
-    fn deploy(&self, name: &str, changes: Value) -> u16 {
-        self.send("PUT", &format!("/v1/functions/{name}"), &[], &creation(name, changes)).status
-    }
-
-    fn reserve(&self, name: &str, count: u32) {
-        let request = json!({"ReservedConcurrentExecutions": count}).to_string();
-        assert_eq!(
-            self.send("PUT", &format!("/2017-10-31/functions/{name}/concurrency"), &[], &request)
-                .status,
-            200
-        );
-    }
-
-    fn handled(&self) -> usize {
-        self.strings.handled.load(SeqCst)
-    }
-
-    fn stop(self) -> TempDir {
-        self.dir
-    }
-}
-
-fn on(nodes: &str) -> Value {
-    json!({"Tags": {"quickmatch:nodes": nodes}})
-}
+use crate::nodes::{Etcd, folder, on, refusal, start};
+use crate::rig::{FUNCTIONS, Rig, eventually};
 
 #[test]
 fn any_node_takes_any_request_and_a_call_goes_to_the_instance_that_there_is() {
@@ -262,41 +134,67 @@ fn code_and_events_outlast_their_node_and_an_event_that_was_adopted_runs_once() 
 }
 
 #[test]
-fn while_etcd_is_away_calls_go_on_and_changes_wait_and_what_was_missed_is_caught_up() {
-    let mut etcd = Etcd::new();
-    let [a, b] = ["a", "b"].map(|name| etcd.node(name));
-    assert_eq!((a.deploy("f", on("b")), a.deploy("gone", json!({}))), (201, 201));
-    etcd.stop();
-    assert_eq!(a.invoke("f", "{}").status, 200);
-    assert_eq!(a.create("new", json!({})).refusal(), (503, "ServiceUnavailableException"));
-    eventually(|| b.get("/v1/nodes").body["has_etcd"] == false);
-
-    // Behind their backs the cluster changes, their leases end, and etcd forgets how.
-    etcd.start(2);
-    let hidden = |name| ClusterSettings {
-        etcd: EtcdSettings { urls: vec![etcd.urls[2].clone()], ..Default::default() },
-        ..etcd.settings(name)
-    };
-    let c = start(folder(), hidden("c"));
-    assert_eq!(c.send("DELETE", &format!("{FUNCTIONS}/gone"), &[], "").status, 204);
-    c.reserve("f", 7);
-    eventually(|| c.get("/v1/nodes").body["nodes"].as_array().unwrap().len() == 1);
-    drop(c);
-    let now = etcd.call(2, "kv/range", json!({"key": "AA=="})).unwrap();
-    etcd.call(2, "kv/compaction", json!({"revision": now["header"]["revision"]})).unwrap();
-    etcd.stop();
-    etcd.start(0);
-    for node in [&a, &b] {
-        eventually(|| node.get(&format!("{FUNCTIONS}/gone")).status == 404);
-        assert_eq!(
-            node.get(&format!("{FUNCTIONS}/f")).body["Concurrency"]["ReservedConcurrentExecutions"],
-            7
-        );
-    }
-    eventually(|| a.create("new", json!({})).status == 201);
-    eventually(|| {
-        a.invoke("f", "{}").status == 200 && b.configuration("new")["FunctionName"] == "new"
+fn a_node_that_calls_an_update_done_is_never_served_by_the_old_code() {
+    let etcd = Etcd::new();
+    let [a, b] = &["a", "b"].map(|name| etcd.node(name));
+    assert_eq!((a.deploy("f", on("a")), b.invoke("f", "{}").status), (201, 200));
+    let update = json!({"Handler": "hold"}).to_string();
+    assert_eq!(a.send("PUT", &format!("{FUNCTIONS}/f/configuration"), &[], &update).status, 200);
+    let status = [a, b].map(|it| it.configuration("f")["LastUpdateStatus"].clone());
+    assert_eq!(status, ["InProgress", "Successful"]);
+    assert_eq!(a.invoke("f", "{}").body["served"], 2);
+    thread::scope(|scope| {
+        let call = scope.spawn(|| b.invoke("f", "{}"));
+        eventually(|| {
+            call.is_finished() || a.get("/v1/nodes").body["nodes"][0]["load"]["calls"] == 1
+        });
+        a.strings.gate.add_permits(1);
+        assert_eq!(call.join().unwrap().body["served"], 1);
     });
+}
+
+#[test]
+fn two_nodes_never_give_one_port_to_two_functions() {
+    let etcd = Etcd::new();
+    let nodes = &[("a", 2), ("b", 3)].map(|(name, last)| {
+        Rig::with(folder(), |it| {
+            (it.cluster, it.publish_address) =
+                (Some(etcd.settings(name)), Some([127, 0, 0, last].into()));
+        })
+    });
+    assert_eq!(["f0", "f1"].map(|name| nodes[0].deploy(name, json!({}))), [201; 2]);
+    for port in 30_100..30_110 {
+        let request = &json!({"ports": [{"node_port": port, "port": 80}]}).to_string();
+        let path = |at| format!("/v1/functions/f{at}/ports");
+        let given = thread::scope(|scope| {
+            let ask =
+                |at: usize| scope.spawn(move || nodes[at].send("PUT", &path(at), &[], request));
+            [0, 1].map(ask).map(|it| it.join().unwrap().status == 200)
+        });
+        let listed = [0, 1].map(|at| nodes[0].get(&path(at)).body["ports"][0]["node_port"] == port);
+        assert!(given == listed && given != [true; 2], "{given:?} {listed:?}");
+    }
+}
+
+#[test]
+fn an_account_makes_things_only_at_a_home_that_is_not_drained_and_goes_only_with_it() {
+    let etcd = Etcd::new();
+    let [a, b] = ["a", "b"].map(|name| etcd.node(name));
+    let account = a.send("POST", "/v1/accounts", &[], r#"{"name": "team"}"#).body;
+    let token = format!("Bearer {}", account["keys"][0]["token"].as_str().unwrap());
+    let at = |node| [("authorization", token.as_str()), ("x-quickmatch-node", node)];
+    assert_eq!(a.send("PATCH", "/v1/nodes/a", &[], r#"{"drained": true}"#).status, 200);
+    assert_eq!(
+        ["a", "b"].map(|node| a.send("PUT", "/v1/uploads/one", &at(node), "bytes").status),
+        [403, 201]
+    );
+    let refused = a.send("POST", "/v1/vms", &at("a")[1..], "{}");
+    assert!(refused.status == 503 && refused.body.to_string().contains("is drained"));
+
+    let stopped = b.stop();
+    assert_eq!(a.send("DELETE", "/v1/accounts/team?force=true", &[], "").status, 503);
+    let _b = start(stopped, etcd.settings("b"));
+    eventually(|| a.send("DELETE", "/v1/accounts/team?force=true", &[], "").status == 204);
 }
 
 #[test]
@@ -331,8 +229,8 @@ fn a_lone_servers_data_moves_in_whole_and_no_folder_is_used_with_the_wrong_store
     let stranger = ClusterSettings { key: other.dir.path().join("key"), ..etcd.settings("c") };
     assert!(refusal(&folder(), Some(stranger)).contains("not the cluster's key"));
 
+    // It has only the operator's account, whose keys would be lost.
     let rival = Rig::with(folder(), |_| {});
-    assert_eq!(rival.deploy("f", json!({})), 201);
     let importing = ClusterSettings { imports: true, ..etcd.settings("c") };
     assert!(refusal(&rival.stop(), Some(importing)).contains("nothing was imported"));
     assert_eq!(b.send("DELETE", &format!("{FUNCTIONS}/f"), &[], "").status, 204);

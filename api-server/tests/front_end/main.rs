@@ -2,7 +2,9 @@
 //! The repository's `tests/` run the same server on real VMs.
 
 mod cluster;
+mod etcd;
 mod functions;
 mod invocations;
+mod nodes;
 mod puppet;
 mod rig;

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use quickmatch_snapshotd::{Name, Progress};
+use quickmatch_snapshotd::Progress;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -59,9 +59,8 @@ impl Courier {
 
     /// Deletes what no record names now, and none did `before`: a deployment uploads first. Gives
     /// the rest of what none names. Each account is swept by one node.
-    fn sweep(&self, node: &Node, before: &HashSet<(String, Name)>) -> HashSet<(String, Name)> {
+    fn sweep(&self, node: &Node, before: &HashSet<(String, String)>) -> HashSet<(String, String)> {
         let (members, mut unwanted) = (&self.cluster.members, HashSet::new());
-        let Some(bucket) = self.templates.bucket() else { return unwanted };
         let functions = node.catalog.matching(|_| true);
         let revisions = functions
             .iter()
@@ -76,25 +75,29 @@ impl Courier {
             .iter()
             .filter(|it| members.is_own(&members.ranked(it.domain().as_bytes())[0]))
         {
-            let swept = self.templates.with_tier(bucket, |tier| {
-                let (domain, mut has_freed) = (templates::domain(tenant.domain())?, false);
-                for name in tier.names(&domain)? {
-                    let is_dead =
-                        name.as_str().strip_prefix(PREFIX).is_some_and(|it| !wanted.contains(it));
-                    match (tenant.domain().to_owned(), name) {
-                        place if is_dead && before.contains(&place) => {
-                            has_freed |= tier.remove(&domain, &place.1)?
-                        }
-                        place if is_dead => _ = unwanted.insert(place),
-                        _ => {}
-                    }
-                }
-                has_freed.then(|| tier.collect(&domain, &Progress::default())).transpose()?;
-                io::Result::Ok(())
+            let swept = self.prune(tenant.domain(), |name| {
+                let place = (tenant.domain().to_owned(), name.to_owned());
+                let is_dead = !wanted.contains(name) && before.contains(&place);
+                unwanted.extend((!wanted.contains(name)).then_some(place));
+                is_dead
             });
             _ = swept
                 .inspect_err(|error| tracing::warn!("Could not tidy the object store: {error}"));
         }
         unwanted
+    }
+
+    /// Deletes the code and templates of a domain's that are dead from any object store. It blocks.
+    pub fn prune(&self, domain: &str, mut is_dead: impl FnMut(&str) -> bool) -> io::Result<()> {
+        let Some(bucket) = self.templates.bucket() else { return Ok(()) };
+        self.templates.with_tier(bucket, |tier| {
+            let (domain, mut has_freed) = (templates::domain(domain)?, false);
+            for name in tier.names(&domain)? {
+                if name.as_str().strip_prefix(PREFIX).is_some_and(&mut is_dead) {
+                    has_freed |= tier.remove(&domain, &name)?;
+                }
+            }
+            has_freed.then(|| tier.collect(&domain, &Progress::default())).transpose().map(drop)
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -35,6 +36,7 @@ pub struct Client {
     /// That of the last request.
     failure: Mutex<Option<String>>,
     idle: Mutex<Option<Sender>>,
+    is_disowned: AtomicBool,
 }
 
 struct Member {
@@ -66,17 +68,41 @@ impl Client {
         };
         let members = settings.urls.iter().map(member).collect::<io::Result<Vec<_>>>()?;
         members.first().ok_or_else(|| io::Error::other("etcd has no URL"))?;
-        let (failures, failure, idle) = Default::default();
-        Ok(Self { members, patience, failures, failure, idle })
+        let (failures, failure, idle, is_disowned) = Default::default();
+        Ok(Self { members, patience, failures, failure, idle, is_disowned })
     }
 
     pub fn failure(&self) -> Option<String> {
         self.failure.lock().clone()
     }
 
+    /// Fails every request from now on, since etcd has lost writes that this node has acted on.
+    pub fn disown(&self) {
+        self.is_disowned.store(true, Relaxed);
+    }
+
     /// A request is never sent twice.
     pub async fn call(&self, method: &str, request: Value) -> io::Result<Value> {
+        self.call_within(self.patience * 2, method, request).await
+    }
+
+    /// The same for one that costs little to try at the next member.
+    pub async fn call_briefly(&self, method: &str, request: Value) -> io::Result<Value> {
+        self.call_within(self.patience, method, request).await
+    }
+
+    async fn call_within(
+        &self,
+        limit: Duration,
+        method: &str,
+        request: Value,
+    ) -> io::Result<Value> {
         let exchange = async {
+            if self.is_disowned.load(Relaxed) {
+                return Err(io::Error::other(
+                    "it has gone back to an earlier revision. Restart this node to follow it",
+                ));
+            }
             let idle = self.idle.lock().take().filter(Sender::is_ready);
             let mut sender = match idle {
                 Some(idle) => idle,
@@ -86,7 +112,7 @@ impl Client {
             *self.idle.lock() = Some(sender);
             Ok(reply)
         };
-        let outcome = timeout(self.patience * 2, exchange).await.unwrap_or_else(|_| Err(silence()));
+        let outcome = timeout(limit, exchange).await.unwrap_or_else(|_| Err(silence()));
         let outcome =
             outcome.map_err(|error| io::Error::other(format!("etcd cannot be used: {error}")));
         *self.failure.lock() = outcome.as_ref().err().map(ToString::to_string);

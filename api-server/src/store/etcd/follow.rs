@@ -1,6 +1,7 @@
 //! A watch that outlasts its connections, and etcd's forgetting of old revisions.
 
 use std::collections::HashMap;
+use std::future::pending;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::sleep;
 
 use super::client::{Client, MAX_REPLY, parse};
-use super::{change, list, number, range};
+use super::{change, list, number, range, revision_of};
 use crate::store::{Change, Revision};
 
 /// The wait before each new connection.
@@ -61,6 +62,15 @@ impl Follower {
                     continue;
                 }
                 let result = parse(&std::mem::take(&mut line))?["result"].take();
+                // That may be only a member that lags, which a read is not.
+                if result["created"] == true
+                    && revision_of(&result) < self.revision
+                    && revision_of(&client.call("kv/range", json!({"key": "AA=="})).await?)
+                        < self.revision
+                {
+                    client.disown();
+                    return pending().await;
+                }
                 if number(&result["compact_revision"]) > 0 || result["canceled"] == true {
                     let (present, revision) = list(client, &self.prefix).await?;
                     self.start_again(present, revision);

@@ -196,6 +196,15 @@ def test_a_stream_between_nodes_arrives_intact_with_no_copy(bench):
 
 
 @pytest.mark.no_vm
+def test_what_tunnels_cost_the_gateway_is_measured(bench):
+    figures = bench("gateway")
+    for system in ("io_uring", "plain", "encrypted"):
+        assert figures["tunnel", system, "mb_per_s"] > 0
+        assert figures["tunnel", system, "cpu_us_per_trip"] > 0
+    assert figures["death", "slowest", "return_us"] > 0
+
+
+@pytest.mark.no_vm
 def test_what_nodes_cost_etcd_is_measured(bench):
     figures = bench("cluster")
     assert all(figures[f"{count}-nodes", "etcd", "change_p50_us"] > 0 for count in (2, 4))

@@ -17,10 +17,12 @@ mod cpu;
 mod density;
 mod etcd;
 mod figures;
+mod gateway;
 mod guest;
 mod http;
 mod import;
 mod ipc;
+mod iperf;
 mod jail;
 mod memory;
 mod options;
@@ -105,6 +107,7 @@ impl Benchmark {
             Self::Chain => (chain::run, chain::table),
             Self::Stream => (stream::run, stream::table),
             Self::Cluster => (cluster::run, cluster::table),
+            Self::Gateway => (gateway::run, gateway::table),
             Self::Clone => (clone::run, clone::table),
             Self::Guest => (guest::run, guest::table),
             Self::Jail => (jail::run, jail::table),

@@ -101,6 +101,8 @@ pub enum Benchmark {
     Stream,
     /// What nodes and changes cost etcd
     Cluster,
+    /// What the gateway's workers carry, and what that costs them
+    Gateway,
     /// Cloning a Linux VM, once and many times
     Clone,
     /// Computing, system calls and imports in the guest, against the host
@@ -138,7 +140,7 @@ impl Options {
             (
                 "--rounds",
                 self.rounds.is_some(),
-                &[Start, Parts, Ipc, Redis, Chain, Stream, Clone, Guest, Jail, Import],
+                &[Start, Parts, Ipc, Redis, Chain, Stream, Gateway, Clone, Guest, Jail, Import],
             ),
             ("--cold-cache", self.cold_cache, &[Start]),
             ("--tier", self.tier.is_some(), &[Start]),

@@ -2,7 +2,7 @@
 //! also runs the baselines' servers.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs, UdpSocket};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -13,8 +13,9 @@ use tempfile::TempDir;
 use crate::bench::Bench;
 use crate::chain::{Baseline, FAR};
 use crate::etcd::{Etcd, Invitation};
+use crate::iperf;
 use crate::options::Options;
-use crate::pair::{Native, Pair, find};
+use crate::pair::Pair;
 
 /// What the far site is told. Each gets one line of JSON back.
 #[derive(Serialize, Deserialize)]
@@ -109,13 +110,7 @@ pub fn main(options: &Options) -> Result<()> {
                 addresses
             }
             Order::Iperf => {
-                let server = Native::start_at(ip, |address: SocketAddr| {
-                    let mut command = Command::new(find("iperf3")?);
-                    command
-                        .args(["-s", "-B", &ip.to_string(), "-p", &address.port().to_string()])
-                        .stderr(Stdio::null());
-                    Ok(command)
-                })?;
+                let server = iperf::serve(ip)?;
                 let address = serde_json::to_string(&server.address)?;
                 kept.push(Box::new(server));
                 address

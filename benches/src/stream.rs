@@ -3,7 +3,6 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr};
-use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,8 +10,8 @@ use quickmatch_sdk::{Connection, Message};
 
 use crate::bench::Bench;
 use crate::figures::{Bound, Figures, percentile};
+use crate::iperf;
 use crate::options::Options;
-use crate::pair::{find, output};
 use crate::site::{Order, Sites};
 
 const PORT: u16 = 7000;
@@ -29,21 +28,12 @@ pub fn run(options: &Options) -> Result<Figures> {
     near.pin("sink", "far")?;
     near.pin("source", "near")?;
 
-    let (bytes, mut rates) =
-        (options.scale(64u64 << 20, 1 << 30).to_string(), [Vec::new(), Vec::new()]);
+    let (bytes, mut rates) = (options.scale(64u64 << 20, 1 << 30), [Vec::new(), Vec::new()]);
     for _ in 0..options.rounds(1, 7) {
-        rates[0]
-            .push(near.run("source", &["peer", "--", "stream", "source", &bytes])?.trim().parse()?);
-        let arguments =
-            ["-J", "-n", &bytes, "-c", &server.ip().to_string(), "-p", &server.port().to_string()];
-        let report: serde_json::Value =
-            serde_json::from_str(&output(Command::new(find("iperf3")?).args(arguments))?)?;
-        rates[1].push(
-            report["end"]["sum_received"]["bits_per_second"]
-                .as_f64()
-                .context("iperf3 gave no rate")?
-                / 8e6,
-        );
+        let printed =
+            near.run("source", &["peer", "--", "stream", "source", &bytes.to_string()])?;
+        rates[0].push(printed.trim().parse()?);
+        rates[1].push(iperf::rate(server, bytes)?);
     }
     let mut figures = Figures::default();
     for (system, rates) in ["quickmatch", "iperf3"].into_iter().zip(rates) {
@@ -66,7 +56,10 @@ pub fn run(options: &Options) -> Result<Figures> {
 
 pub fn table(figures: &Figures) -> String {
     let ratio = figures.over_best(WORKLOAD, "quickmatch", &["iperf3"], METRIC);
-    figures.table(&[METRIC, COPIED]) + &Bound::AtLeast(0.8).judge("quickmatch / iperf3", ratio)
+    figures.table(&[METRIC, COPIED])
+        + &Bound::AtLeast(0.8).judge("quickmatch / iperf3", ratio)
+        + &Bound::AtMost(0.0)
+            .judge("bytes copied in user space", figures.get(WORKLOAD, "quickmatch", COPIED))
 }
 
 /// Each end. The source writes every word, and the sink adds them all up.

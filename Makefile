@@ -6,6 +6,7 @@ VENV := $(TARGET)/venv
 KERNEL := --manifest-path guest/kernel/Cargo.toml
 RUST_EXAMPLE := --manifest-path examples/hello-rust/Cargo.toml
 CLIENT := --manifest-path tests/firecracker/client/Cargo.toml
+GO_CLIENT := tests/firecracker/go-client
 
 # The S3-compatible server that the tests start. It is built unoptimised, which is quicker.
 S3_SERVER := github.com/versity/versitygw/cmd/versitygw@v1.8.0
@@ -14,7 +15,7 @@ S3_SERVER := github.com/versity/versitygw/cmd/versitygw@v1.8.0
 TOFU := opentofu=1.11.5 terraform-provider-aws=6.46.0
 
 # What `make bench` runs. It also takes QUICK=1 and FIRECRACKER=PATH.
-BENCHMARKS := start parts burst memory density rate ipc redis chain stream cluster
+BENCHMARKS := start parts burst memory density rate ipc redis chain stream gateway cluster
 
 HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
 
@@ -58,6 +59,7 @@ lint: tools
 	cargo fmt --check $(KERNEL)
 	cargo fmt --check $(RUST_EXAMPLE)
 	cargo fmt --check $(CLIENT)
+	cd $(GO_CLIENT) && ! gofmt -l . | grep . && go vet
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/mypy"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import lab
 from harness import FRESH, REPOSITORY, TARGET, eventually, make_zip, refusal, run
 from peers import (
     LOOPBACK,
@@ -65,9 +66,10 @@ def test_a_stream_is_lossless_and_ordered_under_back_pressure(host, visitor):
 
 def test_epoll_serves_many_connections_and_more_than_one_instance_takes(server, visitor):
     host = server.create("host.handler", MemorySize=1024)
-    assert visitor.many(host.name, 40) == 40
+    assert visitor.many(host.name, 40, 20) == 40
     assert len(host.pids()) == 1
-    assert visitor.many(host.name, 260) == 260
+    # A turn of so many takes ten seconds in the lab.
+    assert visitor.many(host.name, 260, 2 if lab.INSIDE else 20) == 260
     assert len(host.pids()) == 2
 
 

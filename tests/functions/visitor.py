@@ -67,13 +67,13 @@ def stream(name, size):
         return {"intact": connection.recv(99).decode() == total.hexdigest(), "waits": waits}
 
 
-def many(name, count):
+def many(name, count, turns):
     """Edge-triggered, so a lost wake-up would hang."""
     connections = {it.fileno(): it for it in (plain(name, ECHO) for _ in range(count))}
     with select.epoll() as poll:
         for fd in connections:
             poll.register(fd, select.EPOLLIN | select.EPOLLET)
-        for turn in range(20):
+        for turn in range(turns):
             for fd, connection in connections.items():
                 connection.send(f"{fd}:{turn}".encode())
             left = set(connections)

@@ -30,6 +30,9 @@ pub const MAX_BYTES: usize = End::MAX_BYTES;
 /// With its header, it has room only once the guest has taken all that came before.
 const WHOLE_RING: Record = Record::Bytes(RING_SIZE - 8);
 
+/// Half of an end's buffers, so that the guest can fill the others while these are sent.
+const FULL_BATCH: usize = BUFFERS as usize / 4 * BUFFER_SIZE;
+
 pub struct Line {
     pub office: Rc<Office>,
     lender: Lender,
@@ -92,14 +95,17 @@ impl Line {
         let batch = self.until(|end, _| {
             // These come first: whatever was sent before them can then be seen.
             let (is_gone, state) = (self.is_gone.get(), end.states()[1] & STATES);
-            let mut entries = Vec::<Entry>::new();
-            while entries.len() < MAX_MESSAGES
-                && let Some(entry) =
-                    end.peek(entries.last().map(|it| it.next)).map_err(|_| nonsense())?
+            let (mut entries, mut bytes, mut is_all) = (Vec::<Entry>::new(), 0, true);
+            while let Some(entry) =
+                end.peek(entries.last().map(|it| it.next)).map_err(|_| nonsense())?
             {
+                is_all = entries.len() < MAX_MESSAGES && bytes < FULL_BATCH;
+                if !is_all {
+                    break;
+                }
+                bytes += entry.record.bytes();
                 entries.push(entry);
             }
-            let is_all = entries.len() < MAX_MESSAGES;
             let state =
                 self.told.get() | end.states()[1] & ACCEPTED | if is_all { state } else { 0 };
             let has_news = self.told.replace(state) != state || !entries.is_empty();

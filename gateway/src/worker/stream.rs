@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
@@ -17,7 +18,7 @@ use super::span::{Span, Spans};
 use super::uring::{Piece, Uring};
 
 /// A shorter message costs less to copy than to pin, and shares a system call with its neighbours.
-const LARGE: u32 = 16 << 10;
+const LARGE: usize = 16 << 10;
 
 /// The most that is read and thrown away, for a guest that has gone.
 const MAX_DRAINED: usize = 64 << 20;
@@ -43,20 +44,19 @@ impl Stream {
         mut first: Spans<'a>,
         parcels: &'a [Rc<Parcel>],
     ) -> io::Result<()> {
-        for parcel in parcels {
-            let copied = match self.large(line, parcel).filter(|_| self.sends_in_place.get()) {
-                Some((uring, mut piece)) => {
-                    self.write(&mut first, true).await?;
-                    self.send_in_place(uring, &mut piece, parcel).await;
-                    first.extend([Span::of(&parcel.memory, piece.offsets.clone())]);
-                    piece.offsets.len() as u64
-                }
-                None => {
-                    first.extend(parcel.spans());
-                    parcel.label.len.into()
-                }
-            };
-            self.office.count(|it| it.copied_to_send += copied);
+        for run in parcels.chunk_by(|a, b| adjoin(a, b)) {
+            let (head, tail) = (&run[0], &run[run.len() - 1]);
+            let mut offsets = head.pieces[0].start..tail.pieces[0].end;
+            if let Some((uring, mut piece)) = self.large(line, head, &offsets)
+                && self.sends_in_place.get()
+            {
+                self.write(&mut first, true).await?;
+                self.send_in_place(uring, &mut piece, run).await;
+                offsets = piece.offsets;
+            }
+            let left = [offsets, head.pieces[1].clone()].map(|it| Span::of(&head.memory, it));
+            self.office.count(|it| it.copied_to_send += (left[0].len() + left[1].len()) as u64);
+            first.extend(left);
         }
         self.write(&mut first, false).await
     }
@@ -64,15 +64,15 @@ impl Stream {
     /// Fills `parcels`.
     pub async fn receive(&self, line: &Line, parcels: &[Parcel]) -> io::Result<()> {
         let mut small = Spans::default();
-        for parcel in parcels {
-            match self.large(line, parcel) {
-                Some((uring, mut piece)) => {
-                    self.read(&mut small).await?;
-                    self.receive_in_place(uring, &mut piece).await?;
-                    small.extend([Span::of(&parcel.memory, piece.offsets)]);
-                }
-                None => small.extend(parcel.spans()),
+        for run in parcels.chunk_by(adjoin) {
+            let (head, tail) = (&run[0], &run[run.len() - 1]);
+            let mut offsets = head.pieces[0].start..tail.pieces[0].end;
+            if let Some((uring, mut piece)) = self.large(line, head, &offsets) {
+                self.read(&mut small).await?;
+                self.receive_in_place(uring, &mut piece).await?;
+                offsets = piece.offsets;
             }
+            small.extend([offsets, head.pieces[1].clone()].map(|it| Span::of(&head.memory, it)));
         }
         self.read(&mut small).await
     }
@@ -115,15 +115,27 @@ impl Stream {
         _ = self.socket.ready(Interest::ERROR).await;
     }
 
-    fn large<'a>(&self, line: &Line, parcel: &'a Parcel) -> Option<(&Rc<Uring>, Piece<'a>)> {
-        let is_large = parcel.label.kind != Kind::Bytes && parcel.label.len >= LARGE;
+    /// The `offsets` of a run that begins with `head`, if io_uring is to move them.
+    fn large<'a>(
+        &self,
+        line: &Line,
+        head: &'a Parcel,
+        offsets: &Range<usize>,
+    ) -> Option<(&Rc<Uring>, Piece<'a>)> {
+        let is_large = head.label.kind != Kind::Bytes && offsets.len() >= LARGE;
         let uring = self.office.uring.as_ref().filter(|_| is_large)?;
-        let (offsets, registered) = (parcel.pieces[0].clone(), line.registered(parcel));
-        Some((uring, Piece { memory: &parcel.memory, offsets, registered }))
+        Some((
+            uring,
+            Piece {
+                memory: &head.memory,
+                offsets: offsets.clone(),
+                registered: line.registered(head),
+            },
+        ))
     }
 
     /// What is left of `piece` must be sent plainly, which also finds any fault of the socket's.
-    async fn send_in_place(&self, uring: &Rc<Uring>, piece: &mut Piece<'_>, parcel: &Rc<Parcel>) {
+    async fn send_in_place(&self, uring: &Rc<Uring>, piece: &mut Piece<'_>, run: &[Rc<Parcel>]) {
         while !piece.offsets.is_empty() && self.sends_in_place.get() {
             let operation = uring.send(self.socket.as_fd(), piece);
             let Ok(len @ 1..) = operation.moved().await else {
@@ -131,15 +143,15 @@ impl Stream {
             };
             piece.offsets.start += len;
             self.office.count(|it| it.by_io_uring += len as u64);
-            // The guest has its buffer back once the peer has acknowledged it. No later one waits.
-            let (parcel, office, goes_on) =
-                (parcel.clone(), self.office.clone(), self.sends_in_place.clone());
+            // The guest has its buffers back once the peer has acknowledged them. No later one waits.
+            let (run, office, goes_on) =
+                (run.to_vec(), self.office.clone(), self.sends_in_place.clone());
             spawn_local(async move {
                 if operation.was_copied().await {
                     goes_on.set(false);
                     office.count(|it| it.copied_to_send += len as u64);
                 }
-                drop(parcel);
+                drop(run);
             });
             give_way(piece.offsets.len()).await;
         }
@@ -159,4 +171,10 @@ impl Stream {
         }
         Ok(())
     }
+}
+
+/// Whether one buffer ends where the next begins. One operation then moves both, and the kernel
+/// acknowledges them once.
+fn adjoin(a: &Parcel, b: &Parcel) -> bool {
+    [a.label.kind, b.label.kind] == [Kind::Buffer; 2] && a.pieces[0].end == b.pieces[0].start
 }

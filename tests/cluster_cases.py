@@ -79,7 +79,7 @@ class TestCalls:
             pin(cluster.function, third)
             doomed = pool.submit(refusal, witness.call, first, "held on the third")
             eventually(lambda: len(witness.seen) == 2)
-            pin(cluster.function, *cluster.nodes)
+            pin(cluster.function, second, third)
 
             def load(lane):
                 """Gives the calls that failed, of those until five have followed the death."""
@@ -87,10 +87,7 @@ class TestCalls:
                 for turn in range(10_000):
                     after += doomed.done()
                     try:
-                        assert (
-                            witness.call(cluster.nodes[lane % 2], f"{lane}.{turn}").value
-                            == "$LATEST"
-                        )
+                        assert witness.call(first, f"{lane}.{turn}").value == "$LATEST"
                     except ClientError as error:
                         failed.append(error.response["Error"])
                     if after >= 5:

@@ -106,7 +106,7 @@ def test_the_shop_serves_each_of_its_chains(own_server):
     server = own_server()
     env = server.env | {"PATH": f"{QUICKMATCH.parent}:{os.environ['PATH']}"}
     script, program = REPOSITORY / "examples/shop/deploy.sh", TARGET / "release/examples/shop"
-    done = run(script, program, env=env, timeout=3 * PATIENCE)
+    done = run(script, program, "--timeout", "60", env=env, timeout=3 * PATIENCE)
     assert done.returncode == 0, done.stderr
     [published] = call(server, "GET", "/v1/functions/shop-frontend/ports")["ports"]
 

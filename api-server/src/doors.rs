@@ -103,14 +103,18 @@ impl Doors {
     ) -> Result<Ports, ApiError> {
         let _turn = self.changing.lock().await;
         let ports = self.settle(node, owner, wanted, taken(node, owner).await?)?;
-        let old = owner.store(node, &ports).await?;
+        let mut old = owner.store(node, &ports).await?;
         // Of two nodes that give one out at once, at least one sees the other's by now.
-        let taken = taken(node, owner).await?;
-        if let Some(port) = ports.ports.iter().find(|it| taken.contains(&it.node_port)) {
-            return owner.store(node, &old).await.and(Err(in_use(port.node_port)));
+        let outcome = taken(node, owner).await.and_then(|taken| {
+            old.ports.retain(|it| !taken.contains(&it.node_port));
+            let clash = ports.ports.iter().find(|it| taken.contains(&it.node_port));
+            clash.map_or(Ok(()), |it| Err(in_use(it.node_port)))
+        });
+        if outcome.is_err() {
+            owner.store(node, &old).await?;
         }
         self.refresh(node);
-        Ok(ports)
+        outcome.and(Ok(ports))
     }
 
     fn settle(
@@ -135,9 +139,12 @@ impl Doors {
             if *port == 0 || *port == INVOKER.port() && matches!(owner, Owner::Function(..)) {
                 return Err(ApiError::invalid(format!("Port {port} cannot be published")));
             }
+            // This node may still listen on one that another has just freed.
             let is_free = |it: &u16| {
                 !taken.contains(it)
-                    && (own.iter().any(|own| own.node_port == *it) || self.listen(*it).is_ok())
+                    && (own.iter().any(|own| own.node_port == *it)
+                        || self.open.lock().get(it).is_some_and(|door| door.leash.is_some())
+                        || self.listen(*it).is_ok())
             };
             let (first, last) = (self.range.start(), self.range.end());
             *node_port = match *node_port {

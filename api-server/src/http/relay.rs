@@ -31,33 +31,40 @@ pub async fn destination(
     admitted: &Admitted,
     request: &Parts,
 ) -> Result<Option<Arc<Member>>, ApiError> {
-    let (name, what) = match request.headers.get(NODE) {
+    let find = |name: &str, what| {
+        let away =
+            || Kind::ServiceUnavailable.because(format!("{what}, {}, is not there", excerpt(name)));
+        cluster.members.get(name).ok_or_else(away)
+    };
+    let Admitted { domain, .. } = admitted;
+    let member = match request.headers.get(NODE) {
         Some(name) => {
-            let name = Some(String::from_utf8_lossy(name.as_bytes()).into());
+            let named = find(&String::from_utf8_lossy(name.as_bytes()), "The node")?;
             // Each node holds an account to its quotas, so it could have them once on each.
-            if admitted.domain != OPERATOR.0
-                && ![Method::GET, Method::DELETE].contains(&request.method)
-                && is_at_home(request)
-                && home(cluster, node, &admitted.domain, true).await? != name
+            if domain != OPERATOR.0
+                && makes_something(request)
+                && home(cluster, node, domain, Some(&named)).await?.as_ref() != Some(&named.name)
             {
                 return Err(Kind::AccessDenied
-                    .because("Away from its home node, an account may only read and delete"));
+                    .because("An account makes VMs, uploads and templates only at its home node"));
             }
-            (name, "The node")
+            Some(named)
         }
-        None if is_for_home(admitted, request) => (
-            home(cluster, node, &admitted.domain, request.method != Method::GET).await?,
-            "The account's home node",
-        ),
-        None => return Ok(None),
+        None if is_for_home(admitted, request) => {
+            let wish = (request.method != Method::GET).then_some(&cluster.members.own);
+            let name = home(cluster, node, domain, wish).await?;
+            name.map(|it| find(&it, "The account's home node")).transpose()?
+        }
+        None => None,
     };
-    let find = |name: String| {
-        let away = || {
-            Kind::ServiceUnavailable.because(format!("{what}, {}, is not there", excerpt(&name)))
-        };
-        cluster.members.get(&name).ok_or_else(away)
-    };
-    Ok(name.map(find).transpose()?.filter(|it| !cluster.members.is_own(it)))
+    Ok(member.filter(|it| !cluster.members.is_own(it)))
+}
+
+fn makes_something(request: &Parts) -> bool {
+    let is_about_a_vm = request.uri.path().starts_with("/v1/vms/");
+    is_at_home(request)
+        && !is_about_a_vm
+        && ![Method::GET, Method::DELETE].contains(&request.method)
 }
 
 fn is_for_home(Admitted { body, .. }: &Admitted, request: &Parts) -> bool {
@@ -76,20 +83,23 @@ fn is_at_home(request: &Parts) -> bool {
     AT_HOME.iter().any(|it| request.uri.path().starts_with(it))
 }
 
-/// An account's home is the first node at which it `makes` something, or another if that is drained.
+/// An account that has no home is given the one of any `wish`, or another if that is drained.
 async fn home(
     cluster: &Cluster,
     node: &Node,
     domain: &str,
-    makes: bool,
+    wish: Option<&Arc<Member>>,
 ) -> Result<Option<String>, ApiError> {
     let mut tenant = node.tenants.living(domain)?;
-    if tenant.account.home.is_none() && makes {
+    if let Some(wish) = wish.filter(|_| tenant.account.home.is_none()) {
         let members = &cluster.members;
-        let mut choices =
-            [members.own.clone()].into_iter().chain(members.helpers(domain.as_bytes()));
-        let chosen = choices.find(|it| !members.is_drained(&it.name));
-        let name = chosen.as_ref().map_or(cluster.name(), |it| &it.name);
+        let others = members.ranked(domain.as_bytes());
+        let name = &[wish]
+            .into_iter()
+            .chain(&others)
+            .find(|it| !members.is_drained(&it.name))
+            .unwrap_or(wish)
+            .name;
         let settle = node.tenants.change(domain, |it| Ok(_ = it.home.get_or_insert(name.into())));
         tenant = settle.await?;
     }

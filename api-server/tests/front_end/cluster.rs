@@ -166,13 +166,17 @@ fn two_nodes_never_give_one_port_to_two_functions() {
     for port in 30_100..30_110 {
         let request = &json!({"ports": [{"node_port": port, "port": 80}]}).to_string();
         let path = |at| format!("/v1/functions/f{at}/ports");
-        let given = thread::scope(|scope| {
+        let statuses = thread::scope(|scope| {
             let ask =
                 |at: usize| scope.spawn(move || nodes[at].send("PUT", &path(at), &[], request));
-            [0, 1].map(ask).map(|it| it.join().unwrap().status == 200)
+            [0, 1].map(ask).map(|it| it.join().unwrap().status)
         });
+        assert!(matches!(statuses, [200 | 409, 409] | [409, 200]), "{statuses:?}");
         let listed = [0, 1].map(|at| nodes[0].get(&path(at)).body["ports"][0]["node_port"] == port);
-        assert!(given == listed && given != [true; 2], "{given:?} {listed:?}");
+        assert_eq!(statuses.map(|it| it == 200), listed);
+        // Both may have given way.
+        let winner = usize::from(listed[1]);
+        eventually(|| nodes[1 - winner].send("PUT", &path(winner), &[], request).status == 200);
     }
 }
 
@@ -183,6 +187,12 @@ fn an_account_makes_things_only_at_a_home_that_is_not_drained_and_goes_only_with
     let account = a.send("POST", "/v1/accounts", &[], r#"{"name": "team"}"#).body;
     let token = format!("Bearer {}", account["keys"][0]["token"].as_str().unwrap());
     let at = |node| [("authorization", token.as_str()), ("x-quickmatch-node", node)];
+    let other = a.send("POST", "/v1/accounts", &[], r#"{"name": "other"}"#).body;
+    let other = format!("Bearer {}", other["keys"][0]["token"].as_str().unwrap());
+    let upload = |node| {
+        a.send("PUT", "/v1/uploads/one", &[("authorization", &other), at(node)[1]], "bytes").status
+    };
+    assert_eq!(["absent", "b", "a"].map(upload), [503, 201, 403]);
     assert_eq!(a.send("PATCH", "/v1/nodes/a", &[], r#"{"drained": true}"#).status, 200);
     assert_eq!(
         ["a", "b"].map(|node| a.send("PUT", "/v1/uploads/one", &at(node), "bytes").status),

@@ -98,11 +98,7 @@ impl Client {
         request: Value,
     ) -> io::Result<Value> {
         let exchange = async {
-            if self.is_disowned.load(Relaxed) {
-                return Err(io::Error::other(
-                    "it has gone back to an earlier revision. Restart this node to follow it",
-                ));
-            }
+            self.check_owned()?;
             let idle = self.idle.lock().take().filter(Sender::is_ready);
             let mut sender = match idle {
                 Some(idle) => idle,
@@ -121,7 +117,13 @@ impl Client {
 
     /// Likewise for one whose reply is a stream of lines.
     pub async fn open(&self, method: &str, request: Value) -> io::Result<Incoming> {
+        self.check_owned()?;
         timeout(self.patience, send(&mut self.connect().await?, method, &request)).await?
+    }
+
+    fn check_owned(&self) -> io::Result<()> {
+        let why = "it has gone back to an earlier revision. Restart this node to follow it";
+        if self.is_disowned.load(Relaxed) { Err(io::Error::other(why)) } else { Ok(()) }
     }
 
     async fn connect(&self) -> io::Result<Sender> {

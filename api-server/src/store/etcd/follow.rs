@@ -1,7 +1,6 @@
 //! A watch that outlasts its connections, and etcd's forgetting of old revisions.
 
 use std::collections::HashMap;
-use std::future::pending;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -69,7 +68,7 @@ impl Follower {
                         < self.revision
                 {
                     client.disown();
-                    return pending().await;
+                    return Ok(());
                 }
                 if number(&result["compact_revision"]) > 0 || result["canceled"] == true {
                     let (present, revision) = list(client, &self.prefix).await?;

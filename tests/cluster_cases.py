@@ -245,8 +245,9 @@ class TestObjectStore:
             )
             function = team.create("app.f", code)
             drawn = function.invoke().value
-            # Its code and its template.
+            # Its code and its template. A lock that outlived its node would hold up the removal.
             eventually(lambda: len(store.sizes("*/templates/*")) == 2)
+            eventually(lambda: not store.sizes("_locks/*"))
             first.kill()
             second.start()
             team.env["AWS_ENDPOINT_URL"] = second.env["AWS_ENDPOINT_URL"]

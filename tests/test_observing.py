@@ -69,7 +69,7 @@ def test_metrics_and_top_count_what_happened(server):
         ): it.value
         for family in families
         for it in family.samples
-        if it.labels["function"] == function.name and it.labels["account"] == "operator"
+        if it.labels.get("function") == function.name and it.labels["account"] == "operator"
     }
     assert [samples["invocations_total", start] for start in ("cold", "warm", "rewind")] == [
         1,

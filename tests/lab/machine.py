@@ -7,9 +7,10 @@ import os
 import shlex
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lab import LabError, parts
@@ -19,6 +20,9 @@ from lab.parts import BUILT, PACKAGES
 EXCHANGE = Path("/run/exchange")
 
 POLL_SECONDS = 0.1
+
+NUDGE_SECONDS = 0.5
+XON = b"\x11"
 
 KERNEL_FLAGS = [
     "console=ttyS0 quiet panic=-1",
@@ -55,6 +59,17 @@ class Lab:
         assert self._qemu.stdin
         os.write(self._qemu.stdin.fileno(), f"{line}\n".encode())
 
+    def nudge(self, is_over: threading.Event) -> None:
+        """Keeps interrupting it, with a byte that its console swallows.
+
+        QEMU 10 can overlook a pending interrupt until the next one comes. If that was the timer's,
+        and a nested guest is spinning, no other would.
+        """
+        assert self._qemu.stdin
+        with suppress(BrokenPipeError):
+            while not is_over.wait(NUDGE_SECONDS):
+                os.write(self._qemu.stdin.fileno(), XON)
+
     def status(self) -> int:
         """The command's exit status, once the lab has ended."""
         status = self.exchange / "status"
@@ -89,10 +104,15 @@ def start(
                 stdout=console,
                 stderr=console,
             )
+        lab, is_over = Lab(qemu, exchange), threading.Event()
+        nudger = threading.Thread(target=lab.nudge, args=[is_over], daemon=True)
+        nudger.start()
         try:
-            yield Lab(qemu, exchange)
+            yield lab
         finally:
+            is_over.set()
             qemu.kill()
+            nudger.join()
             qemu.communicate()
 
 

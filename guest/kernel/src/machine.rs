@@ -11,8 +11,7 @@ use quickmatch_abi::PAGE_SIZE;
 use quickmatch_abi::frame::Gates;
 use quickmatch_abi::shm::device::{APERTURE, APERTURE_SIZE, PORT_DOORBELL};
 use quickmatch_libos::machine::{
-    Context, Errno, Fault, Frame, Machine, TICK_NS, TimeBase, Trap, USER_END, XSAVE_COMPONENTS,
-    is_programs,
+    Context, Errno, Fault, Frame, Machine, TimeBase, Trap, USER_END, XSAVE_COMPONENTS, is_programs,
 };
 
 use crate::layout::{Layout, physical, pointer};
@@ -86,8 +85,8 @@ impl Machine for Cpu {
         self.components as u8
     }
 
-    fn set_ticking(&self, on: bool) {
-        if on { apic::start_ticking(TICK_NS) } else { apic::stop_timer() }
+    fn set_ticking(&self, period_ns: Option<u32>) {
+        period_ns.map_or_else(apic::stop_timer, apic::start_ticking);
     }
 
     fn timestamp(&self) -> u64 {

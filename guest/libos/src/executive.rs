@@ -11,8 +11,9 @@ use crate::go::Generators;
 use crate::host::{Host, Inbox};
 use crate::kernel::Kernel;
 use crate::lambda::RuntimeApi;
-use crate::machine::{Machine, Resources, TICK_NS, Trap};
+use crate::machine::{Machine, Resources, Trap};
 use crate::task::{Process, Thread};
+use crate::ticks::{Need, Ticks};
 use crate::{Errno, Result, syscall};
 
 /// How long a guest that has ended waits for a peer that takes none of its last bytes.
@@ -51,7 +52,7 @@ struct Executive {
     was_offered: bool,
     /// The host has said `Hold`, and not yet `Release`.
     is_held: bool,
-    is_ticking: bool,
+    ticks: Ticks,
 }
 
 impl Executive {
@@ -68,7 +69,7 @@ impl Executive {
         let first = kernel.start(boot).map_err(not_started)?;
         let api =
             boot.is_function.then(|| RuntimeApi::new(&kernel)).transpose().map_err(not_started)?;
-        let (has_served, was_offered, is_held, is_ticking) = Default::default();
+        let (has_served, was_offered, is_held, ticks) = Default::default();
         Ok(Self {
             kernel,
             first,
@@ -77,7 +78,7 @@ impl Executive {
             has_served,
             was_offered,
             is_held,
-            is_ticking,
+            ticks,
         })
     }
 
@@ -119,6 +120,7 @@ impl Executive {
         if self.settle() {
             return None;
         }
+        self.ticks.note_rest();
         let Kernel { network, scheduler, .. } = &*self.kernel;
         if network.exchange.has_lines() && network.exchange.spin(self.timeout()) {
             return scheduler.next();
@@ -137,7 +139,7 @@ impl Executive {
                 deadline = clock.now() + LINGER_NS;
             }
             let Some(patience) = deadline.checked_sub(clock.now()) else { return };
-            self.set_ticking(false);
+            self.ticks.stop(kernel.machine);
             kernel.machine.wait(Some(patience));
             self.listen(inbox, 0);
             flows.serve();
@@ -176,7 +178,7 @@ impl Executive {
     fn serve(&mut self) {
         // First, so that what a handler sent is not left behind by a rewind after its reply.
         self.kernel.network.flows.serve();
-        self.kernel.network.exchange.ring_if_due(false);
+        self.kernel.network.exchange.ring_if_due();
         if let Some(api) = self.api.as_mut().filter(|api| api.is_due()) {
             self.kernel.network.exchange.sidecar.report();
             api.serve();
@@ -248,7 +250,7 @@ impl Executive {
 
     fn stand_still(&mut self, inbox: &mut Inbox, generators: Generators) {
         let kernel = self.kernel.clone();
-        self.set_ticking(false);
+        self.ticks.stop(kernel.machine);
         kernel.scheduler.suspend(|| {
             // Read first: a guest that has said it is ready may wake on another host's counter.
             let stopped = kernel.clock.now();
@@ -282,9 +284,7 @@ impl Executive {
                 if must_stop() {
                     return;
                 }
-                if self.needs_ticks(process) {
-                    self.set_ticking(true);
-                }
+                self.ticks.demand(kernel.machine, self.need_of_ticks(process));
                 process.space().enter();
                 kernel.machine.run(&mut thread.context.borrow_mut())
             };
@@ -295,7 +295,7 @@ impl Executive {
                     false
                 }
                 Trap::Interrupt => {
-                    self.set_ticking(self.needs_ticks(process));
+                    self.ticks.tick(kernel.machine, self.need_of_ticks(process));
                     true
                 }
             };
@@ -314,19 +314,19 @@ impl Executive {
     }
 
     fn sleep(&mut self, inbox: &mut Inbox) {
-        let (kernel, mut timeout) = (self.kernel.clone(), self.timeout());
+        let (kernel, timeout) = (self.kernel.clone(), self.timeout());
         let exchange = &kernel.network.exchange;
         // A peer usually answers in less time than it takes to stop the timer and start it again.
-        let naps = self.is_ticking && exchange.has_lines();
-        if naps {
-            timeout = timeout.into_iter().chain([TICK_NS.into()]).min();
-        } else {
-            self.set_ticking(false);
+        let nap = self.ticks.period_ns().filter(|_| exchange.has_lines()).map(u64::from);
+        let nap_ends = nap.map(|ns| kernel.clock.now() + ns);
+        if nap.is_none() {
+            self.ticks.stop(kernel.machine);
         }
+        let timeout = timeout.into_iter().chain(nap).min();
         exchange.doze(|| kernel.scheduler.suspend(|| kernel.machine.wait(timeout)));
         self.listen(inbox, 0);
-        if naps && !exchange.poll() && !kernel.scheduler.has_runnable() {
-            self.set_ticking(false);
+        if nap_ends.is_some_and(|at| kernel.clock.now() >= at) {
+            self.ticks.stop(kernel.machine);
         }
     }
 
@@ -366,18 +366,18 @@ impl Executive {
         }
     }
 
-    /// Programming the timer leaves the guest, so a thread that has no rival runs without it.
-    fn needs_ticks(&self, running: &Process) -> bool {
+    /// A thread that has no rival runs without them.
+    fn need_of_ticks(&self, running: &Process) -> Need {
         let Kernel { scheduler, network, .. } = &*self.kernel;
-        scheduler.has_runnable()
-            || network.exchange.is_active()
+        if scheduler.has_runnable()
             || self.next_deadline().or(running.cpu_timers.earliest()).is_some()
             || network.flows.are_open() && scheduler.has_others()
-    }
-
-    fn set_ticking(&mut self, on: bool) {
-        if core::mem::replace(&mut self.is_ticking, on) != on {
-            self.kernel.machine.set_ticking(on);
+        {
+            Need::Always
+        } else if network.exchange.is_active() {
+            Need::ForPeers
+        } else {
+            Need::Never
         }
     }
 }

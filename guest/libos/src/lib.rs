@@ -30,6 +30,7 @@ mod shm;
 mod simulator;
 mod syscall;
 mod task;
+mod ticks;
 mod transfer;
 mod wait;
 

@@ -168,7 +168,7 @@ pub trait Machine {
     /// Those of [`XSAVE_COMPONENTS`] that this CPU has.
     fn extended_components(&self) -> u8;
     /// Starts or stops a periodic interrupt, with which threads are preempted.
-    fn set_ticking(&self, on: bool);
+    fn set_ticking(&self, period_ns: Option<u32>);
     /// The time-stamp counter. It may jump while the guest waits for an invocation.
     fn timestamp(&self) -> u64;
     /// Tells the vDSO how to turn the counter into time.

@@ -261,7 +261,7 @@ impl Machine for Simulator {
         0b111
     }
 
-    fn set_ticking(&self, _: bool) {}
+    fn set_ticking(&self, _: Option<u32>) {}
 
     fn timestamp(&self) -> u64 {
         self.timestamp.get()

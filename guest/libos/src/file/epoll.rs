@@ -37,9 +37,11 @@ impl Watch {
     fn event(&self) -> Option<(Interest, u64)> {
         let (open, Interest { events, data }) = (self.open.upgrade()?, self.interest?);
         let changes = open.file.waiters()?.changes();
+        if events & EPOLLET != 0 && self.reported == Some(changes) {
+            return None;
+        }
         let ready = open.file.readiness() & (events | EPOLLERR | EPOLLHUP);
-        let is_news = events & EPOLLET == 0 || self.reported != Some(changes);
-        (ready != 0 && is_news).then_some((Interest { events: ready, data }, changes))
+        (ready != 0).then_some((Interest { events: ready, data }, changes))
     }
 }
 

@@ -7,7 +7,7 @@ use core::sync::atomic::AtomicU64;
 
 use linux_raw_sys::general::{POLLERR, POLLHUP, POLLRDHUP};
 use quickmatch_abi::shm::connection::{
-    self, ACCEPTED, Broken, DEAF, Entry, FINISHED, Pieces, Record, Side, Wake,
+    self, ACCEPTED, Broken, DEAF, Entry, FINISHED, Pieces, Record, Side,
 };
 use quickmatch_abi::shm::device::{CHUNK, Command, Line, memory_of};
 
@@ -127,16 +127,9 @@ impl Connection {
         self.attached.borrow().iter().for_each(|it| it.end.rouse());
     }
 
-    #[inline]
-    pub(super) fn ring(&self, line: Line, Wake(is_asleep): Wake) {
-        if is_asleep {
-            self.exchange.ring(line, self.patience_ns.get() > 0);
-        }
-    }
-
     fn announce(&self, bits: u64) {
         if let Some(it) = &mut *self.attached.borrow_mut() {
-            self.ring(it.line, it.end.announce(bits));
+            self.exchange.ring(it.line, it.end.announce(bits));
         }
     }
 
@@ -171,7 +164,7 @@ impl Connection {
             wake.0 |= it.end.put(index).0;
         }
         it.taken = 0;
-        self.ring(it.line, wake);
+        self.exchange.ring(it.line, wake);
     }
 
     /// Room for a record.
@@ -201,7 +194,7 @@ impl Connection {
         for piece in self.reserve(it, record)?.into_iter().filter(|it| !it.is_empty()) {
             device.machine.write_shared(it.locate(piece), &mut |bytes| from.take(bytes))?;
         }
-        self.ring(it.line, it.end.send(record));
+        self.exchange.ring(it.line, it.end.send(record));
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use core::cell::{Cell, RefCell};
 use core::sync::atomic::AtomicU64;
 
 use quickmatch_abi::frame::ToHost;
-use quickmatch_abi::shm::connection::Side;
+use quickmatch_abi::shm::connection::{Side, Wake};
 use quickmatch_abi::shm::device::{CHUNK, Command, Line, MAX_REGION, MONITOR};
 use quickmatch_abi::shm::{Ask, MAX_ASKED, News};
 
@@ -227,7 +227,9 @@ impl Exchange {
         if patience == 0 || !self.pace.should_poll() {
             return false;
         }
-        self.ring_if_due(true);
+        if self.pace.rest(self.clock.now()) {
+            self.device.machine.ring();
+        }
         let until = self.clock.now() + timeout_ns.map_or(patience, |it| it.min(patience));
         let mut has_news = false;
         while !has_news && self.clock.now() < until {
@@ -241,21 +243,27 @@ impl Exchange {
     pub fn doze(&self, wait: impl FnOnce()) {
         self.each(Connection::doze);
         if !self.poll() {
-            self.pace.sleep(self.clock.now());
+            // The host rings for a guest that sleeps.
+            self.pace.rest(self.clock.now());
             wait();
         }
         self.each(Connection::rouse);
     }
 
-    /// Wakes a line's peer. If the guest `may_poll` for the answer, it cannot wait to do that.
-    pub(super) fn ring(&self, line: Line, may_poll: bool) {
-        self.device.mark(line);
-        self.pace.ring(may_poll, || self.clock.now(), || self.device.machine.ring());
+    /// Notes a message on a line, and wakes its peer if that is asleep.
+    #[inline]
+    pub(super) fn ring(&self, line: Line, Wake(is_asleep): Wake) {
+        if is_asleep {
+            self.device.mark(line);
+            self.pace.ring(|| self.clock.now(), || self.device.machine.ring());
+        } else {
+            self.pace.pass(|| self.clock.now());
+        }
     }
 
-    /// Makes a ring that was put off, if it is late or the guest `is_staying` awake.
-    pub fn ring_if_due(&self, is_staying: bool) {
-        if self.pace.take_overdue(is_staying, || self.clock.now()) {
+    /// Makes a ring that was put off, if it can wait no longer.
+    pub fn ring_if_due(&self) {
+        if self.pace.take_overdue(|| self.clock.now()) {
             self.device.machine.ring();
         }
     }

@@ -77,7 +77,7 @@ impl Connection {
                 let record = Record::Buffer(index, len as u32);
                 self.reserve(it, record)?;
                 self.reclaim(it, index);
-                self.ring(it.line, it.end.send(record));
+                self.exchange.ring(it.line, it.end.send(record));
             }
             _ => return Err(Errno::EINVAL),
         }
@@ -93,7 +93,7 @@ impl Connection {
         }
         let record = Record::Region(region.chunks, len as u32);
         self.reserve(it, record)?;
-        regions.pass(region, it.line, keeps, || self.ring(it.line, it.end.send(record)))
+        regions.pass(region, it.line, keeps, || self.exchange.ring(it.line, it.end.send(record)))
     }
 
     /// Takes the next message. What a socket wrote comes in pieces of up to a note.
@@ -101,7 +101,7 @@ impl Connection {
         let (it, exchange) = (&mut *self.open()?, &self.exchange);
         let Some(entry) = self.front(it)? else { return Ok(Message::End) };
         let len = entry.record.bytes();
-        let consume = |it: &mut Attached| self.ring(it.line, it.end.consume(&entry));
+        let consume = |it: &mut Attached| self.exchange.ring(it.line, it.end.consume(&entry));
         match entry.record {
             Record::Region(chunks, _) => {
                 let region =
@@ -165,7 +165,7 @@ impl Connection {
             Loan::Note(index) => it.notes = it.notes.map(|notes| notes & !(1 << index)),
             Loan::Buffer(index) => {
                 self.reclaim(it, index);
-                self.ring(it.line, it.end.put(index));
+                self.exchange.ring(it.line, it.end.put(index));
             }
         }
     }

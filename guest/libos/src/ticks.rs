@@ -1,0 +1,97 @@
+//! The timer that interrupts a running thread. Each tick leaves the guest, and so does each change.
+
+use crate::machine::{Machine, TICK_NS};
+
+/// For a guest that looks at its connections often enough by itself.
+const SLOW_NS: u32 = 8 * TICK_NS;
+
+/// How often the kernel needs the CPU back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    #[default]
+    Never,
+    /// Only to hear from peers.
+    ForPeers,
+    Always,
+}
+
+#[derive(Default)]
+pub struct Ticks {
+    period_ns: Option<u32>,
+    /// The guest has been idle since the last tick.
+    has_rested: bool,
+    /// It had not, at the last tick.
+    is_hogged: bool,
+}
+
+impl Ticks {
+    pub fn period_ns(&self) -> Option<u32> {
+        self.period_ns
+    }
+
+    /// Speeds the timer up if need be. Only a tick slows it down.
+    pub fn demand(&mut self, machine: &dyn Machine, need: Need) {
+        if let Some(period_ns) = self.period_for(need)
+            && self.period_ns.is_none_or(|now| period_ns < now)
+        {
+            self.set(machine, Some(period_ns));
+        }
+    }
+
+    pub fn tick(&mut self, machine: &dyn Machine, need: Need) {
+        self.is_hogged = !core::mem::take(&mut self.has_rested);
+        self.set(machine, self.period_for(need));
+    }
+
+    pub fn note_rest(&mut self) {
+        self.has_rested = true;
+    }
+
+    pub fn stop(&mut self, machine: &dyn Machine) {
+        self.set(machine, None);
+    }
+
+    fn period_for(&self, need: Need) -> Option<u32> {
+        match need {
+            Need::Never => None,
+            Need::ForPeers if !self.is_hogged => Some(SLOW_NS),
+            Need::ForPeers | Need::Always => Some(TICK_NS),
+        }
+    }
+
+    fn set(&mut self, machine: &dyn Machine, period_ns: Option<u32>) {
+        if core::mem::replace(&mut self.period_ns, period_ns) != period_ns {
+            machine.set_ticking(period_ns);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simulator::Simulator;
+
+    #[test]
+    fn ticks_for_peers_are_slow_while_the_guest_rests_between_them() {
+        let (machine, mut ticks) = (Simulator::new(), Ticks::default());
+        let periods = [true, false, false, true].map(|rests| {
+            rests.then(|| ticks.note_rest());
+            ticks.tick(machine, Need::ForPeers);
+            ticks.period_ns()
+        });
+        assert_eq!(periods, [SLOW_NS, TICK_NS, TICK_NS, SLOW_NS].map(Some));
+    }
+
+    #[test]
+    fn a_demand_speeds_the_timer_up_and_only_a_tick_slows_it() {
+        let (machine, mut ticks) = (Simulator::new(), Ticks::default());
+        let needs = [Need::Never, Need::ForPeers, Need::Always, Need::ForPeers, Need::Never];
+        let periods = needs.map(|need| {
+            ticks.demand(machine, need);
+            ticks.period_ns()
+        });
+        assert_eq!(periods, [None, Some(SLOW_NS), Some(TICK_NS), Some(TICK_NS), Some(TICK_NS)]);
+        ticks.tick(machine, Need::Never);
+        assert_eq!(ticks.period_ns(), None);
+    }
+}

@@ -23,7 +23,7 @@ mod wire;
 use std::rc::Rc;
 use std::{env, io};
 
-use crate::rpc::{Answer, Peers};
+use crate::rpc::{Answer, Peers, Reply};
 
 /// Where each listens as a function.
 pub const PORT: u16 = 8080;
@@ -58,31 +58,38 @@ pub fn run(service: &str) -> io::Result<()> {
         Err(_) => quickmatch_sdk::listen(PORT),
     }?;
     let shop = Rc::new(Shop { peers: Peers::from_environment(), carts: Default::default() });
-    let answer = move |path: String| {
-        let shop = shop.clone();
-        async move {
-            shop.answer(service, &Vec::from_iter(path.split('/').filter(|it| !it.is_empty()))).await
-        }
-    };
+    let answer = move |path: &str| shop.answer(service, path);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, rpc::serve(listener, answer))
 }
 
 impl Shop {
-    async fn answer(&self, service: &str, words: &[&str]) -> Answer {
+    fn answer(self: &Rc<Self>, service: &'static str, path: &str) -> Reply {
         // Each may end up in a page, or in another service's path.
-        if !words
-            .iter()
-            .all(|it| it.len() <= 32 && it.bytes().all(|byte| byte.is_ascii_alphanumeric()))
-        {
-            return Err("a path has only short words of letters and digits".into());
+        let is_plain = |it: &str| it.len() <= 32 && it.bytes().all(|it| it.is_ascii_alphanumeric());
+        if !path.split('/').all(is_plain) {
+            return Reply::Now(Err("a path has only short words of letters and digits".into()));
         }
+        match service {
+            "frontend" | "checkout" | "recommendation" => {
+                let (shop, path) = (self.clone(), path.to_owned());
+                Reply::Later(Box::pin(async move { shop.ask_others(service, &words(&path)).await }))
+            }
+            "cart" => Reply::Now(self.carts.answer(&words(path))),
+            _ => Reply::Now(backends::answer(service, &words(path))),
+        }
+    }
+
+    async fn ask_others(&self, service: &str, words: &[&str]) -> Answer {
         match (service, words) {
             ("frontend", _) => self.page(words).await,
             ("checkout", [user, currency, card]) => self.order(user, currency, card).await,
             ("recommendation", [shown]) => self.recommend(shown).await,
-            ("cart", _) => self.carts.answer(words),
-            _ => backends::answer(service, words),
+            _ => Err(format!("{service} has no such call")),
         }
     }
+}
+
+fn words(path: &str) -> Vec<&str> {
+    path.split('/').filter(|it| !it.is_empty()).collect()
 }

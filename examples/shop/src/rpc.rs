@@ -3,7 +3,8 @@
 //! A call has an `X-Id`, which its answer repeats. So many can share a connection, in any order.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::pin::Pin;
 use std::rc::Rc;
 use std::{env, io, net};
 
@@ -21,24 +22,30 @@ const MAX_CALLS: usize = 4096;
 /// A body, or why there is none.
 pub type Answer = Result<String, String>;
 
+/// What a service makes of a call. One that calls no other needs no task.
+pub enum Reply {
+    Now(Answer),
+    Later(Pin<Box<dyn Future<Output = Answer>>>),
+}
+
 /// The services that this one calls.
 pub struct Peers {
     /// With none, they are functions.
     addresses: Option<HashMap<String, String>>,
     width: u64,
-    links: RefCell<HashMap<(&'static str, u64), Rc<Link>>>,
+    links: RefCell<BTreeMap<(u64, &'static str), Rc<Link>>>,
     last_id: Cell<u64>,
 }
 
 struct Link {
     wire: Wire,
     /// Absent once the connection has ended.
-    waiting: RefCell<Option<HashMap<u64, oneshot::Sender<Answer>>>>,
+    waiting: RefCell<Option<BTreeMap<u64, oneshot::Sender<Answer>>>>,
 }
 
-pub async fn serve<F: Future<Output = Answer> + 'static>(
+pub async fn serve(
     listener: net::TcpListener,
-    answer: impl Fn(String) -> F + Clone + 'static,
+    answer: impl Fn(&str) -> Reply + Clone + 'static,
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let (listener, is_shared) =
@@ -57,22 +64,27 @@ pub async fn serve<F: Future<Output = Answer> + 'static>(
                 else {
                     return Some(0);
                 };
-                let (wire, id, answer) =
-                    (wire.clone(), number(request.headers, "x-id"), answer(request.path?.into()));
-                spawn_local(async move {
-                    let (status, body) = answer
-                        .await
-                        .map_or_else(|why| ("400 Bad Request", why), |it| ("200 OK", it));
-                    let len = body.len();
-                    wire.queue(format_args!(
-                        "HTTP/1.1 {status}\r\nX-Id: {id}\r\nContent-Length: {len}\r\n\r\n{body}"
-                    ));
-                });
+                let id = number(request.headers, "x-id");
+                match answer(request.path?) {
+                    Reply::Now(answer) => respond(&wire, id, answer),
+                    Reply::Later(answer) => {
+                        let wire = wire.clone();
+                        spawn_local(async move { respond(&wire, id, answer.await) });
+                    }
+                }
                 Some(len)
             };
             wire.run(|bytes| parse_all(bytes, parse_one)).await
         });
     }
+}
+
+fn respond(wire: &Wire, id: u64, answer: Answer) {
+    let (status, body) = answer.map_or_else(|why| ("400 Bad Request", why), |it| ("200 OK", it));
+    let len = body.len();
+    wire.queue(format_args!(
+        "HTTP/1.1 {status}\r\nX-Id: {id}\r\nContent-Length: {len}\r\n\r\n{body}"
+    ));
 }
 
 impl Peers {
@@ -106,7 +118,7 @@ impl Peers {
     /// To make one waits for the callee to start. No service calls its caller, so that is safe.
     fn link(&self, service: &'static str, lane: u64) -> io::Result<Rc<Link>> {
         let mut links = self.links.borrow_mut();
-        if let Some(link) = links.get(&(service, lane)).filter(|it| it.waiting.borrow().is_some()) {
+        if let Some(link) = links.get(&(lane, service)).filter(|it| it.waiting.borrow().is_some()) {
             return Ok(link.clone());
         }
         let socket = match &self.addresses {
@@ -119,9 +131,9 @@ impl Peers {
         };
         let link = Rc::new(Link {
             wire: Wire::new(socket, self.addresses.is_none())?,
-            waiting: Some(HashMap::new()).into(),
+            waiting: Some(BTreeMap::new()).into(),
         });
-        links.insert((service, lane), link.clone());
+        links.insert((lane, service), link.clone());
         let own = link.clone();
         spawn_local(async move {
             _ = own.wire.run(|bytes| parse_all(bytes, |it| own.hear(it))).await;
@@ -140,7 +152,7 @@ impl Link {
         else {
             return Some(0);
         };
-        let (text, id) = (String::from_utf8_lossy(body).into(), number(response.headers, "x-id"));
+        let (text, id) = (str::from_utf8(body).ok()?.into(), number(response.headers, "x-id"));
         _ = self.waiting.borrow_mut().as_mut()?.remove(&id)?.send(if response.code? == 200 {
             Ok(text)
         } else {

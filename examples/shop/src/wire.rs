@@ -33,8 +33,9 @@ impl Wire {
     }
 
     pub fn queue(&self, text: std::fmt::Arguments) {
-        _ = io::Write::write_fmt(&mut *self.outbox.borrow_mut(), text);
-        self.has_mail.notify_one();
+        let mut outbox = self.outbox.borrow_mut();
+        outbox.is_empty().then(|| self.has_mail.notify_one());
+        _ = io::Write::write_fmt(&mut *outbox, text);
     }
 
     /// Sends and receives until either fails. `parse` is given what has come, and says how much of
@@ -44,9 +45,12 @@ impl Wire {
     }
 
     async fn send(&self) -> io::Result<()> {
+        let mut mail = Vec::new();
         loop {
             self.has_mail.notified().await;
-            let mut rest = &self.outbox.take()[..];
+            mail.clear();
+            mail = self.outbox.replace(mail);
+            let mut rest = &mail[..];
             while !rest.is_empty() {
                 let some = &rest[..rest.len().min(MAX_MESSAGE)];
                 let write = || match &self.shared {

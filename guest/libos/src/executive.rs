@@ -271,6 +271,7 @@ impl Executive {
     /// Runs one thread until it blocks, exits or is preempted.
     fn take_turn(&mut self, thread: &Thread) {
         let (kernel, process) = (self.kernel.clone(), &thread.process);
+        self.ticks.note_turn(thread.tid);
         let must_stop = || kernel.physical.is_exhausted() || process.ended().is_some();
         loop {
             if process.is_stopped.get() {

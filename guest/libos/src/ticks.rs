@@ -1,8 +1,11 @@
 //! The timer that interrupts a running thread. Each tick leaves the guest, and so does each change.
 
-use crate::machine::{Machine, TICK_NS};
+use core::mem::{replace, take};
 
-/// For a guest that looks at its connections often enough by itself.
+use crate::machine::{Machine, TICK_NS};
+use crate::wait::Tid;
+
+/// For a lone thread that often rests, and so looks at its connections often enough by itself.
 const SLOW_NS: u32 = 8 * TICK_NS;
 
 /// How often the kernel needs the CPU back.
@@ -20,8 +23,11 @@ pub struct Ticks {
     period_ns: Option<u32>,
     /// The guest has been idle since the last tick.
     has_rested: bool,
-    /// It had not, at the last tick.
-    is_hogged: bool,
+    /// Who ran last, and whether another has since the last tick.
+    runner: Tid,
+    has_switched: bool,
+    /// Between the last two ticks it rested, and no second thread has run since the earlier.
+    is_calm: bool,
 }
 
 impl Ticks {
@@ -39,12 +45,19 @@ impl Ticks {
     }
 
     pub fn tick(&mut self, machine: &dyn Machine, need: Need) {
-        self.is_hogged = !core::mem::take(&mut self.has_rested);
+        self.is_calm = take(&mut self.has_rested) & !take(&mut self.has_switched);
         self.set(machine, self.period_for(need));
     }
 
     pub fn note_rest(&mut self) {
         self.has_rested = true;
+    }
+
+    /// The thread that ran before may be waiting for a peer while this one computes.
+    pub fn note_turn(&mut self, runner: Tid) {
+        if replace(&mut self.runner, runner) != runner {
+            (self.has_switched, self.is_calm) = (true, false);
+        }
     }
 
     pub fn stop(&mut self, machine: &dyn Machine) {
@@ -54,13 +67,13 @@ impl Ticks {
     fn period_for(&self, need: Need) -> Option<u32> {
         match need {
             Need::Never => None,
-            Need::ForPeers if !self.is_hogged => Some(SLOW_NS),
+            Need::ForPeers if self.is_calm => Some(SLOW_NS),
             Need::ForPeers | Need::Always => Some(TICK_NS),
         }
     }
 
     fn set(&mut self, machine: &dyn Machine, period_ns: Option<u32>) {
-        if core::mem::replace(&mut self.period_ns, period_ns) != period_ns {
+        if replace(&mut self.period_ns, period_ns) != period_ns {
             machine.set_ticking(period_ns);
         }
     }
@@ -83,8 +96,22 @@ mod tests {
     }
 
     #[test]
+    fn a_second_thread_makes_ticks_fast_at_once_and_until_it_has_run_alone() {
+        let (machine, mut ticks) = (Simulator::new(), Ticks { is_calm: true, ..Ticks::default() });
+        let periods = [1, 1, 2].map(|runner| {
+            ticks.note_turn(runner);
+            ticks.demand(machine, Need::ForPeers);
+            let at_once = ticks.period_ns();
+            ticks.note_rest();
+            ticks.tick(machine, Need::ForPeers);
+            [at_once, ticks.period_ns()] == [Some(TICK_NS); 2]
+        });
+        assert_eq!(periods, [true, false, true]);
+    }
+
+    #[test]
     fn a_demand_speeds_the_timer_up_and_only_a_tick_slows_it() {
-        let (machine, mut ticks) = (Simulator::new(), Ticks::default());
+        let (machine, mut ticks) = (Simulator::new(), Ticks { is_calm: true, ..Ticks::default() });
         let needs = [Need::Never, Need::ForPeers, Need::Always, Need::ForPeers, Need::Never];
         let periods = needs.map(|need| {
             ticks.demand(machine, need);

@@ -22,7 +22,7 @@ pub struct Pace {
     /// How many waits go without a poll after one that fails, and how many still are to.
     skipped: Cell<u32>,
     to_skip: Cell<u32>,
-    /// The peers that have needed a ring since the last wait.
+    /// How often a peer has needed a ring since the last wait.
     sleepers: Cell<u32>,
     burst: Cell<Option<Burst>>,
     streak: Cell<u32>,

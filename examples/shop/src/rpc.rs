@@ -19,6 +19,9 @@ use crate::wire::Wire;
 /// The most calls that one connection may have under way.
 const MAX_CALLS: usize = 4096;
 
+/// The most bytes of answers that its caller may leave unread.
+const MAX_BACKLOG: usize = 16 << 20;
+
 /// A body, or why there is none.
 pub type Answer = Result<String, String>;
 
@@ -59,9 +62,9 @@ pub async fn serve(
             let parse_one = |bytes: &[u8]| {
                 let mut headers = [EMPTY_HEADER; 32];
                 let mut request = httparse::Request::new(&mut headers);
-                let Status::Complete(len) =
-                    request.parse(bytes).ok().filter(|_| Rc::strong_count(&wire) <= MAX_CALLS)?
-                else {
+                let has_room =
+                    Rc::strong_count(&wire) <= MAX_CALLS && wire.backlog() <= MAX_BACKLOG;
+                let Status::Complete(len) = request.parse(bytes).ok().filter(|_| has_room)? else {
                     return Some(0);
                 };
                 let id = number(request.headers, "x-id");

@@ -38,6 +38,11 @@ impl Wire {
         _ = io::Write::write_fmt(&mut *outbox, text);
     }
 
+    /// The bytes that wait for those being sent.
+    pub fn backlog(&self) -> usize {
+        self.outbox.borrow().len()
+    }
+
     /// Sends and receives until either fails. `parse` is given what has come, and says how much of
     /// that it has used.
     pub async fn run(&self, parse: impl FnMut(&[u8]) -> io::Result<usize>) -> io::Result<()> {

@@ -367,7 +367,7 @@ impl Executive {
         }
     }
 
-    /// A thread that has no rival runs without them.
+    /// A thread that has no rival runs without ticks.
     fn need_of_ticks(&self, running: &Process) -> Need {
         let Kernel { scheduler, network, .. } = &*self.kernel;
         if scheduler.has_runnable()

@@ -9,9 +9,8 @@ use crate::wait::Tid;
 const SLOW_NS: u32 = 8 * TICK_NS;
 
 /// How often the kernel needs the CPU back.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub enum Need {
-    #[default]
     Never,
     /// Only to hear from peers.
     ForPeers,

@@ -7,7 +7,9 @@ import random
 import re
 import signal
 import socket
+import subprocess
 import urllib.request
+from contextlib import suppress
 
 import pytest
 
@@ -123,3 +125,25 @@ def test_the_shop_serves_each_of_its_chains(own_server):
     assert page("cart/ann") != empty
     assert "Thank you, ann" in page("checkout/ann/4242424242424242")
     assert page("cart/ann") == empty
+
+
+@pytest.mark.no_vm
+def test_the_shop_drops_a_caller_that_leaves_its_answers_unread():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    env = {"SHOP_SERVICE": "catalog", "SHOP_LISTEN": f"127.0.0.1:{address[1]}"}
+    request = b"GET / HTTP/1.1\r\n\r\n"
+
+    def connect():
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection(address, PATIENCE)
+
+    with subprocess.Popen([TARGET / "release/examples/shop"], env=env) as shop:
+        try:
+            # The answers to 64 MiB of these are far more than it keeps.
+            with eventually(connect) as greedy, pytest.raises(ConnectionError):
+                greedy.sendall(request * (64 * MIB // len(request)))
+            with connect() as another:
+                assert exchange(another, request).startswith(b"HTTP/1.1 200 OK")
+        finally:
+            shop.kill()

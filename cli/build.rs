@@ -1,4 +1,4 @@
-//! Links `quickmatch-vmm` and `quickmatch-gateway` statically, so that they run in an empty root.
+//! Links the programs that are jailed statically, so that they run in an empty root.
 //!
 //! The usual way, `-C target-feature=+crt-static`, can only be set for a whole build and by its
 //! caller, and `cargo install` reads no configuration from the repository. So the C library's
@@ -28,7 +28,7 @@ fn main() -> io::Result<()> {
         fs::write(folder.join(format!("lib{name}.so")), format!("GROUP({archives})\n"))?;
     }
     for argument in ["-static-pie", &format!("-L{}", folder.display())] {
-        for program in ["quickmatch-vmm", "quickmatch-gateway"] {
+        for program in ["quickmatch-vmm", "quickmatch-gateway", "quickmatch-byway"] {
             println!("cargo::rustc-link-arg-bin={program}={argument}");
         }
     }

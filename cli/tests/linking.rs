@@ -11,8 +11,9 @@ fn needs_a_loader(path: &str) -> bool {
 }
 
 #[test]
-fn the_vmm_and_the_gateway_need_no_dynamic_loader() {
+fn jailed_programs_need_no_dynamic_loader() {
     assert!(needs_a_loader("/bin/sh"));
     assert!(!needs_a_loader(env!("CARGO_BIN_EXE_quickmatch-vmm")));
     assert!(!needs_a_loader(env!("CARGO_BIN_EXE_quickmatch-gateway")));
+    assert!(!needs_a_loader(env!("CARGO_BIN_EXE_quickmatch-byway")));
 }

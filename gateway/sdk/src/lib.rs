@@ -1,0 +1,3 @@
+//! Write network functions for byways.
+
+pub mod layout;

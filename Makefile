@@ -81,6 +81,8 @@ endif
 e2e: tools build
 	cargo build --locked --release --package quickmatch-sdk --package quickmatch-shop --examples
 	cargo build --locked $(RUST_EXAMPLE) --examples --release --target-dir "$(TARGET)/examples"
+	RUSTFLAGS='-C target-feature=+crt-static' cargo build --locked --release --package quickmatch-byway --examples \
+		--target x86_64-unknown-linux-gnu --target-dir "$(TARGET)/examples"
 	CARGO_TARGET_DIR="$(TARGET)" "$(VENV)/bin/pytest" $(ARGS)
 
 tools:

@@ -54,6 +54,9 @@ class Process:
         lines = (self.path / "status").read_text().splitlines()
         return dict(line.split(":", 1) for line in lines)[field].split()
 
+    def words(self):
+        return (self.path / "cmdline").read_text().split("\0")
+
     def namespace(self, kind):
         return os.readlink(self.path / "ns" / kind)
 

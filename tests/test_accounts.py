@@ -31,6 +31,7 @@ VICTIM = {
     "version": "1",
     "account": "owner",
     "port": "1",
+    "position": "0",
 }
 
 # The routes that take a name for something new, and so would make the caller's own.

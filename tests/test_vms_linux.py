@@ -1,6 +1,7 @@
 """/v1/vms with Linux guests, in the lab. One boot serves every case, through its template."""
 
 import hashlib
+import select
 import socket
 import subprocess
 import time
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import wires
 from gateways import dial, exchange, publish
 from harness import PATIENCE, QUICKMATCH, Server, eventually, run
 from lab import linux
@@ -36,7 +38,8 @@ def world(tmp_path_factory):
         port = stack.enter_context(echo_server(OPEN))
         # A socket's path cannot hold this folder's.
         data_dir = tmp_path_factory.mktemp("linux") / ("long" * 30)
-        server = Server(data_dir, "--allow", OPEN, "--resolver", f"{OPEN}:5353")
+        wire = stack.enter_context(wires.Wire())
+        server = Server(data_dir, "--allow", OPEN, "--resolver", f"{OPEN}:5353", *wires.FLAGS)
         stack.callback(server.stop)
 
         flags = []
@@ -64,7 +67,7 @@ def world(tmp_path_factory):
         )
         vm.post("pause")
         vm.snapshot("base")
-        yield SimpleNamespace(server=server, vm=vm, port=port, lease=lease)
+        yield SimpleNamespace(server=server, vm=vm, port=port, lease=lease, wire=wire)
 
 
 @pytest.fixture
@@ -103,6 +106,35 @@ def test_a_clones_port_is_published(world, clones):
     agent(vm).output(f"{listen} until netstat -ltn | grep -q :7000; do sleep 0.1; done")
     with dial(world.server, *publish(world.server, vm.path, 7000)) as connection:
         assert exchange(connection, b"from outside") == b"from outside"
+
+
+def test_a_byway_guards_a_clones_port_on_the_packet_path(world, clones):
+    [vm], server, wire = clones(1), world.server, world.wire
+    listen = "for port in 7000 7001; do nc -ll -p $port -e cat >/dev/null 2>&1 & done"
+    agent(vm).output(f"{listen}; until [ $(netstat -ltn | grep -c :700) = 2 ]; do sleep 0.1; done")
+    guarded, unguarded = wires.publish(server, vm.path, 7000, 7001)
+    rights = ["rx-net", "rx-vm", "filter-vm", "filter-net", "vm-status"]
+    wall = wires.builtin("firewall", f"allow={wires.FRIEND}", cpu_percent=100)
+    scanner = wires.builtin("scanner", "--stop", "attack", rights=rights, cpu_percent=100)
+    byway = wires.Byway.add(server, [guarded], wall, scanner)
+    with wire.dial(guarded, wires.STRANGER, wait=False) as stranger, wire.dial(guarded) as friend:
+        assert exchange(friend, data := b"friendly" * 4000) == data
+        with wire.dial(unguarded, wires.STRANGER) as elsewhere:
+            assert exchange(elsewhere, b"untouched") == b"untouched"
+        byway.await_count("dropped")
+        assert not select.select([], [stranger], [], 0)[1]
+        # The guest's own stack has the connection, with the client's address.
+        peers = agent(vm).output("netstat -tn | grep :7000")
+        assert (wires.FRIEND in peers, wires.STRANGER in peers) == (True, False)
+        # Its other traffic still goes through the server.
+        own = f"(echo own; sleep 2) | nc {OPEN} {world.port}"
+        assert agent(vm).output(own) == "own"
+        friend.sendall(b"attack")
+        eventually(lambda: vm.info["state"] == "paused")
+    byway.remove()
+    vm.post("resume")
+    wires.publish(server, vm.path)
+    assert agent(vm).output(own) == "own"
 
 
 def test_the_original_took_a_lease_and_goes_on_with_its_connection_and_console(world):

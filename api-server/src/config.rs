@@ -9,6 +9,7 @@ use quickmatch_gateway::Egress;
 use quickmatch_snapshotd::Settings;
 
 use crate::cluster::ClusterSettings;
+use crate::packets::PacketSettings;
 use crate::registries::Registry;
 use crate::roles::Role;
 use crate::tls::Tls;
@@ -58,6 +59,8 @@ pub struct Config {
     pub publish_ports: RangeInclusive<u16>,
     /// Whether gateway workers use io_uring, where the kernel has it.
     pub uses_io_uring: bool,
+    /// With none, it has no packet path.
+    pub packets: Option<PacketSettings>,
     /// With none, it runs alone.
     pub cluster: Option<ClusterSettings>,
 }
@@ -104,6 +107,7 @@ impl Config {
             publish_address: None,
             publish_ports: Self::PUBLISH_PORTS,
             uses_io_uring: true,
+            packets: None,
             cluster: None,
         }
     }

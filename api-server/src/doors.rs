@@ -1,6 +1,7 @@
 //! Published ports: the node's listeners, through which strangers reach functions and VMs.
 //!
-//! Every node listens for each function's. A VM's are on its own node alone.
+//! Every node listens for each function's. A VM's are on its own node alone. One that has an
+//! address is chosen here too, and is served by `packets`.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -14,6 +15,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use quickmatch_abi::shm::INVOKER;
 use quickmatch_gateway::Job;
+use quickmatch_ivshmem_device::End;
 use rustix::net::sockopt::set_socket_linger;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, oneshot};
@@ -24,7 +26,7 @@ use crate::account::OPERATOR;
 use crate::catalog::Draft;
 use crate::config::Config;
 use crate::error::{ApiError, Kind};
-use crate::function::{OUTSIDE, Port, Ports, Target};
+use crate::function::{OUTSIDE, Place, Port, Ports, Target};
 use crate::keepalive;
 use crate::node::Node;
 use crate::shm::{Dial, Refusal, reach};
@@ -53,7 +55,7 @@ pub struct Doors {
 }
 
 /// Whose a port is, by domain and name.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Owner {
     Function(String, String),
     Vm(String, String),
@@ -67,7 +69,7 @@ struct Door {
 }
 
 impl Owner {
-    fn domain(&self) -> &str {
+    pub fn domain(&self) -> &str {
         let (Self::Function(domain, _) | Self::Vm(domain, _)) = self;
         domain
     }
@@ -106,14 +108,17 @@ impl Doors {
         let mut old = owner.store(node, &ports).await?;
         // Of two nodes that give one out at once, at least one sees the other's by now.
         let outcome = taken(node, owner).await.and_then(|taken| {
-            old.ports.retain(|it| !taken.contains(&it.node_port));
-            let clash = ports.ports.iter().find(|it| taken.contains(&it.node_port));
+            old.ports.retain(|it| !taken.contains(&it.place()));
+            let clash = ports.ports.iter().find(|it| taken.contains(&it.place()));
             clash.map_or(Ok(()), |it| Err(in_use(it.node_port)))
         });
         if outcome.is_err() {
             owner.store(node, &old).await?;
         }
         self.refresh(node);
+        if let Some(packets) = &node.packets {
+            packets.settle(node).await;
+        }
         outcome.and(Ok(ports))
     }
 
@@ -122,7 +127,7 @@ impl Doors {
         node: &Node,
         owner: &Owner,
         mut wanted: Ports,
-        mut taken: HashSet<u16>,
+        mut taken: HashSet<Place>,
     ) -> Result<Ports, ApiError> {
         let (mut others, Ports { ports }) = (claims(node), &mut wanted);
         let own = Vec::from_iter(others.extract_if(.., |it| it.0 == *owner).map(|it| it.1));
@@ -134,15 +139,16 @@ impl Doors {
             );
             return Err(ApiError::invalid(why));
         }
-        let named = Vec::from_iter(ports.iter().map(|it| it.node_port));
-        for Port { port, node_port, qualifier } in ports {
+        let named = Vec::from_iter(ports.iter().map(Port::place));
+        for Port { port, node_port, address, qualifier } in ports {
             if *port == 0 || *port == INVOKER.port() && matches!(owner, Owner::Function(..)) {
                 return Err(ApiError::invalid(format!("Port {port} cannot be published")));
             }
             // This node may still listen on one that another has just freed.
             let is_free = |it: &u16| {
-                !taken.contains(it)
-                    && (own.iter().any(|own| own.node_port == *it)
+                !taken.contains(&(*address, *it))
+                    && (address.is_some()
+                        || own.iter().any(|own| own.place() == (None, *it))
                         || self.open.lock().get(it).is_some_and(|door| door.leash.is_some())
                         || self.listen(*it).is_ok())
             };
@@ -151,14 +157,16 @@ impl Doors {
                 0 => {
                     let old = own
                         .iter()
-                        .filter(|it| (it.port, &it.qualifier) == (*port, qualifier))
+                        .filter(|it| {
+                            (it.port, it.address, &it.qualifier) == (*port, *address, qualifier)
+                        })
                         .map(|it| it.node_port);
                     // From anywhere, so that two nodes seldom choose the same at once.
                     let turn =
                         self.range.clone().cycle().skip(Uuid::new_v4().as_u128() as u16 as usize);
                     let free = old
                         .chain(turn.take(self.range.len()))
-                        .filter(|it| !named.contains(it))
+                        .filter(|it| !named.contains(&(*address, *it)))
                         .find(is_free);
                     free.ok_or_else(|| {
                         Kind::ResourceConflict
@@ -173,7 +181,7 @@ impl Doors {
                 given if is_free(&given) => given,
                 given => return Err(in_use(given)),
             };
-            taken.insert(*node_port);
+            taken.insert((*address, *node_port));
         }
         Ok(wanted)
     }
@@ -181,14 +189,8 @@ impl Doors {
     /// Listens for what is published, and for nothing else. Connections that are open stay so.
     pub fn refresh(&self, node: &Arc<Node>) {
         let mut open = self.open.lock();
-        let (mut wanted, mut contested) = (HashMap::new(), HashSet::new());
-        for (owner, port) in claims(node) {
-            contested.extend(wanted.insert(port.node_port, (owner, port)).map(|it| it.1.node_port));
-        }
-        // Or one owner's clients would reach another.
-        wanted.retain(|node_port, _| {
-            self.range.contains(node_port) && !contested.contains(node_port)
-        });
+        let own = served(node).into_iter().filter(|(place, _)| place.0.is_none());
+        let wanted = HashMap::<_, _>::from_iter(own.map(|((_, node_port), it)| (node_port, it)));
         open.retain(|node_port, _| wanted.contains_key(node_port));
         for (node_port, (owner, port)) in wanted {
             let (is_new, leash) = match open.entry(node_port) {
@@ -222,23 +224,39 @@ impl Doors {
 pub async fn keep(node: Arc<Node>) {
     loop {
         node.doors.refresh(&node);
+        node.packets.iter().for_each(|packets| packets.refresh(&node));
         sleep(TICK).await;
     }
 }
 
+/// Those that have addresses, whichever node's path has those.
+pub fn on_packet_path(node: &Node) -> HashMap<SocketAddr, (Owner, Port)> {
+    served(node).into_iter().filter_map(|((ip, port), it)| Some(((ip?, port).into(), it))).collect()
+}
+
+fn served(node: &Node) -> HashMap<Place, (Owner, Port)> {
+    let (mut wanted, mut contested) = (HashMap::new(), HashSet::new());
+    for (owner, port) in claims(node) {
+        contested.extend(wanted.insert(port.place(), (owner, port)).map(|it| it.1.place()));
+    }
+    // Or one owner's clients would reach another.
+    wanted.retain(|place, _| node.doors.range.contains(&place.1) && !contested.contains(place));
+    wanted
+}
+
 /// The node ports of this node's VMs.
-pub fn of_vms(node: &Node) -> Vec<u16> {
+pub fn of_vms(node: &Node) -> Vec<Place> {
     let all = claims(node).into_iter();
-    all.filter(|it| matches!(it.0, Owner::Vm(..))).map(|it| it.1.node_port).collect()
+    all.filter(|it| matches!(it.0, Owner::Vm(..))).map(|it| it.1.place()).collect()
 }
 
 /// The node ports that `owner` cannot have. A function's must be free on every node.
-async fn taken(node: &Node, owner: &Owner) -> Result<HashSet<u16>, ApiError> {
+async fn taken(node: &Node, owner: &Owner) -> Result<HashSet<Place>, ApiError> {
     let far = match owner {
-        Owner::Function(..) => survey::<Vec<u16>>(node, Query::VmPorts).await?,
+        Owner::Function(..) => survey::<Vec<Place>>(node, Query::VmPorts).await?,
         Owner::Vm(..) => Vec::new(),
     };
-    let near = claims(node).into_iter().filter(|it| it.0 != *owner).map(|it| it.1.node_port);
+    let near = claims(node).into_iter().filter(|it| it.0 != *owner).map(|it| it.1.place());
     Ok(near.chain(far.into_iter().flat_map(|it| it.1)).collect())
 }
 
@@ -280,41 +298,43 @@ async fn accept(
             node.doors.open.lock().get(&node_port).map(|it| (it.owner.clone(), it.port.clone()));
         let (node, Some((owner, port))) = (node.clone(), door) else { return };
         tokio::spawn(async move {
-            let (_seat, outcome) = (seat, admit(&node, &owner, port, stream).await);
-            if let (Owner::Function(domain, name), Err(Refusal(_, why))) = (&owner, outcome)
-                && let Ok(entry) = node.catalog.get(&Target { domain, name, qualifier: None })
-            {
-                entry
-                    .activity
-                    .journal
-                    .note(None, &format!("a connection to port {node_port} is refused: {why}"));
-            }
+            admit(&node, &owner, port, stream).await;
+            drop(seat);
         });
     }
 }
 
-async fn admit(
-    node: &Arc<Node>,
-    owner: &Owner,
-    Port { port, qualifier, .. }: Port,
-    stream: TcpStream,
-) -> Result<(), Refusal> {
-    keepalive::watch(&stream, SILENCE)?;
+async fn admit(node: &Arc<Node>, owner: &Owner, port: Port, stream: TcpStream) -> Option<()> {
+    keepalive::watch(&stream, SILENCE).ok()?;
     match owner {
-        Owner::Vm(domain, id) => node.vms.get(domain, id)?.admit(stream, port).await,
+        Owner::Vm(domain, id) => node.vms.get(domain, id).ok()?.admit(stream, port.port).await,
         Owner::Function(domain, name) => {
             // A refusal must not look like an empty answer. The worker undoes this.
             _ = set_socket_linger(&stream, Some(Duration::ZERO));
-            let entry = node.catalog.get(&Target { domain, name, qualifier: None })?;
-            if !entry.family.sidecar.allows_caller(OUTSIDE) {
-                return Err(Kind::AccessDenied
-                    .because(format!("Its sidecar does not allow {OUTSIDE}"))
-                    .into());
-            }
-            let end =
-                reach(node, domain, &Dial::new(entry, qualifier, OUTSIDE.into(), port)?).await?;
-            node.hub.worker(node, domain)?.give(Job::Inbound(end, stream.into_std()?)).await;
+            let job = Job::Inbound(enter(node, domain, name, port).await?, stream.into_std().ok()?);
+            node.hub.worker(node, domain).ok()?.give(job).await;
         }
     }
-    Ok(())
+    Some(())
+}
+
+/// A stranger's end of a connection to a function. A refusal is noted in that function's log.
+pub async fn enter(node: &Arc<Node>, domain: &str, name: &str, port: Port) -> Option<End> {
+    let Port { port, node_port, qualifier, .. } = port;
+    let entry = node.catalog.get(&Target { domain, name, qualifier: None }).ok()?;
+    let end = async {
+        if !entry.family.sidecar.allows_caller(OUTSIDE) {
+            return Err(Kind::AccessDenied
+                .because(format!("Its sidecar does not allow {OUTSIDE}"))
+                .into());
+        }
+        reach(node, domain, &Dial::new(entry.clone(), qualifier, OUTSIDE.into(), port)?).await
+    };
+    let note = |Refusal(_, why)| {
+        entry
+            .activity
+            .journal
+            .note(None, &format!("a connection to port {node_port} is refused: {why}"));
+    };
+    end.await.map_err(note).ok()
 }

@@ -18,7 +18,7 @@ use uuid::Uuid;
 
 pub use self::family::{Alias, Attached, Cors, EventRules, Family, Provisioned, Tags, Url};
 pub use self::name::{Target, Version, is_word};
-pub use self::ports::{Port, Ports};
+pub use self::ports::{Place, Port, Ports};
 pub use self::settings::{ImageConfig, Layer, Settings};
 pub use self::sidecar::{OUTSIDE, Sidecar};
 pub use self::traits::Traits;

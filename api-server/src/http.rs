@@ -2,6 +2,7 @@
 
 mod accounts;
 mod auth;
+mod byways;
 mod code;
 mod figures;
 mod gatekeeper;

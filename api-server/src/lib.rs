@@ -17,13 +17,15 @@
 //! | [`channel`] | Talks to the guest |
 //!
 //! An asynchronous one waits among the `events` first. Functions reach each other through `shm`,
-//! and strangers reach them through `doors`. In a `cluster`, `invoke` may pass the call to another node.
+//! and strangers reach them through `doors`, or through `packets` and its `byways`.
+//! In a `cluster`, `invoke` may pass the call to another node.
 //!
 //! VMs that are not functions are in `vms`. The pages of all `templates` are kept by `snapshotd`.
 
 mod account;
 mod activity;
 pub mod backend;
+mod byways;
 mod catalog;
 pub mod channel;
 mod cluster;
@@ -51,6 +53,7 @@ mod log;
 pub mod microvm;
 mod network;
 mod node;
+mod packets;
 mod preparer;
 mod registries;
 mod roles;
@@ -70,6 +73,7 @@ pub use account::REGION;
 pub use cluster::ClusterSettings;
 pub use config::Config;
 pub use data_dir::{Access, Presence};
+pub use packets::PacketSettings;
 pub use registries::Registry;
 pub use roles::Role;
 pub use server::Server;

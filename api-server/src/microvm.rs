@@ -37,6 +37,7 @@ pub use self::sandbox::{Sandbox, Snapshot};
 pub use self::size::Size;
 use self::stock::Stock;
 pub use self::template::VmTemplate;
+pub(crate) use self::worker::Cell;
 use crate::backend::{
     Backend, Cloning, Instance, Log, Network, PrepareError, Spec, Template, async_trait,
 };

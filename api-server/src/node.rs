@@ -17,6 +17,7 @@ use tokio::task::block_in_place;
 pub use self::deploy::{UPLOAD, Update};
 use crate::activity::Turn;
 use crate::backend::{Backend, Log, PrepareError, Spec, Template, async_trait};
+use crate::byways::Byways;
 use crate::catalog::{Catalog, Parts};
 use crate::cluster::{self, Cluster, Courier};
 use crate::code::CodeStore;
@@ -31,6 +32,7 @@ use crate::instances::Instances;
 use crate::journal::Journals;
 use crate::layers::Layers;
 use crate::links::Links;
+use crate::packets::Packets;
 use crate::preparer::Preparer;
 use crate::registries::Registries;
 use crate::roles::Roles;
@@ -67,6 +69,8 @@ pub struct Node {
     pub links: Links,
     pub hub: Arc<Hub>,
     pub doors: Doors,
+    pub byways: Arc<Byways>,
+    pub packets: Option<Packets>,
     pub cluster: Option<Arc<Cluster>>,
     /// The invocations that its instances have under way.
     pub running: Arc<AtomicU32>,
@@ -96,6 +100,7 @@ impl Node {
         runtimes: RuntimeStore,
         templates: Arc<snapshotd::Store>,
         backend: Option<Arc<dyn Backend>>,
+        packets: Option<Packets>,
     ) -> io::Result<Arc<Self>> {
         let (runs_guests, backend) = (backend.is_some(), backend.unwrap_or(Arc::new(NoGuests)));
         let (store, cluster): (Arc<dyn Store>, _) = match &config.cluster {
@@ -116,6 +121,7 @@ impl Node {
         let journals = Journals::open(data.join("logs"), config.log_bytes)?;
         let instances = Arc::new(Instances::new(config));
         let layers = Layers::open(store.clone(), code.clone()).await?;
+        let byways = Byways::open(store.clone(), data.join("byways")).await?;
         let parts = Parts {
             tenants: tenants.clone(),
             code: code.clone(),
@@ -158,6 +164,8 @@ impl Node {
             links,
             hub: hub.clone(),
             doors: Doors::new(config),
+            byways,
+            packets,
             cluster,
             running: Arc::default(),
             runs_guests,

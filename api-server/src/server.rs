@@ -19,6 +19,7 @@ use crate::data_dir::{Access, DataDir};
 use crate::links::Links;
 use crate::listener::accept;
 use crate::node::Node;
+use crate::packets::Packets;
 use crate::tls::Tls;
 
 /// How long requests have to finish when the server stops.
@@ -76,7 +77,13 @@ impl Server {
         let links = Links::new(endpoint.clone(), config.url_domain.clone())?;
         let node = runtime.block_on(async {
             let backend = backend(store.clone())?;
-            Node::open(&data, &config, links, runtimes, store, backend).await.map_err(in_data_dir())
+            let interface = config.packets.as_ref().map_or("", |it| &it.interface);
+            let on_interface = || context(format!("cannot run a packet path on {interface}"));
+            let open = |it| Packets::open(it, backend.clone().and_then(Backend::microvms));
+            let packets = config.packets.as_ref().map(open).transpose().map_err(on_interface())?;
+            let node = Node::open(&data, &config, links, runtimes, store, backend, packets).await;
+            let node = node.map_err(in_data_dir())?;
+            Packets::keep(&node).await.map_err(on_interface()).and(Ok(node))
         })?;
 
         let (router, (stop, stopping)) = (crate::http::router(node.clone()), watch::channel(false));

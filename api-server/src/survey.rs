@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use crate::cluster::{AT_ONCE, Ask, Subject};
-use crate::doors;
 use crate::error::{ApiError, Kind};
 use crate::http::{figures_of, load};
 use crate::node::Node;
+use crate::{doors, packets};
 
 /// Far longer than any answer takes.
 const LIMIT: std::time::Duration = std::time::Duration::from_mins(5);
@@ -31,6 +31,7 @@ pub enum Query {
     Load,
     /// The node ports that VMs have.
     VmPorts,
+    PacketAddresses,
 }
 
 /// Each node's answer, with its name, which is empty for a lone server. Those that cannot be reached
@@ -86,5 +87,6 @@ pub async fn answer(node: &Node, query: &Query) -> Result<Value, ApiError> {
         Query::Clear(domain) => json!(node.clear(domain).await?),
         Query::Load => json!(load(node)),
         Query::VmPorts => json!(doors::of_vms(node)),
+        Query::PacketAddresses => json!(packets::addresses(node)),
     })
 }

@@ -43,10 +43,10 @@ pub use self::console::MAX_INPUT;
 use self::driver::Driver;
 pub use self::label::Label;
 use self::launch::Launcher;
-pub use self::request::{CloneRequest, SnapshotRequest, VmRequest};
+pub use self::request::{CloneRequest, SnapshotRequest, VmRequest, within};
 use self::scratch::Scratch;
-pub use self::uploads::UploadInfo;
-use self::uploads::Uploads;
+pub use self::uploads::{UploadInfo, Uploads};
+
 pub use self::vm::{Flavour, Shape, Vm, VmInfo, VmStats};
 use crate::activity::Turn;
 use crate::data_dir::create_private_dir;

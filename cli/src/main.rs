@@ -5,6 +5,7 @@
 //! to `run` a lone program, it reaches guests only through the HTTP API.
 
 mod account;
+mod byway;
 mod client;
 mod config;
 mod data_dir;
@@ -16,6 +17,7 @@ mod ivshmem;
 mod logs;
 mod node;
 mod publish;
+mod request;
 mod run;
 mod runtime;
 mod serve;
@@ -70,6 +72,9 @@ enum Command {
     Node(node::Command),
     /// Show or set the ports on which anyone can reach a function or a VM
     Publish(publish::Options),
+    /// Put network functions on the packets of published ports
+    #[command(subcommand)]
+    Byway(byway::Command),
     /// Run one program in a microVM, with no server
     Run(run::Options),
     /// Create, snapshot and clone microVMs
@@ -102,6 +107,7 @@ fn main() -> ExitCode {
         Command::Account(command) => account::run(command, &data_dir, json),
         Command::Node(command) => node::run(command, &data_dir, json),
         Command::Publish(options) => publish::run(options, &data_dir, json),
+        Command::Byway(command) => byway::run(command, &data_dir, json),
         Command::Run(options) => run::run(options, &data_dir),
         Command::Runtime(command) => runtime::run(command, &data_dir, json),
         Command::Vm(command) => vm::run(command, &data_dir, json),

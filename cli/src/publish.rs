@@ -1,5 +1,6 @@
 //! `quickmatch publish`.
 
+use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -14,8 +15,8 @@ use crate::{table, terminal};
 pub struct Options {
     /// A function's name, with any qualifier
     name: String,
-    /// Those given replace all. With none, they are only shown
-    #[arg(value_name = "[NODE_PORT:]PORT", value_parser = port)]
+    /// Those given replace all. With none, they are only shown. An address is one of the packet path's
+    #[arg(value_name = "[[ADDRESS:]NODE_PORT:]PORT", value_parser = port)]
     ports: Vec<Value>,
     /// Publish none
     #[arg(long, conflicts_with = "ports")]
@@ -26,10 +27,15 @@ pub struct Options {
 }
 
 fn port(text: &str) -> Result<Value, &'static str> {
-    let (node_port, port) = text.split_once(':').unwrap_or(("0", text));
-    let numbers = node_port.parse::<u16>().ok().zip(port.parse::<u16>().ok());
-    let port = numbers.map(|(node_port, port)| json!({"node_port": node_port, "port": port}));
-    port.ok_or("expected a port such as 8080, or two such as 30080:8080")
+    let (place, port) = text.rsplit_once(':').unwrap_or(("0", text));
+    let place = match place.parse::<SocketAddr>() {
+        Ok(place) => Some((Some(place.ip()), place.port())),
+        Err(_) => place.parse().ok().map(|node_port| (None, node_port)),
+    };
+    let port = place.zip(port.parse::<u16>().ok()).map(|((address, node_port), port)| {
+        json!({"address": address, "node_port": node_port, "port": port})
+    });
+    port.ok_or("expected a port such as 8080, 30080:8080 or 10.0.0.5:30080:8080")
 }
 
 pub fn run(
@@ -47,7 +53,7 @@ pub fn run(
     let method = if request.is_some() { Method::PUT } else { Method::GET };
     let reply = Client::find(data_dir)?.call(method, route, name, request)?;
     terminal::print_reply(&reply, json, |it| {
-        table::rows(&it["ports"], &["node_port", "port", "qualifier"])
+        table::rows(&it["ports"], &["node_port", "port", "qualifier", "address"])
     })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use quickmatch_api_server::microvm::MicroVms;
-use quickmatch_api_server::{Config, Server, Tls};
+use quickmatch_api_server::{Config, PacketSettings, Server, Tls};
 use quickmatch_gateway::{Egress, Rule};
 use quickmatch_jailer::Pool;
 use quickmatch_snapshotd::{Grant, Settings, TierAddress};
@@ -74,6 +74,12 @@ pub struct Options {
     /// Whether the gateway uses io_uring, where the kernel has it [default: on]
     #[arg(long, value_name = "on|off", value_parser = switch)]
     io_uring: Option<bool>,
+    /// Run a packet path on this interface, by AF_XDP
+    #[arg(long, value_name = "NAME", requires = "packet_address")]
+    packet_interface: Option<String>,
+    /// A spare address on its link, for the path to answer to; repeat it for more
+    #[arg(long, value_name = "IP", requires = "packet_interface")]
+    packet_address: Vec<IpAddr>,
     #[command(flatten)]
     network: Network,
     #[command(flatten)]
@@ -192,6 +198,8 @@ pub fn run(options: Options, tables: Tables, data_dir: &DataDir, json: bool) -> 
             publish_address: options.publish_address,
             publish_ports: options.publish_ports.unwrap_or(Config::PUBLISH_PORTS),
             uses_io_uring: options.io_uring.unwrap_or(true),
+            packets: (options.packet_interface)
+                .map(|interface| PacketSettings { interface, addresses: options.packet_address }),
             cluster: options.cluster.settings(),
             ..config
         };

@@ -5,7 +5,8 @@
 //! nothing of VMs, of channels or of Lambda.
 //!
 //! A guest's [flows](quickmatch_abi::flow) end on the host's own sockets, in the server. Its
-//! connections in shared memory go on through a [`worker`].
+//! connections in shared memory go on through a [`worker`]. Strangers may also come by way of
+//! [`packets`], past the host's TCP.
 //!
 //! | Module | Does |
 //! |---|---|
@@ -19,8 +20,12 @@ mod gateway;
 mod link;
 mod news;
 mod orders;
+pub mod packets;
 mod policy;
 mod rule;
+mod seccomp;
+#[expect(unsafe_code)]
+mod span;
 mod supervisor;
 mod tcp;
 mod udp;
@@ -28,12 +33,42 @@ mod udp;
 mod watched;
 pub mod worker;
 
+use std::io;
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+
 pub use gateway::{Gateway, Held, Violation};
 pub use link::Link;
 pub use orders::{Counts, Keys};
 pub use policy::{Denial, Egress, Policy, Service, SharedEgress};
 pub use rule::{Rule, RuleError};
 pub use supervisor::{Job, Process, Status, Supervisor};
+
+/// Runs `quickmatch-gateway`, whose standard input is a socket from the server.
+pub fn main() -> ExitCode {
+    let control = || io::stdin().as_fd().try_clone_to_owned().map(Into::into);
+    let mut arguments = std::env::args_os().skip(1);
+    let (outcome, hint) = match arguments.next().as_ref().and_then(|it| it.to_str()) {
+        Some(packets::FUNCTION) => (
+            packets::cell::enter(arguments).map(drop),
+            "A network function must be a statically linked program for x86-64",
+        ),
+        role => (
+            control().and_then(|control| match role {
+                Some(packets::PATH) => packets::path::run(control),
+                role => worker::run(control, role == Some(worker::PLAIN)),
+            }),
+            "It is for `quickmatch serve` to run",
+        ),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("quickmatch-gateway: {error}. {hint}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
 
 /// Property tests are seeded, so that a failure repeats.
 #[cfg(test)]

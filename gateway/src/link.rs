@@ -16,8 +16,9 @@ mod tests;
 use std::future::poll_fn;
 use std::io;
 use std::io::ErrorKind::{UnexpectedEof, WouldBlock};
+use std::mem::replace;
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -33,13 +34,13 @@ use tokio::time::{Instant, Sleep, sleep};
 use self::router::Router;
 use crate::{Denial, Held, Policy};
 
-const ROUTER: Ipv4Addr = *RESOLVER.ip();
-const GUEST: Ipv4Addr = Ipv4Addr::new(169, 254, 100, 6);
+pub(crate) const ROUTER: Ipv4Addr = *RESOLVER.ip();
+pub(crate) const GUEST: Ipv4Addr = Ipv4Addr::new(169, 254, 100, 6);
 const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 252);
-const ROUTER_MAC: EthernetAddress = EthernetAddress([0x06, 0, 0, 0, 0, 1]);
+pub(crate) const ROUTER_MAC: EthernetAddress = EthernetAddress([0x06, 0, 0, 0, 0, 1]);
 
 const MTU: usize = 1500;
-const MAX_FRAME: usize = MTU + smoltcp::wire::ETHERNET_HEADER_LEN;
+pub(crate) const MAX_FRAME: usize = MTU + smoltcp::wire::ETHERNET_HEADER_LEN;
 
 /// How many frames are read before other tasks get a turn.
 const BATCH: usize = 64;
@@ -48,6 +49,8 @@ const BATCH: usize = 64;
 pub struct Link {
     /// It is no stream, but this is Tokio's safe way to learn that a socket is ready.
     socket: UnixStream,
+    /// The card itself, while it is lent and `socket` leads to the borrower.
+    lent: Option<UnixStream>,
     router: Router,
     epoch: Instant,
 }
@@ -56,14 +59,17 @@ impl Link {
     /// A link to wherever `policy` allows for a card whose address is `mac`, and the card's end: a
     /// `SOCK_SEQPACKET` socket of Ethernet frames. Call it inside a Tokio runtime.
     pub fn pair(policy: Arc<Policy>, mac: [u8; 6]) -> io::Result<(Self, OwnedFd)> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let (ours, theirs) =
-            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
-        let router = Router::new(policy, EthernetAddress(mac));
-        Ok((
-            Self { socket: UnixStream::from_std(ours.into())?, router, epoch: Instant::now() },
-            theirs,
-        ))
+        let ((socket, theirs), router) = (frames()?, Router::new(policy, EthernetAddress(mac)));
+        Ok((Self { socket, lent: None, router, epoch: Instant::now() }, theirs))
+    }
+
+    /// Puts a borrower between the card and this. It is given the card, and a socket for the frames
+    /// that it does not want. Closing that gives the card back.
+    pub fn lend(&mut self) -> io::Result<[OwnedFd; 2]> {
+        let card = self.lent.as_ref().unwrap_or(&self.socket).as_fd().try_clone_to_owned()?;
+        let (ours, theirs) = frames()?;
+        self.lent.get_or_insert(replace(&mut self.socket, ours));
+        Ok([card, theirs])
     }
 
     /// The guest's TCP connections. The id of each is its port in the guest.
@@ -85,11 +91,16 @@ impl Link {
     /// line in a log. Dropping the future loses nothing.
     pub async fn run(&mut self, mut denied: impl FnMut(Denial)) -> io::Error {
         let mut alarm = pin!(sleep(Default::default()));
-        poll_fn(|cx| match self.turn(cx, alarm.as_mut(), &mut denied) {
-            Ok(()) => Poll::Pending,
-            Err(error) => Poll::Ready(error),
-        })
-        .await
+        loop {
+            let ended = poll_fn(|cx| match self.turn(cx, alarm.as_mut(), &mut denied) {
+                Ok(()) => Poll::Pending,
+                Err(error) => Poll::Ready(error),
+            });
+            match (ended.await, self.lent.take()) {
+                (_, Some(card)) => self.socket = card,
+                (error, None) => return error,
+            }
+        }
     }
 
     /// Does a bounded amount of work, and arranges for `cx` to be woken when there is more.
@@ -130,18 +141,12 @@ impl Link {
             let receive =
                 || Ok(rustix::net::recv(&self.socket, &mut frame, RecvFlags::DONTWAIT)?.0);
             match self.socket.try_io(Interest::READABLE, receive) {
-                Ok(0) if self.is_closed()? => return Poll::Ready(Err(UnexpectedEof.into())),
+                Ok(0) if is_closed(&self.socket)? => return Poll::Ready(Err(UnexpectedEof.into())),
                 Err(error) if error.kind() == WouldBlock => {}
                 len => self.router.receive(&frame[..len?]).into_iter().for_each(&mut *denied),
             }
         }
         Poll::Ready(Ok(()))
-    }
-
-    /// Reading cannot tell the end from an empty frame.
-    fn is_closed(&self) -> io::Result<bool> {
-        let mut watched = [PollFd::new(&self.socket, PollFlags::RDHUP)];
-        Ok(poll(&mut watched, Some(&Timespec::default()))? > 0)
     }
 
     fn poll_write(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
@@ -158,4 +163,16 @@ impl Link {
         }
         Poll::Ready(Ok(()))
     }
+}
+
+fn frames() -> io::Result<(UnixStream, OwnedFd)> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let (ours, theirs) =
+        rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+    Ok((UnixStream::from_std(ours.into())?, theirs))
+}
+
+/// Reading cannot tell the end from an empty frame.
+pub(crate) fn is_closed(socket: impl AsFd) -> io::Result<bool> {
+    Ok(poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], Some(&Timespec::default()))? > 0)
 }

@@ -9,7 +9,7 @@
 //! | `inbound` | Carries a stranger's plain bytes |
 //! | `bridge` | Copies to another domain |
 //! | `line` | Reads and writes the rings |
-//! | `stream`, `uring` | Move `span`s of shared memory to and from a socket |
+//! | `stream`, `uring` | Move spans of shared memory to and from a socket |
 //! | `office` | Asks the server for regions, and keeps the counts |
 
 mod bridge;
@@ -18,9 +18,6 @@ mod frame;
 mod inbound;
 mod line;
 mod office;
-mod seccomp;
-#[expect(unsafe_code)]
-mod span;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -30,8 +27,6 @@ mod uring;
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::AsFd;
-use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -46,6 +41,7 @@ use self::office::Office;
 use self::stream::Stream;
 use self::uring::Uring;
 use crate::orders::{Enclosures, OWN, Order};
+use crate::seccomp;
 
 /// The argument that keeps a worker from using io_uring.
 pub const PLAIN: &str = "--no-io-uring";
@@ -56,25 +52,13 @@ const LINGER: Duration = Duration::from_secs(120);
 /// The most bytes that one connection moves before the others have a turn.
 const STEP: usize = 1 << 20;
 
-/// Runs a worker, whose standard input is its control socket, until that is closed.
-pub fn main() -> ExitCode {
-    let control = io::stdin().as_fd().try_clone_to_owned();
-    let is_plain = std::env::args_os().any(|it| it == PLAIN);
-    match control.and_then(|control| run(control.into(), is_plain)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("quickmatch-gateway: {error}. It is for `quickmatch serve` to run");
-            ExitCode::FAILURE
-        }
-    }
-}
-
-fn run(control: Socket, is_plain: bool) -> io::Result<()> {
+/// Runs a worker until `control` is closed.
+pub(crate) fn run(control: Socket, is_plain: bool) -> io::Result<()> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
     LocalSet::new().block_on(&runtime, async {
         let office = Office::open(control, if is_plain { None } else { Uring::open().ok() })?;
-        seccomp::confine()?;
+        seccomp::confine(&[])?;
         // By node. Dropping one resets its tunnels.
         let mut ties = HashMap::new();
         loop {

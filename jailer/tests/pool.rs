@@ -14,7 +14,7 @@ use quickmatch_jailer::{Inmate, Limits, Pool, Program};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tempfile::TempDir;
 
-const ROOMY: Limits = Limits { memory_bytes: 256 << 20, cpus: 1, threads: 64 };
+const ROOMY: Limits = Limits { memory_bytes: 256 << 20, cpu_percent: 100, threads: 64 };
 const NOBODY: u32 = 65_534;
 
 struct Rig {

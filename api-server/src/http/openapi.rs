@@ -11,7 +11,9 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::templates::{self, files, pages, tiers};
-use super::{Json, accounts, figures, lambda, logs, nodes, ports, sidecar, uploads, v1, vms};
+use super::{
+    Json, accounts, byways, figures, lambda, logs, nodes, ports, sidecar, uploads, v1, vms,
+};
 use crate::node::Node;
 
 #[derive(OpenApi)]
@@ -82,6 +84,9 @@ fn for_guests() -> OpenApiRouter<Arc<Node>> {
         .routes(routes!(sidecar::get_sidecar, sidecar::put_sidecar))
         .routes(routes!(ports::get_function_ports, ports::put_function_ports))
         .routes(routes!(ports::get_vm_ports, ports::put_vm_ports))
+        .routes(routes!(byways::list_byways, byways::add_byway))
+        .routes(routes!(byways::get_byway, byways::replace_byway, byways::remove_byway))
+        .routes(routes!(byways::read_byway_output))
         .routes(routes!(nodes::list_nodes))
         .routes(routes!(nodes::change_node))
         .routes(routes!(uploads::list_uploads))

@@ -1,5 +1,7 @@
 //! The published ports of functions and of VMs.
 
+use std::net::IpAddr;
+
 use axum::Extension;
 use axum::extract::State;
 
@@ -8,6 +10,8 @@ use super::{Json, Name, Shared, parse};
 use crate::doors::Owner;
 use crate::error::ApiError;
 use crate::function::{Ports, Target};
+use crate::packets::{Packets, no_such_address};
+use crate::survey::{Query, survey};
 
 /// Lists a function's published ports.
 #[utoipa::path(get, path = "/v1/functions/{name}/ports", params(("name" = String, Path)),
@@ -34,6 +38,13 @@ pub async fn put_function_ports(
     for qualifier in wanted.ports.iter().filter_map(|it| it.qualifier.as_deref()) {
         entry.version(&Target::parse(&domain, target.name, Some(qualifier))?)?;
     }
+    if wanted.ports.iter().any(|it| it.address.is_some()) {
+        let known = survey::<Vec<IpAddr>>(&node, Query::PacketAddresses).await?;
+        let known = Vec::from_iter(known.into_iter().flat_map(|it| it.1));
+        let unknown =
+            wanted.ports.iter().filter_map(|it| it.address).find(|it| !known.contains(it));
+        unknown.map_or(Ok(()), |it| Err(no_such_address(it, &known)))?;
+    }
     let owner = Owner::Function(domain.clone(), target.name.into());
     node.doors.publish(&node, &owner, wanted).await.map(Json)
 }
@@ -58,7 +69,15 @@ pub async fn put_vm_ports(
     Extension(Admitted { domain, body, .. }): Extension<Admitted>,
     Name(id): Name,
 ) -> Result<Json<Ports>, ApiError> {
-    let wanted = node.vms.get(&domain, &id).and_then(|_| parse::<Ports>(&body))?;
+    let (vm, wanted) = (node.vms.get(&domain, &id)?, parse::<Ports>(&body)?);
+    for address in wanted.ports.iter().filter_map(|it| it.address) {
+        Packets::at(&node, address)?;
+        if !vm.has_card() || address.is_ipv6() {
+            return Err(ApiError::invalid(
+                "Of VMs, the packet path serves only Linux guests, by IPv4",
+            ));
+        }
+    }
     if wanted.ports.iter().any(|it| it.qualifier.is_some()) {
         return Err(ApiError::invalid("A VM's port has no qualifier"));
     }

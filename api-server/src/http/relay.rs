@@ -1,4 +1,4 @@
-//! Requests about what only one node has: an account's VMs, uploads and templates, which are at its
+//! Requests about what only one node has: an account's VMs, byways, uploads and templates, which are at its
 //! home, or anything on a node that the caller names.
 
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::node::{Node, UPLOAD};
 
 const NODE: HeaderName = HeaderName::from_static("x-quickmatch-node");
 
-const AT_HOME: [&str; 4] = ["/v1/vms", "/v1/uploads", "/v1/templates", "/v1/tiers"];
+const AT_HOME: [&str; 5] = ["/v1/vms", "/v1/byways", "/v1/uploads", "/v1/templates", "/v1/tiers"];
 
 /// The node that is to answer a request, unless that is this one.
 pub async fn destination(
@@ -45,8 +45,9 @@ pub async fn destination(
                 && makes_something(request)
                 && home(cluster, node, domain, Some(&named)).await?.as_ref() != Some(&named.name)
             {
-                return Err(Kind::AccessDenied
-                    .because("An account makes VMs, uploads and templates only at its home node"));
+                return Err(Kind::AccessDenied.because(
+                    "An account makes VMs, byways, uploads and templates only at its home node",
+                ));
             }
             Some(named)
         }

@@ -28,7 +28,11 @@ impl Size {
         let (ram, vcpus) = (u64::from(self.ram_mib), u32::from(self.vcpus));
         // The host's page tables and KVM's grow with RAM.
         let mib = ram + ram / 16 + OWN_MIB;
-        Limits { memory_bytes: mib << 20, cpus: vcpus + 1, threads: vcpus + OWN_THREADS }
+        Limits {
+            memory_bytes: mib << 20,
+            cpu_percent: 100 * (vcpus + 1),
+            threads: vcpus + OWN_THREADS,
+        }
     }
 
     /// The same for a VMM that writes a snapshot, and so is charged for RAM twice.

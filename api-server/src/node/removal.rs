@@ -30,6 +30,7 @@ impl Node {
         let owned = [
             ("functions", self.catalog.usage(id).functions as usize),
             ("layers", layers.count()),
+            ("byways", self.byways.of(id).len()),
             ("VMs", vms),
             ("uploads", uploads),
             ("templates", templates),
@@ -54,6 +55,8 @@ impl Node {
         self.catalog.clear(id).await?;
         self.layers.clear(id).await?;
         survey::<()>(self, Query::Clear(id.into())).await?;
+        // Only now that none of its ports is left to go unguarded.
+        self.byways.clear(id).await?;
         if let Some(courier) = &self.preparer.courier {
             block_in_place(|| courier.prune(id, |_| true))
                 .map_err(refusal("use the object store"))?;

@@ -2,7 +2,7 @@
 
 use std::future::pending;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,6 +44,7 @@ pub enum Order {
     Stats(Answer<VmStats>),
     /// A connection for this port.
     Admit(TcpStream, u16),
+    LendCard(Answer<[OwnedFd; 2]>),
 }
 
 /// A VM that has started, and is not yet served.
@@ -158,6 +159,10 @@ impl Machine {
             Order::Pause(answer) => _ = answer.send(Ok(self.pause(status, screen).await?)),
             Order::Resume(answer) => _ = answer.send(Ok(self.resume(status).await?)),
             Order::Admit(stream, port) => self.guest.admit(stream, port),
+            Order::LendCard(answer) => {
+                _ = answer
+                    .send(self.guest.lend_card().map_err(|it| ApiError::host("lend a card", it)));
+            }
             Order::Save(answer) => {
                 let was_running = status.lock().state == State::Running;
                 self.pause(status, screen).await?;

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use quickmatch_abi::VSOCK_PORT;
@@ -50,6 +51,11 @@ impl Guest {
             Self::Linux(None) => {}
             Self::Unikernel(channel) => channel.admit(stream, port),
         }
+    }
+
+    pub fn lend_card(&mut self) -> io::Result<[OwnedFd; 2]> {
+        let Self::Linux(Some(link)) = self else { return Err(ErrorKind::NotFound.into()) };
+        link.lend()
     }
 
     /// Readies it to be paused. Linux can be at any moment.

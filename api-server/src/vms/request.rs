@@ -145,7 +145,7 @@ fn ttl(seconds: Option<u32>) -> Result<Option<Duration>, ApiError> {
     Ok(seconds.map(|seconds| Duration::from_secs(seconds.into())))
 }
 
-fn within<T: PartialOrd + Display>(
+pub fn within<T: PartialOrd + Display>(
     what: &str,
     value: T,
     range: RangeInclusive<T>,

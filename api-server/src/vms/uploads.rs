@@ -124,7 +124,7 @@ impl Uploads {
     }
 
     /// Gives `action` the path of an upload, which may be gone at any moment.
-    pub(super) fn with<T>(
+    pub fn with<T>(
         &self,
         domain: &str,
         name: &Label,

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -239,6 +240,15 @@ impl Vm {
     /// Carries `stream` to a TCP port in the guest, or else closes it.
     pub async fn admit(&self, stream: TcpStream, port: u16) {
         _ = self.orders.send(Order::Admit(stream, port)).await;
+    }
+
+    pub fn has_card(&self) -> bool {
+        self.shape.kind == Flavour::Linux
+    }
+
+    /// For the packet path.
+    pub async fn lend_card(&self) -> Result<[OwnedFd; 2], ApiError> {
+        self.order(Order::LendCard).await
     }
 
     /// Connects to a vsock port in the guest.

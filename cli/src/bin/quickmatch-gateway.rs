@@ -1,5 +1,5 @@
-//! One account's gateway worker. The server starts it.
+//! An account's gateway worker, the packet path, or the start of a network function. The server starts it.
 
 fn main() -> std::process::ExitCode {
-    quickmatch_gateway::worker::main()
+    quickmatch_gateway::main()
 }

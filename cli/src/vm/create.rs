@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::request::{given, variable};
+
 #[derive(clap::Args)]
 pub struct Options {
     /// Linux's RAM, or what a program may use [default: 512]
@@ -70,14 +72,4 @@ impl Options {
         };
         given(json!({kind: given(boot), "memory_mib": self.memory, "ttl_seconds": self.ttl}))
     }
-}
-
-fn given(mut object: Value) -> Value {
-    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, it| !it.is_null()));
-    object
-}
-
-fn variable(text: &str) -> Result<(String, Value), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
-    Ok((name.into(), value.into()))
 }

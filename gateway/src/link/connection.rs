@@ -7,7 +7,7 @@ use std::time::Duration;
 use quickmatch_abi::flow::{Flow, MAX_DATA, WINDOW};
 use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
-use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+use smoltcp::socket::tcp::{CongestionControl, Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
 use smoltcp::wire::{EthernetProtocol, HardwareAddress};
 
@@ -102,6 +102,7 @@ impl Connection {
         let buffer = |len| SocketBuffer::new(vec![0; len]);
         let mut socket = Socket::new(buffer(MAX_DATA), buffer(WINDOW));
         socket.set_nagle_enabled(false);
+        socket.set_congestion_control(CongestionControl::None);
         socket.set_ack_delay(None);
         socket.set_keep_alive(Some(KEEP_ALIVE.into()));
         let mut sockets = SocketSet::new(Vec::new());

@@ -8,8 +8,8 @@ use quickmatch_abi::shm::connection::DEAF;
 use tokio::time::sleep;
 
 use super::line::{Line, Parcel};
-use super::span::Spans;
 use super::{LINGER, STEP, give_way};
+use crate::span::Spans;
 
 pub async fn carry([a, b]: &[Rc<Line>; 2]) {
     let one_way = async |from: &Rc<Line>, to: &Rc<Line>| {

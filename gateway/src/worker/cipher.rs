@@ -9,8 +9,8 @@ use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::digest::{SHA256, digest};
 
 use super::frame::nonsense;
-use super::span::Spans;
 use super::stream::Stream;
+use crate::span::Spans;
 
 const MAX_RECORD: usize = 128 << 10;
 const LENGTH: usize = size_of::<u32>();

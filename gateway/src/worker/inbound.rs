@@ -13,8 +13,8 @@ use tokio::time::{sleep, timeout};
 
 use super::LINGER;
 use super::line::{Line, Parcel};
-use super::span::Spans;
 use super::stream::Stream;
+use crate::span::Spans;
 
 /// How long a client may go on sending to a guest that has closed.
 const PARTING: Duration = Duration::from_secs(10);

@@ -18,9 +18,9 @@ use tokio::task::yield_now;
 
 use super::frame::{Head, Kind, Label, MAX_MESSAGES, STATES, nonsense};
 use super::office::Office;
-use super::span::{Shared, Span};
 use super::uring::Registration;
 use crate::orders::Lender;
+use crate::span::{Shared, Span};
 use crate::watched::watch;
 
 type End = connection::End<Shared>;

@@ -14,8 +14,8 @@ use super::frame::Kind;
 use super::give_way;
 use super::line::{Line, Parcel};
 use super::office::Office;
-use super::span::{Span, Spans};
 use super::uring::{Piece, Uring};
+use crate::span::{Span, Spans};
 
 /// A shorter message costs less to copy than to pin, and shares a system call with its neighbours.
 const LARGE: usize = 16 << 10;

@@ -13,8 +13,8 @@ use tokio::time::{sleep, timeout};
 
 use super::frame::{Head, Kind, Label};
 use super::line::{MAX_BYTES, Parcel};
-use super::span::Spans;
 use super::*;
+use crate::span::Spans;
 use crate::{Counts, Job, Keys, Process, Supervisor};
 
 type Message = (Kind, Vec<u8>);

@@ -13,9 +13,9 @@ use super::LINGER;
 use super::cipher::Cipher;
 use super::frame::{HEAD, Head};
 use super::line::{Line, Parcel};
-use super::span::Spans;
 use super::stream::Stream;
 use crate::orders::Keys;
+use crate::span::Spans;
 
 /// Its end resets the guest's connection, unless the peer had finished.
 pub async fn carry(line: &Rc<Line>, side: Side, stream: &Stream, keys: Option<Keys>) {

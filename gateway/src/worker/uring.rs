@@ -17,7 +17,7 @@ use tokio::io::Interest;
 use tokio::task::spawn_local;
 
 use super::STEP;
-use super::span::Span;
+use crate::span::Span;
 use crate::watched::watch;
 
 /// How many connections may have their buffers registered. The kernel keeps those in memory.

@@ -30,8 +30,8 @@ const MAX_RESIDUE: u64 = 16 << 20;
 pub struct Limits {
     /// Memory, with what the kernel holds for them. Beyond it they are killed.
     pub memory_bytes: u64,
-    /// CPU time, as a number of busy CPUs.
-    pub cpus: u32,
+    /// CPU time, in hundredths of a busy CPU.
+    pub cpu_percent: u32,
     /// Threads.
     pub threads: u32,
 }
@@ -166,10 +166,10 @@ impl Cgroup {
         let Controls { memory, cpu, threads, .. } = &self.controls;
         set(memory, |it| it.memory_bytes).on("limit the memory of", &self.name)?;
         set(threads, |it| it.threads.into()).on("limit the threads of", &self.name)?;
-        match (set(cpu, |it| u64::from(it.cpus) * PERIOD), cpu) {
+        match (set(cpu, |it| u64::from(it.cpu_percent) * PERIOD / 100), cpu) {
             // Version 1 refuses more than a cgroup above has. That one's limit then holds.
             (Err(error), Some(cpu))
-                if error.kind() == ErrorKind::InvalidInput && limits.cpus > 0 =>
+                if error.kind() == ErrorKind::InvalidInput && limits.cpu_percent > 0 =>
             {
                 cpu.write_all_at(b"-1", 0)
             }

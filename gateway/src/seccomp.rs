@@ -1,4 +1,4 @@
-//! The system calls that a worker may make once it has started. Any other kills it.
+//! The system calls that a worker or the packet path may make once it has started. Any other kills it.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,9 +19,11 @@ const CALLS: &[c_long] = &[
     SYS_shutdown, SYS_sigaltstack, SYS_write,
 ];
 
-pub fn confine() -> io::Result<()> {
+/// `more` are allowed too.
+pub fn confine(more: &[c_long]) -> io::Result<()> {
     let install = || -> Result<(), seccompiler::Error> {
-        let mut rules = BTreeMap::from_iter(CALLS.iter().map(|&call| (call, Vec::new())));
+        let mut rules =
+            BTreeMap::from_iter(CALLS.iter().chain(more).map(|&call| (call, Vec::new())));
         let executable = SeccompCmpOp::MaskedEq(PROT_EXEC as u64);
         let is_data = SeccompCondition::new(2, SeccompCmpArgLen::Dword, executable, 0)?;
         let only_data = vec![SeccompRule::new(vec![is_data])?];

@@ -1,0 +1,118 @@
+//! What one life of the packet path has been told.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use quickmatch_gateway::packets::{Chain, Function, Id, Path, Service};
+use uuid::Uuid;
+
+use super::Packets;
+use crate::byways::{Key, NetworkFunction, Stored};
+use crate::doors::{self, Owner};
+use crate::function::Port;
+use crate::microvm::{Cell, MicroVms};
+use crate::node::Node;
+
+pub struct Shift {
+    pub path: Arc<Path>,
+    pub chains: HashMap<Key, (Uuid, Chain)>,
+    /// Those that have started, and are about to be stored.
+    pub staged: HashMap<Uuid, Chain>,
+    pub ports: HashMap<SocketAddr, (Owner, Port)>,
+    cards: HashMap<Owner, Id>,
+}
+
+impl Shift {
+    pub fn new(path: Arc<Path>) -> Self {
+        let (chains, staged, ports, cards) = Default::default();
+        Self { path, chains, staged, ports, cards }
+    }
+
+    /// A port is never open before its byway is bound, nor after that is unbound for being withdrawn.
+    pub fn refresh(&mut self, node: &Arc<Node>, packets: &Packets) {
+        let is_here = |port: &SocketAddr| packets.interface.addresses().contains(&port.ip());
+        // Read in this order, since a byway is made before its port is published.
+        let (mut ports, mut byways) = (doors::on_packet_path(node), node.byways.all());
+        ports.retain(|port, _| is_here(port));
+        byways.retain(|it| it.1.byway.ports.iter().any(is_here));
+
+        let has_gone = |port: &SocketAddr, (owner, old): &mut (Owner, Port)| {
+            ports.get(port).is_none_or(|new| (&new.0, new.1.port) != (owner, old.port))
+        };
+        self.ports.extract_if(has_gone).for_each(|(port, _)| self.path.withdraw(port));
+        let is_idle = |owner: &Owner, _: &mut Id| ports.values().all(|it| it.0 != *owner);
+        self.cards.extract_if(is_idle).for_each(|(_, id)| self.path.return_card(id));
+
+        let mut old = std::mem::take(&mut self.chains);
+        for (key, stored) in byways {
+            let running = old.extract_if(|own, it| *own == key && it.0 == stored.id).next();
+            let running = running.map(|it| it.1).unwrap_or_else(|| {
+                let chain = self.staged.remove(&stored.id);
+                let chain = chain
+                    .unwrap_or_else(|| stage(&self.path, &packets.host, node, &key.0, &stored));
+                chain.bind();
+                (stored.id, chain)
+            });
+            self.chains.insert(key, running);
+        }
+        old.into_values().for_each(|(_, chain)| _ = tokio::spawn(chain.retire()));
+
+        for (port, (owner, wanted)) in ports {
+            if !self.ports.contains_key(&port) {
+                let service = match owner {
+                    Owner::Function(..) => Service::Stack,
+                    Owner::Vm(..) => Service::Card(self.card(node, &owner), wanted.port),
+                };
+                self.path.publish(port, owner.domain(), service);
+            }
+            self.ports.insert(port, (owner, wanted));
+        }
+    }
+
+    /// The path drops a VM's packets until its driver has had time to lend its card.
+    fn card(&mut self, node: &Node, owner: &Owner) -> Id {
+        *self.cards.entry(owner.clone()).or_insert_with(|| {
+            let (id, path, Owner::Vm(domain, name) | Owner::Function(domain, name)) =
+                (self.path.new_id(), self.path.clone(), owner);
+            let vm = node.vms.get(domain, name);
+            tokio::spawn(
+                async move { vm?.lend_card().await.map(|card| path.borrow_card(id, card)) },
+            );
+            id
+        })
+    }
+}
+
+/// Starts a byway's functions.
+pub fn stage(
+    path: &Arc<Path>,
+    host: &Arc<MicroVms>,
+    node: &Node,
+    domain: &str,
+    stored: &Stored,
+) -> Chain {
+    let function = |(position, function): (usize, &NetworkFunction)| {
+        let cell = Cell {
+            program: function
+                .upload
+                .as_ref()
+                .map(|_| node.byways.programs.path(stored.id, position)),
+            // One program is all the built-in functions.
+            argv: (function.builtin.map(|_| "quickmatch-byway".into()).into_iter())
+                .chain([function.name()])
+                .chain(function.arguments.iter().cloned())
+                .collect(),
+            cpu_percent: function.cpu_percent,
+            memory_mib: function.memory_mib,
+        };
+        let host = host.clone();
+        Function {
+            terms: function.terms(stored.byway.on_failure),
+            environment: function.environment(),
+            launch: Arc::new(move |stdio| host.start_network_function(&cell, stdio)),
+        }
+    };
+    let functions = stored.byway.functions.iter().enumerate().map(function);
+    Chain::stage(path, domain, &stored.byway.ports, functions.collect())
+}

@@ -1,0 +1,163 @@
+//! Byways against functions that are played through their memory's descriptors.
+
+use std::fs::File;
+use std::mem::offset_of;
+use std::os::unix::fs::FileExt;
+
+use proptest::prelude::*;
+use quickmatch_byway::layout::{Control, Lane, SLOT, SLOTS, VERSION, right};
+use quickmatch_protocol::Socket;
+
+use super::super::packet::tests::datagram;
+use super::*;
+
+const CLIENT: &str = "10.0.0.1:9";
+const PORT: &str = "10.0.0.5:80";
+const NOW: Duration = Duration::ZERO;
+const INLINE: u32 = right::RX_NET | right::RX_VM | right::FILTER_VM | right::FILTER_NET;
+
+struct Rig {
+    byway: Byway,
+    desk: Desk,
+    /// Each function's bell, and its control and its lanes.
+    functions: Vec<(Socket, Vec<File>)>,
+    _server: Socket,
+}
+
+impl Rig {
+    fn new(rights: &[u32], fails_open: bool) -> Self {
+        let (control, _server) = Socket::pair().unwrap();
+        let terms =
+            |&rights| Terms { rights, fails_open, packets_per_second: 1000, ..Terms::default() };
+        let terms = rights.iter().map(terms).collect();
+        let mut byway = Byway::new(1, "a".into(), vec![PORT.parse().unwrap()], terms);
+        let mut desk = Desk::open(control).unwrap();
+        let start = |position| {
+            let (ours, theirs) = Socket::pair().unwrap();
+            byway.start(position, Some(theirs.into()), NOW, &mut desk);
+            let files =
+                Vec::from_iter(ours.recv_any::<u8>().unwrap().1.into_iter().map(File::from));
+            files[0].write_all_at(&VERSION.to_le_bytes(), 0).unwrap();
+            (ours, files)
+        };
+        let functions = (0..rights.len()).map(start).collect();
+        Self { byway, desk, functions, _server }
+    }
+
+    fn write(&self, position: usize, at: usize, word: u32) {
+        self.functions[position].1[0].write_all_at(&word.to_le_bytes(), at as u64).unwrap();
+    }
+
+    /// Has a function answer all that it has been offered, with the labels as they are.
+    fn answer(&mut self, position: usize, way: Way) -> Vec<Packet> {
+        self.byway.publish(NOW);
+        let mut offered = [0; 4];
+        self.functions[position].1[0].read_exact_at(&mut offered, lane(way) as u64).unwrap();
+        self.write(position, lane(way) + offset_of!(Lane, answered), u32::from_le_bytes(offered));
+        self.collect(NOW)
+    }
+
+    fn collect(&mut self, now: Duration) -> Vec<Packet> {
+        let mut out = Yield::default();
+        self.byway.collect(now, &mut self.desk, &mut out);
+        out.packets
+    }
+}
+
+fn lane(way: Way) -> usize {
+    offset_of!(Control, lanes) + way as usize * size_of::<Lane>()
+}
+
+fn packet(way: Way, number: usize) -> Packet {
+    let (from, to) = if way == Way::ToVm { (CLIENT, PORT) } else { (PORT, CLIENT) };
+    Packet::parse(datagram(from, to, &number.to_le_bytes()), way).unwrap()
+}
+
+#[test]
+fn answers_meet_a_chain_in_reverse() {
+    let mut rig = Rig::new(&[INLINE; 2], false);
+    for (way, [first, second]) in [(Way::ToVm, [0, 1]), (Way::ToNet, [1, 0])] {
+        assert_eq!(rig.byway.enter(packet(way, 0)), None);
+        assert_eq!([rig.answer(second, way), rig.answer(first, way)], [[], []]);
+        assert_eq!(rig.answer(second, way), [packet(way, 0)]);
+    }
+}
+
+#[test]
+fn more_than_a_ringful_waits_in_order_and_the_excess_fails_as_told() {
+    for fails_open in [false, true] {
+        let mut rig = Rig::new(&[INLINE], fails_open);
+        let all = Vec::from_iter((0..4097).map(|number| packet(Way::ToVm, number)));
+        let early = Vec::from_iter(all.iter().filter_map(|it| rig.byway.enter(it.clone())));
+        assert_eq!(early, all[4096..][..fails_open.into()]);
+        let passed = Vec::from_iter((0..4096 / SLOTS).flat_map(|_| rig.answer(0, Way::ToVm)));
+        assert_eq!(passed, all[..4096]);
+    }
+}
+
+#[test]
+fn a_function_is_given_up_only_after_two_seconds_with_no_answer() {
+    let mut rig = Rig::new(&[INLINE], true);
+    let later = Duration::from_secs(100);
+    assert_eq!([rig.collect(NOW), rig.collect(later)], [[], []]);
+    rig.byway.enter(packet(Way::ToVm, 0));
+    rig.byway.publish(later);
+    assert_eq!(rig.collect(later + Duration::from_millis(1999)), []);
+    assert_eq!(rig.collect(later + Duration::from_secs(2)), [packet(Way::ToVm, 0)]);
+    assert_eq!(rig.desk.reports().iter().filter(|it| matches!(it, Report::Lost(..))).count(), 1);
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn whatever_a_function_writes_it_gets_only_what_its_rights_give(
+        rights in 0..512u32,
+        words in prop::collection::vec((prop::sample::select(WORDS.as_slice()), 0..4u32, 0..40u32), 0..12),
+        bytes in prop::collection::vec((0..36usize, any::<u8>()), 0..3),
+    ) {
+        let has = |right| rights & right != 0;
+        let (mut rig, sent) = (Rig::new(&[rights], true), packet(Way::ToVm, 7));
+        let mut out = Vec::from_iter(rig.byway.enter(sent.clone()));
+        prop_assert!(out.len() == 1 || has(right::XFORM_VM | right::FILTER_VM));
+        rig.byway.publish(NOW);
+        let files = &rig.functions[0].1;
+        files[0].write_all_at(sent.bytes(), size_of::<Control>() as u64).unwrap();
+        files[0].write_all_at(packet(Way::ToNet, 7).bytes(), (size_of::<Control>() + SLOT) as u64).unwrap();
+        for (at, byte) in bytes {
+            prop_assert_eq!(files[1].write_all_at(&[byte], at as u64).is_ok(), has(right::XFORM_VM));
+            files[0].write_all_at(&[byte], (size_of::<Control>() + at) as u64).unwrap();
+        }
+        for ((at, is_label), high, low) in words {
+            rig.write(0, at, if is_label { high << 16 | low.max(36) } else { high });
+        }
+        let mut last = Yield::default();
+        rig.byway.collect(NOW, &mut rig.desk, &mut last);
+        out.extend(last.packets.into_iter().chain(rig.collect(Duration::from_secs(60))));
+
+        prop_assert!(last.status.is_none() || has(right::VM_STATUS));
+        prop_assert!(out.contains(&sent) || has(right::XFORM_VM | right::FILTER_VM));
+        prop_assert!(out.len() <= 1 || has(right::TX_VM | right::TX_NET));
+        for packet in out {
+            prop_assert_eq!(packet.flow.service, sent.flow.service);
+            prop_assert!(match packet.way {
+                Way::ToNet => has(right::TX_NET),
+                _ if packet.flow != sent.flow => has(right::TX_VM),
+                _ => packet == sent || has(right::TX_VM | right::XFORM_VM),
+            });
+        }
+    }
+}
+
+/// The words that decide anything, and whether each is a label.
+const WORDS: [(usize, bool); 6] = {
+    let (lane, requests) = (offset_of!(Control, lanes), offset_of!(Control, requests));
+    [
+        (offset_of!(Control, rights), true),
+        (lane + offset_of!(Lane, answered), false),
+        (lane + offset_of!(Lane, labels), true),
+        (requests, false),
+        (requests + 128, true),
+        (requests + 132, true),
+    ]
+};

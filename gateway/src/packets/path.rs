@@ -1,0 +1,299 @@
+//! The path's one loop.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::mem::take;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use quickmatch_protocol::Socket;
+
+use super::Table;
+use super::byway::{Byway, Yield};
+use super::card::Card;
+use super::desk::{Desk, Token};
+use super::ether::Mac;
+use super::orders::{Id, Order, Report, Service, Setup};
+use super::packet::{Flow, Packet, Way};
+use super::route::Route;
+use super::stack::Stack;
+use super::wire::Wire;
+use crate::orders::Enclosures;
+use crate::seccomp;
+
+/// After a turn that moved this many packets, more are surely coming. The path then lets them gather
+/// for [`BATCH_TIME`], during which nobody has to wake it.
+const BUSY: usize = 8;
+const BATCH_TIME: Duration = Duration::from_micros(50);
+
+/// How soon an interface that had no room is tried again.
+const RETRY: Duration = Duration::from_millis(1);
+
+/// What it needs beyond a worker's calls.
+const CALLS: &[libc::c_long] = &[
+    libc::SYS_clock_nanosleep,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_ftruncate,
+    libc::SYS_ioctl,
+    libc::SYS_memfd_create,
+    libc::SYS_ppoll,
+    libc::SYS_recvfrom,
+    libc::SYS_sendto,
+];
+
+struct Path {
+    desk: Desk,
+    wire: Wire,
+    routes: Table<SocketAddr, Route>,
+    byways: BTreeMap<Id, Byway>,
+    /// Each domain's byway for a port, which counts only while the port is that domain's.
+    bound: Table<(Rc<str>, SocketAddr), Id>,
+    stack: Stack,
+    cards: BTreeMap<Id, Card>,
+    now: Duration,
+    /// How many packets this turn has moved.
+    moved: usize,
+}
+
+/// Runs the path until `control` is closed.
+pub fn run(control: Socket) -> io::Result<()> {
+    let (setup, enclosed) = control.recv_any::<Setup>()?;
+    let (mut desk, stack) = (Desk::open(control)?, Stack::new(setup.mtu));
+    let wire = Wire::open(setup, enclosed, &desk);
+    desk.report(Report::Begun(wire.as_ref().map(drop).map_err(io::Error::to_string)));
+    desk.flush()?;
+    let (routes, byways, bound, cards, now) = Default::default();
+    let mut path = Path { desk, wire: wire?, routes, byways, bound, stack, cards, now, moved: 0 };
+    // By default a sleep may last 50 µs longer than was asked.
+    rustix::thread::set_current_timer_slack(1000.try_into().ok())?;
+    seccomp::confine(CALLS)?;
+    let (began, mut tokens) = (Instant::now(), vec![Token::Control]);
+    loop {
+        (path.now, path.moved) = (began.elapsed(), 0);
+        path.stack.set_time(path.now);
+        match tokens.drain(..).try_for_each(|token| path.hear(token)) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
+            heard => heard?,
+        }
+        let has_more = path.turn();
+        let has_unsent = path.wire.flush();
+        path.desk.flush()?;
+        let limit = if has_more {
+            Some(Duration::ZERO)
+        } else if path.moved >= BUSY {
+            std::thread::sleep(BATCH_TIME);
+            Some(Duration::ZERO)
+        } else {
+            path.doze().into_iter().chain(has_unsent.then_some(RETRY)).min()
+        };
+        path.desk.wait(limit, &mut tokens)?;
+    }
+}
+
+impl Path {
+    /// Does a bounded amount of work, and says whether there is more.
+    fn turn(&mut self) -> bool {
+        let mut arrived = Vec::new();
+        let has_more = self.wire.receive(&mut arrived);
+        arrived.into_iter().for_each(|(packet, neighbour)| self.arrive(packet, neighbour));
+        let mut next = 0;
+        while let Some((&id, byway)) = self.byways.range_mut(next..).next() {
+            let mut out = Yield::default();
+            byway.collect(self.now, &mut self.desk, &mut out);
+            self.leave(id, out);
+            next = id + 1;
+        }
+        self.stack.run(&self.desk);
+        let mut answers = take(self.stack.outbox());
+        self.run_cards(&mut answers);
+        answers.into_iter().for_each(|packet| self.enter(packet));
+        self.byways.values_mut().for_each(|byway| byway.publish(self.now));
+        has_more || self.cards.values().any(|card| card.is_lively)
+    }
+
+    /// Asks everyone to ring, and says how long the path may sleep.
+    fn doze(&mut self) -> Option<Duration> {
+        let byways = self.byways.values().filter_map(|byway| byway.doze(self.now));
+        byways.chain(self.stack.doze()).min().map(|due| due.saturating_sub(self.now))
+    }
+
+    fn arrive(&mut self, packet: Packet, neighbour: Mac) {
+        if let Some(route) = self.routes.get_mut(&packet.flow.service) {
+            route.hear(packet.flow, neighbour);
+            return self.enter(packet);
+        }
+        let before = self.stack.outbox().len();
+        self.stack.refuse(&packet);
+        self.stack.outbox().drain(before..).for_each(|reset| self.wire.send(&reset, neighbour));
+    }
+
+    /// Sends a packet from the wire or from a service through its port's byway.
+    fn enter(&mut self, packet: Packet) {
+        self.moved += 1;
+        let Some(route) = self.routes.get(&packet.flow.service) else { return };
+        let passed = match route.byway {
+            Some(id) => self.byways.get_mut(&id).and_then(|byway| byway.enter(packet)),
+            None => Some(packet),
+        };
+        passed.into_iter().for_each(|packet| self.deliver(packet));
+    }
+
+    /// Acts on what has come out of a byway, for those of its ports that its domain has now.
+    fn leave(&mut self, id: Id, Yield { packets, status }: Yield) {
+        let Some(Byway { domain, ports, .. }) = self.byways.get(&id) else { return };
+        let (domain, ports) = (domain.clone(), status.map(|_| ports.clone()).unwrap_or_default());
+        let owns = |path: &Self, port| path.routes.get(&port).is_some_and(|it| it.domain == domain);
+        for packet in packets {
+            self.moved += 1;
+            if owns(self, packet.flow.service) {
+                self.deliver(packet);
+            }
+        }
+        for port in ports {
+            if let Some(runs) = status.filter(|_| owns(self, port)) {
+                if !runs {
+                    self.stack.reset(port, &self.desk);
+                }
+                self.desk.report(Report::Status(port, runs));
+            }
+        }
+    }
+
+    fn deliver(&mut self, packet: Packet) {
+        let Some(route) = self.routes.get(&packet.flow.service) else { return };
+        match (packet.way, route.service) {
+            (Way::ToVm, Service::Stack) => {
+                self.stack.receive(&packet, &route.domain, &mut self.desk)
+            }
+            (Way::ToVm, Service::Card(id, port)) => {
+                self.cards
+                    .get(&id)
+                    .into_iter()
+                    .zip([packet])
+                    .for_each(|(card, it)| card.deliver(it, port));
+            }
+            (Way::ToNet, _) => match route.neighbour(&packet.flow) {
+                Some(neighbour) => self.wire.send(&packet, neighbour),
+                None => {
+                    self.desk.report(Report::Stray(route.domain.to_string(), packet.bytes().into()))
+                }
+            },
+        }
+    }
+
+    fn run_cards(&mut self, answers: &mut Vec<Packet>) {
+        let Self { cards, routes, desk, .. } = self;
+        let has_gone = |&id: &Id, card: &mut Card| {
+            let ports = || {
+                Vec::from_iter(
+                    routes
+                        .iter()
+                        .filter(|it| matches!(it.1.service, Service::Card(own, _) if own == id)),
+                )
+            };
+            let Some(ports) = card.is_lively.then(ports) else { return false };
+            let published = |Packet { flow, .. }: &Packet| {
+                let knows = |(service, route): &&(&SocketAddr, &Route)| {
+                    route.service == Service::Card(id, flow.service.port())
+                        && route.neighbour(&Flow { service: **service, ..*flow }).is_some()
+                };
+                ports.iter().find(knows).map(|it| *it.0)
+            };
+            card.run(published, answers).is_err()
+        };
+        cards.extract_if(.., has_gone).for_each(|(_, card)| card.close(desk));
+    }
+
+    fn hear(&mut self, token: Token) -> io::Result<()> {
+        match token {
+            Token::Control => loop {
+                match self.desk.control.recv_any() {
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                    // One that was lost could leave a port unguarded.
+                    order => self.obey(order?),
+                }
+            },
+            Token::Wire => {}
+            Token::Card(id) => {
+                self.cards.get_mut(&id).into_iter().for_each(|it| it.is_lively = true)
+            }
+            Token::Bell(id) => self.stack.hear(id, false),
+            Token::Line(id) => self.stack.hear(id, true),
+            Token::Function((id, position)) => {
+                let (Some(byway), mut out) = (self.byways.get_mut(&id), Yield::default()) else {
+                    return Ok(());
+                };
+                byway.hear(position, self.now, &mut self.desk, &mut out);
+                self.leave(id, out);
+            }
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, (order, mut enclosed): (Order, Vec<OwnedFd>)) {
+        match order {
+            Order::Publish(port, domain, service) => {
+                self.withdraw(port);
+                self.routes.insert(port, Route::new(domain.into(), service));
+                self.rebind();
+            }
+            Order::Withdraw(port) => self.withdraw(port),
+            Order::Card(id) => {
+                let card =
+                    enclosed.try_into().ok().and_then(|it| Card::new(id, it, &self.desk).ok());
+                self.cards.extend(card.map(|card| (id, card)));
+            }
+            Order::Return(id) => {
+                self.cards.remove(&id).into_iter().for_each(|it| it.close(&self.desk))
+            }
+            Order::Join(id) => self.stack.join(id, Enclosures(enclosed.into_iter()), &self.desk),
+            Order::Stage(id, domain, ports, terms) => {
+                self.byways.insert(id, Byway::new(id, domain.into(), ports, terms));
+            }
+            Order::Function((id, position)) => {
+                if let Some(byway) = self.byways.get_mut(&id) {
+                    byway.start(position, enclosed.pop(), self.now, &mut self.desk);
+                }
+            }
+            Order::Bind(id) => {
+                if let Some(Byway { domain, ports, .. }) = self.byways.get(&id) {
+                    self.bound.extend(ports.iter().map(|&port| ((domain.clone(), port), id)));
+                }
+                self.rebind();
+            }
+            Order::Unbind(id) => {
+                self.byways.get_mut(&id).into_iter().for_each(|byway| byway.is_draining = true);
+                self.unbind(id);
+            }
+            Order::Remove(id) => {
+                self.byways.remove(&id).into_iter().for_each(|byway| byway.close(&mut self.desk));
+                self.unbind(id);
+            }
+            Order::Echo => self.desk.report(Report::Echo),
+        }
+    }
+
+    /// Its connections are reset now, so that no packet of theirs can reach the port's next owner.
+    fn withdraw(&mut self, port: SocketAddr) {
+        let Some(route) = self.routes.remove(&port) else { return };
+        self.stack.reset(port, &self.desk);
+        for packet in self.stack.outbox().extract_if(.., |it| it.flow.service == port) {
+            if let Some(neighbour) = route.neighbour(&packet.flow).filter(|_| packet.resets()) {
+                self.wire.send(&packet, neighbour);
+            }
+        }
+    }
+
+    fn unbind(&mut self, id: Id) {
+        self.bound.retain(|_, bound| *bound != id);
+        self.rebind();
+    }
+
+    fn rebind(&mut self) {
+        for (&port, route) in &mut self.routes {
+            route.byway = self.bound.get(&(route.domain.clone(), port)).copied();
+        }
+    }
+}

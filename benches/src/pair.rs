@@ -48,14 +48,16 @@ impl Pair {
 
     /// The same, as a node of any `cluster`.
     pub fn join(bench: &Bench, cluster: Option<ClusterSettings>) -> Result<Self> {
+        Self::configured(bench, |usual| Config { cluster, ..usual })
+    }
+
+    /// The same, with a `change` to its settings.
+    pub fn configured(bench: &Bench, change: impl FnOnce(Config) -> Config) -> Result<Self> {
         let data_dir = TempDir::new_in(&bench.cache)?;
         symlink(bench.cache.join("runtimes"), data_dir.path().join("runtimes"))?;
-        let config = Config {
-            listen: (Ipv4Addr::LOCALHOST, 0).into(),
-            cluster,
-            ..Config::new(data_dir.path())
-        };
-        let server = Server::start(config, |store| {
+        let config =
+            Config { listen: (Ipv4Addr::LOCALHOST, 0).into(), ..Config::new(data_dir.path()) };
+        let server = Server::start(change(config), |store| {
             let jails = Pool::open(None, MicroVms::SPARE_JAILS)?;
             Ok(Arc::new(MicroVms::new(store, &bench.vmm, jails, quickmatch_guest::KERNEL)?) as _)
         })?;
@@ -70,6 +72,17 @@ impl Pair {
         program: &Path,
         service: Option<(u16, &[&str])>,
     ) -> Result<()> {
+        self.deploy_with(name, program, service, &[])
+    }
+
+    /// The same, with `files` beside the program.
+    pub fn deploy_with(
+        &self,
+        name: &str,
+        program: &Path,
+        service: Option<(u16, &[&str])>,
+        files: &[(&str, &[u8])],
+    ) -> Result<()> {
         let file =
             program.file_name().and_then(OsStr::to_str).context("the program has no name")?;
         let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
@@ -81,6 +94,7 @@ impl Pair {
         };
         add("runner.py", RUNNER.as_bytes())?;
         add(file, &fs::read(program)?)?;
+        files.iter().try_for_each(|(name, bytes)| add(name, bytes))?;
         for line in output(Command::new("ldd").arg(program))?.lines() {
             if let [name, "=>", path, _] = Vec::from_iter(line.split_whitespace())[..]
                 && !OWN_LIBRARIES.contains(&name)

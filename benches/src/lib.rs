@@ -9,6 +9,7 @@
 
 mod bench;
 mod burst;
+mod byway;
 mod chain;
 mod client;
 mod clone;
@@ -70,6 +71,7 @@ fn run(options: &Options) -> anyhow::Result<()> {
         return match options.name {
             Benchmark::Probe => guest::probe(),
             Benchmark::Peer => match Vec::from_iter(options.role.iter().map(String::as_str))[..] {
+                ["nfqueue"] => byway::nfqueue::main(),
                 ["site"] => site::main(options),
                 ["shop", service] => Ok(quickmatch_shop::run(service)?),
                 ["stream", ref role @ ..] => stream::main(role),
@@ -108,6 +110,7 @@ impl Benchmark {
             Self::Stream => (stream::run, stream::table),
             Self::Cluster => (cluster::run, cluster::table),
             Self::Gateway => (gateway::run, gateway::table),
+            Self::Byway => (byway::run, byway::table),
             Self::Clone => (clone::run, clone::table),
             Self::Guest => (guest::run, guest::table),
             Self::Jail => (jail::run, jail::table),

@@ -29,7 +29,7 @@ pub struct Options {
     /// Also measure this stock Firecracker binary
     #[arg(long, value_name = "PATH", value_parser = existing)]
     pub firecracker: Option<PathBuf>,
-    /// Measure only this one of the usual functions; may be repeated
+    /// Measure only this one of the usual functions, or of byway's servers or systems; may be repeated
     #[arg(long, value_name = "NAME")]
     pub only: Vec<String>,
     /// Measure the function in this folder, in place of the usual ones; may be repeated
@@ -103,6 +103,8 @@ pub enum Benchmark {
     Cluster,
     /// What the gateway's workers carry, and what that costs them
     Gateway,
+    /// memcached and nginx behind a byway, against no byway and against NFQUEUE
+    Byway,
     /// Cloning a Linux VM, once and many times
     Clone,
     /// Computing, system calls and imports in the guest, against the host
@@ -116,7 +118,7 @@ pub enum Benchmark {
     /// The program that `guest` runs
     #[value(hide = true)]
     Probe,
-    /// The programs that `ipc`, `chain` and `stream` run
+    /// The programs that `ipc`, `chain`, `stream` and `byway` run
     #[value(hide = true)]
     Peer,
 }
@@ -132,15 +134,17 @@ impl Options {
     pub fn check(&self) -> Result<()> {
         use Benchmark::*;
 
-        let of_functions = &[Start, Parts, Burst, Memory][..];
         let flags = [
             ("--firecracker", self.firecracker.is_some(), &[Start, Burst, Memory, Clone][..]),
-            ("--only", !self.only.is_empty(), of_functions),
-            ("--function", !self.function.is_empty(), of_functions),
+            ("--only", !self.only.is_empty(), &[Start, Parts, Burst, Memory, Byway]),
+            ("--function", !self.function.is_empty(), &[Start, Parts, Burst, Memory]),
             (
                 "--rounds",
                 self.rounds.is_some(),
-                &[Start, Parts, Ipc, Redis, Chain, Stream, Gateway, Clone, Guest, Jail, Import],
+                &[
+                    Start, Parts, Ipc, Redis, Chain, Stream, Gateway, Byway, Clone, Guest, Jail,
+                    Import,
+                ],
             ),
             ("--cold-cache", self.cold_cache, &[Start]),
             ("--tier", self.tier.is_some(), &[Start]),

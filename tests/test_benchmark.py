@@ -195,6 +195,25 @@ def test_a_stream_between_nodes_arrives_intact_with_no_copy(bench):
     assert figures["stream", "quickmatch", "user_copied_bytes"] == 0
 
 
+def test_memcached_and_nginx_answer_by_every_path_and_despite_faulty_functions(bench):
+    paths = ["kernel", "nfqueue", "none", "byway"]
+    faults = [f"{where}-{how}" for where in ("beside", "under") for how in ("spinning", "crashing")]
+    assert {key for key, value in bench("byway").items() if value > 0} == {
+        (workload, system, metric)
+        for workload, systems in (("memcached", paths + faults), ("nginx", paths))
+        for system in systems
+        for metric in ("rps", "p99_us")
+    }
+
+
+@pytest.mark.no_vm
+def test_the_byway_benchmark_says_why_it_cannot_run(attempt, samples):
+    assert "redis is none of memcached, nginx" in attempt("byway", "--only", "redis").stderr
+    done = run("unshare", "--user", TARGET / "release/quickmatch-bench", "byway", "--out", samples)
+    assert done.returncode == 1
+    assert "byway needs root" in done.stderr
+
+
 @pytest.mark.no_vm
 def test_what_tunnels_cost_the_gateway_is_measured(bench):
     figures = bench("gateway")

@@ -56,7 +56,7 @@ static int act(struct qmb_byway *byway, struct qmb_packet *packet, uint8_t *byte
     if (is("send")) send_datagrams(byway, packet->destination);
     if (is("status")) packet->payload[1] == 's' ? qmb_stop(byway) : qmb_resume(byway);
     if (is("crash")) abort();
-    if (is("lie")) byway->control_->lanes[packet->direction].answered += 1000, qmb_write_(0, "", 1), sleep(60);
+    if (is("lie")) byway->answered_[packet->direction] += 1000;
     while (is("spin")) continue;
     while (is("hog")) memset(sbrk(1 << 20), 1, 1 << 20);
     return is("change") || is("readdress") || is("race") ? QMB_CHANGED_ : QMB_PASS;

@@ -70,7 +70,8 @@ impl Packets {
         tokio::spawn(async move {
             let Some(packets) = &node.packets else { return };
             loop {
-                tracing::error!("The packet path has died, and its connections: {}", life.await);
+                let why = life.await;
+                tracing::error!("The packet path has died, and its connections: {why}");
                 packets.shift.lock().take();
                 let mut rest = REST;
                 life = loop {

@@ -1,6 +1,6 @@
 //! What one life of the packet path has been told.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -29,7 +29,8 @@ impl Shift {
         Self { path, chains, staged, ports, cards }
     }
 
-    /// A port is never open before its byway is bound, nor after that is unbound for being withdrawn.
+    /// Ports close first and open last, and new byways are bound before old ones go. So no port is
+    /// unguarded for a moment.
     pub fn refresh(&mut self, node: &Arc<Node>, packets: &Packets) {
         let is_here = |port: &SocketAddr| packets.interface.addresses().contains(&port.ip());
         // Read in this order, since a byway is made before its port is published.
@@ -44,19 +45,18 @@ impl Shift {
         let is_idle = |owner: &Owner, _: &mut Id| ports.values().all(|it| it.0 != *owner);
         self.cards.extract_if(is_idle).for_each(|(_, id)| self.path.return_card(id));
 
-        let mut old = std::mem::take(&mut self.chains);
+        let wanted = HashSet::<_>::from_iter(byways.iter().map(|it| it.1.id));
+        let old = Vec::from_iter(self.chains.extract_if(|_, it| !wanted.contains(&it.0)));
         for (key, stored) in byways {
-            let running = old.extract_if(|own, it| *own == key && it.0 == stored.id).next();
-            let running = running.map(|it| it.1).unwrap_or_else(|| {
+            self.chains.entry(key).or_insert_with_key(|(domain, _)| {
                 let chain = self.staged.remove(&stored.id);
                 let chain = chain
-                    .unwrap_or_else(|| stage(&self.path, &packets.host, node, &key.0, &stored));
+                    .unwrap_or_else(|| stage(&self.path, &packets.host, node, domain, &stored));
                 chain.bind();
                 (stored.id, chain)
             });
-            self.chains.insert(key, running);
         }
-        old.into_values().for_each(|(_, chain)| _ = tokio::spawn(chain.retire()));
+        old.into_iter().for_each(|(_, (_, chain))| _ = tokio::spawn(chain.retire()));
 
         for (port, (owner, wanted)) in ports {
             if !self.ports.contains_key(&port) {

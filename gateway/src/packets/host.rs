@@ -73,10 +73,7 @@ impl Path {
         control.send(&setup, sockets.as_flattened())?;
         let process = tokio::task::block_in_place(|| launch(theirs.into()))?;
         let control = watch(control, Interest::READABLE | Interest::WRITABLE)?;
-        match timeout(PATIENCE, next_report(&control)).await?? {
-            Report::Begun(begun) => begun.map_err(io::Error::other)?,
-            _ => return Err(io::ErrorKind::InvalidData.into()),
-        }
+        timeout(PATIENCE, next_report(&control)).await??;
         interface.steer_to(sockets)?;
 
         let ((orders, mut inbox), (last_id, chains, echoes)) =
@@ -163,7 +160,7 @@ impl Path {
                 let packet = Packet::parse(bytes, Way::ToNet)?;
                 return Some(Event::Stray(domain, packet.flow.client, packet.bytes().into()));
             }
-            Report::Begun(_) => {}
+            Report::Begun | Report::Failed(_) => {}
             Report::Echo => _ = self.echoes.lock().pop_front()?.send(()),
             Report::Drained(id) => chain(id)?.drained.notify_one(),
             Report::Ready((id, at)) => chain(id)?.posts.get(at)?.ready(),
@@ -175,5 +172,8 @@ impl Path {
 }
 
 async fn next_report(control: &AsyncFd<Socket>) -> io::Result<Report> {
-    Ok(control.async_io(Interest::READABLE, Socket::recv_any).await?.0)
+    match control.async_io(Interest::READABLE, Socket::recv_any).await?.0 {
+        Report::Failed(why) => Err(io::Error::other(why)),
+        report => Ok(report),
+    }
 }

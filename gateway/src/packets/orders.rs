@@ -69,7 +69,9 @@ pub enum Order {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// The answer to [`Setup`].
-    Begun(Result<(), String>),
+    Begun,
+    /// Its last words.
+    Failed(String),
     Echo,
     /// A client has connected to this port of a function's.
     Connected(Id, SocketAddr),

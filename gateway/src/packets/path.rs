@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::mem::take;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -59,13 +59,18 @@ struct Path {
 
 /// Runs the path until `control` is closed.
 pub fn run(control: Socket) -> io::Result<()> {
+    let last_words =
+        |error: &io::Error| _ = control.send(&Report::Failed(error.to_string()), &[] as &[OwnedFd]);
+    serve(control.as_fd().try_clone_to_owned()?.into()).inspect_err(last_words)
+}
+
+fn serve(control: Socket) -> io::Result<()> {
     let (setup, enclosed) = control.recv_any::<Setup>()?;
     let (mut desk, stack) = (Desk::open(control)?, Stack::new(setup.mtu));
-    let wire = Wire::open(setup, enclosed, &desk);
-    desk.report(Report::Begun(wire.as_ref().map(drop).map_err(io::Error::to_string)));
-    desk.flush()?;
+    let wire = Wire::open(setup, enclosed, &desk)?;
+    desk.report(Report::Begun);
     let (routes, byways, bound, cards, now) = Default::default();
-    let mut path = Path { desk, wire: wire?, routes, byways, bound, stack, cards, now, moved: 0 };
+    let mut path = Path { desk, wire, routes, byways, bound, stack, cards, now, moved: 0 };
     // By default a sleep may last 50 µs longer than was asked.
     rustix::thread::set_current_timer_slack(1000.try_into().ok())?;
     seccomp::confine(CALLS)?;

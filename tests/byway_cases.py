@@ -301,7 +301,7 @@ class TestRights:
     )
     def test_tx_net(self, world, rights, to, only, port, outcome):
         with world.wire.bound(to, socket.SOCK_DGRAM) as sink:
-            words = [to, sink.getsockname()[1], 1, *([getattr(world, port)[1]] if port else [])]
+            words = [to, sink.getsockname()[1], *([getattr(world, port)[1]] if port else [])]
             sender = rogue(["rx-net", *rights], "send", *words, tx_net_to=only)
             byway = Byway.add(world.server, [world.echo], sender)
             assert echo(world, b"!a") == b"!a"
@@ -311,12 +311,15 @@ class TestRights:
                 byway.await_count(outcome)
                 assert is_silent(world, sink)
 
-    def test_its_own_packets_have_a_quota(self, world):
-        sender = rogue(["rx-net", "tx-net"], "send", FRIEND, 9, 50, packets_per_second=10)
-        byway = Byway.add(world.server, [world.echo], sender)
-        assert echo(world, b"!a") == b"!a"
-        byway.await_count("refused", 48)
-        assert byway.status()["sent"] == 2
+    def test_tx_vm_is_no_way_to_the_network(self, world):
+        with world.wire.raw() as raw:
+            forger = rogue(["rx-net", "rx-vm", "filter-vm", "tx-vm"], "forge", 4444)
+            byway = Byway.add(world.server, [world.echo], forger, builtin("monitor"))
+            assert echo(world, b"!a") == b"!a"
+            eventually(lambda: f"{FRIEND}.4444: Flags [R]" in tcpdump(byway.output(1)))
+            assert echo(world, b"last") == b"last"
+            while b"last" not in (frame := raw.recv(2000)):
+                assert frame[36:38] != (4444).to_bytes(2, "big")
 
     def test_vm_status(self, world):
         byway = Byway.add(world.server, [world.echo], rogue(["rx-net"], "status"))
@@ -382,8 +385,8 @@ class TestRights:
         ]:
             refused(neighbour, method, own.path + path, {}, 404)
         pid = theirs.status()["pid"]
-        assert "byways: 1" in server.quickmatch("account", "remove", "neighbour").stderr
-        server.quickmatch("account", "remove", "neighbour", "--force", check=True)
+        assert "byways: 1" in server.quickmatch("account", "rm", "neighbour").stderr
+        server.quickmatch("account", "rm", "neighbour", "--force", check=True)
         eventually(lambda: has_ended(pid))
 
     def test_a_function_is_jailed_and_has_no_other_io(self, world):

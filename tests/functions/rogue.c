@@ -36,11 +36,11 @@ static void try_system_calls(void) {
     for (size_t at = 0; at < sizeof results / sizeof *results; at++) fprintf(stderr, "%ld ", results[at]);
 }
 
-static void send_datagrams(struct qmb_byway *byway, struct qmb_address from) {
+static void send_datagram(struct qmb_byway *byway, struct qmb_address from) {
     struct qmb_address to = {.version = 4, .port = atoi(words[3])};
     inet_pton(AF_INET, words[2], to.ip);
-    if (words[5]) from.port = atoi(words[5]);
-    for (int left = atoi(words[4]); left--;) qmb_send_udp(byway, QMB_TO_NET, &from, &to, "rogue", 5);
+    if (words[4]) from.port = atoi(words[4]);
+    qmb_send_udp(byway, QMB_TO_NET, &from, &to, "rogue", 5);
 }
 
 /* Gives the verdict. `bytes` is null if the packet cannot be written. */
@@ -52,8 +52,9 @@ static int act(struct qmb_byway *byway, struct qmb_packet *packet, uint8_t *byte
     if (is("drop")) return QMB_DROP;
     if (is("change") && bytes) bytes[last] = 'X';
     if (is("readdress")) qmb_put_(bytes + 22, 2, atoi(words[2]));
-    if (is("forge")) qmb_send(byway, QMB_TO_VM, copy, packet->len);
-    if (is("send")) send_datagrams(byway, packet->destination);
+    if (is("forge") && words[2]) qmb_put_(copy + 20, 2, atoi(words[2]));
+    if (is("forge") && packet->direction == QMB_TO_VM) qmb_send(byway, QMB_TO_VM, copy, packet->len);
+    if (is("send")) send_datagram(byway, packet->destination);
     if (is("status")) packet->payload[1] == 's' ? qmb_stop(byway) : qmb_resume(byway);
     if (is("crash")) abort();
     if (is("lie")) byway->answered_[packet->direction] += 1000;

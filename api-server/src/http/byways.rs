@@ -50,7 +50,7 @@ struct FunctionStatus {
     changed: u64,
     /// Its own.
     sent: u64,
-    /// Verdicts and requests that were beyond its rights or its quota, or were malformed.
+    /// Verdicts and requests that were beyond its rights, or were malformed.
     refused: u64,
     /// Those that it did not judge, since it was not running or was too far behind.
     missed: u64,

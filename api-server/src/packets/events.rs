@@ -39,8 +39,9 @@ impl Hearer {
                     drop(turn);
                 });
             }
-            Event::Status(port, runs) => {
-                if let (Some((owner, _)), Ok(turn)) = (self.owner(port), turn) {
+            Event::Status(domain, port, runs) => {
+                let owner = self.owner(port).filter(|it| it.0.domain() == domain);
+                if let (Some((owner, _)), Ok(turn)) = (owner, turn) {
                     tokio::spawn(async move { (set_status(&node, &owner, runs).await, turn) });
                 }
             }

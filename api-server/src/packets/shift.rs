@@ -71,17 +71,31 @@ impl Shift {
     }
 
     /// The path drops a VM's packets until its driver has had time to lend its card.
-    fn card(&mut self, node: &Node, owner: &Owner) -> Id {
+    fn card(&mut self, node: &Arc<Node>, owner: &Owner) -> Id {
         *self.cards.entry(owner.clone()).or_insert_with(|| {
-            let (id, path, Owner::Vm(domain, name) | Owner::Function(domain, name)) =
-                (self.path.new_id(), self.path.clone(), owner);
-            let vm = node.vms.get(domain, name);
-            tokio::spawn(
-                async move { vm?.lend_card().await.map(|card| path.borrow_card(id, card)) },
-            );
+            let id = self.path.new_id();
+            tokio::spawn(borrow_card(node.clone(), self.path.clone(), owner.clone(), id));
             id
         })
     }
+}
+
+async fn borrow_card(node: Arc<Node>, path: Arc<Path>, owner: Owner, id: Id) -> Option<()> {
+    let Owner::Vm(domain, name) = &owner else { return None };
+    let card = node.vms.get(domain, name).ok()?.lend_card().await;
+    let mut shift = node.packets.as_ref()?.shift.lock();
+    let shift = shift
+        .as_mut()
+        .filter(|it| Arc::ptr_eq(&it.path, &path) && it.cards.get(&owner) == Some(&id))?;
+    match card {
+        Ok(card) => path.borrow_card(id, card),
+        // The next refresh tries again.
+        Err(_) => {
+            shift.cards.remove(&owner);
+            shift.ports.extract_if(|_, it| it.0 == owner).for_each(|(port, _)| path.withdraw(port));
+        }
+    }
+    Some(())
 }
 
 /// Starts a byway's functions.

@@ -13,7 +13,7 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 use smoltcp::wire::{EthernetFrame, EthernetProtocol};
 
 use super::desk::{Desk, Token};
-use super::ether;
+use super::ether::{self, Mac};
 use super::orders::Id;
 use super::packet::{Packet, Way};
 use crate::link::{GUEST, MAX_FRAME, ROUTER_MAC, is_closed};
@@ -51,18 +51,19 @@ impl Card {
     }
 
     /// Moves frames, until either side has gone. `published` gives the address at which a packet's
-    /// client knows its service, if it is one of the path's clients.
+    /// client knows its service, and that client's neighbour, if it is one of the path's.
     pub fn run(
         &mut self,
-        published: impl Fn(&Packet) -> Option<SocketAddr>,
+        published: impl Fn(&Packet) -> Option<(SocketAddr, Mac)>,
         answers: &mut Vec<Packet>,
     ) -> io::Result<()> {
         let answer = |frame: &[u8]| {
             let frame = EthernetFrame::new_checked(frame).ok()?;
-            let packet = Packet::parse(frame.payload().into(), Way::ToNet)?;
+            let mut packet = Packet::parse(frame.payload().into(), Way::ToNet)?;
             // A connection of the guest's own is for the link's policy to judge.
             (packet.flow.service.ip() == GUEST && !packet.opens()).then_some(())?;
-            let SocketAddr::V4(service) = published(&packet)? else { return None };
+            let (SocketAddr::V4(service), neighbour) = published(&packet)? else { return None };
+            packet.neighbour = Some(neighbour);
             packet.readdress(service)
         };
         let from_guest =

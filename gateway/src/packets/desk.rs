@@ -13,8 +13,8 @@ use rustix::io::Errno;
 
 use super::orders::{Id, Post, Report};
 
-/// With this many reports waiting, those that can be lost are.
-const BACKLOG: usize = 1024;
+/// How many of a domain's packets may wait for the server. More are dropped.
+const MAX_STRAYS: usize = 64;
 
 /// What may wake the path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,8 +96,16 @@ impl Desk {
     }
 
     pub fn report(&mut self, report: Report) {
-        if self.unsent.len() < BACKLOG || !matches!(report, Report::Stray(..) | Report::Tally(..)) {
-            self.unsent.push_back(report);
+        self.unsent.push_back(report);
+    }
+
+    pub fn report_stray(&mut self, domain: &str, packet: &[u8]) {
+        let own = self
+            .unsent
+            .iter()
+            .filter(|it| matches!(it, Report::Stray(owner, _) if owner == domain));
+        if own.count() < MAX_STRAYS {
+            self.report(Report::Stray(domain.into(), packet.into()));
         }
     }
 

@@ -20,8 +20,7 @@ const UNROUTED: u8 = 255;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Meaning {
-    /// With the neighbour that passed it on.
-    Packet(Packet, Mac),
+    Packet(Packet),
     /// A neighbour asks where one of the addresses is, and this frame tells it.
     Answer(Vec<u8>),
 }
@@ -29,8 +28,9 @@ pub enum Meaning {
 pub fn read(frame: &[u8], own: Mac, addresses: &[IpAddr]) -> Option<Meaning> {
     let frame = EthernetFrame::new_checked(frame).ok().filter(|it| it.src_addr().is_unicast())?;
     let (kind, from, payload) = (frame.ethertype(), frame.src_addr().0, frame.payload());
-    if let Some(packet) = Packet::received(payload).filter(|it| kind == kind_of(it)) {
-        return Some(Meaning::Packet(packet, from));
+    if let Some(mut packet) = Packet::received(payload).filter(|it| kind == kind_of(it)) {
+        packet.neighbour = Some(from);
+        return Some(Meaning::Packet(packet));
     }
     let answer = match kind {
         EthernetProtocol::Arp => arp(payload, own, addresses),
@@ -112,7 +112,10 @@ mod tests {
         let meaning = |kind: u16, tag: &[u8]| {
             read(&[&header([2; 6], [4; 6], kind.into())[..], tag, &packet].concat(), [2; 6], &[])
         };
-        assert!(matches!(meaning(0x0800, &[]), Some(Meaning::Packet(_, [4, ..]))));
+        assert!(matches!(
+            meaning(0x0800, &[]),
+            Some(Meaning::Packet(Packet { neighbour: Some([4, ..]), .. }))
+        ));
         assert_eq!(meaning(0x86dd, &[]), None);
         assert_eq!(meaning(0x8100, &[0, 7, 8, 0]), None);
     }

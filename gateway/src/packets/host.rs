@@ -56,8 +56,8 @@ pub enum Event {
     Connected(Id, SocketAddr),
     /// This domain has a packet for an address that has sent it none. See [`Interface::send`].
     Stray(String, SocketAddr, Vec<u8>),
-    /// A network function wants what is behind this port to run, or to stop.
-    Status(SocketAddr, bool),
+    /// A network function of this domain's wants what is behind this port to run, or to stop.
+    Status(String, SocketAddr, bool),
 }
 
 impl Path {
@@ -155,7 +155,7 @@ impl Path {
         let chain = |id| self.chains.lock().get(&id).cloned();
         match report {
             Report::Connected(id, port) => return Some(Event::Connected(id, port)),
-            Report::Status(port, runs) => return Some(Event::Status(port, runs)),
+            Report::Status(domain, port, runs) => return Some(Event::Status(domain, port, runs)),
             Report::Stray(domain, bytes) => {
                 let packet = Packet::parse(bytes, Way::ToNet)?;
                 return Some(Event::Stray(domain, packet.flow.client, packet.bytes().into()));

@@ -82,8 +82,8 @@ pub enum Report {
     Lost(Post, String),
     /// Since the last of these.
     Tally(Post, Tally),
-    /// A function wants what is behind this port to run, or to stop.
-    Status(SocketAddr, bool),
+    /// A function of this domain's wants what is behind this port to run, or to stop.
+    Status(String, SocketAddr, bool),
     Drained(Id),
 }
 
@@ -98,7 +98,7 @@ pub struct Tally {
     pub changed: u64,
     /// Its own.
     pub sent: u64,
-    /// Verdicts and requests that were beyond its rights or its quota, or were malformed.
+    /// Verdicts and requests that were beyond its rights, or were malformed.
     pub refused: u64,
     /// Those that it did not judge, since it was not running or was too far behind.
     pub missed: u64,

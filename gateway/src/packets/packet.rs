@@ -11,6 +11,7 @@ use smoltcp::wire::{
     checksum,
 };
 
+use super::ether::Mac;
 use crate::link::{GUEST, ROUTER};
 
 /// Where a packet is going. It is also the number of its lane.
@@ -34,6 +35,10 @@ pub struct Packet {
     bytes: Vec<u8>,
     pub flow: Flow,
     pub way: Way,
+    /// The one through which it came, or through which its client is to be answered.
+    pub neighbour: Option<Mac>,
+    /// A network function made it.
+    pub is_own: bool,
 }
 
 impl Packet {
@@ -73,6 +78,8 @@ impl Packet {
             bytes,
             flow,
             way,
+            neighbour: None,
+            is_own: false,
         })
     }
 
@@ -103,6 +110,12 @@ impl Packet {
 
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    /// What a function has made of it, if that is still a packet of the same flow.
+    pub fn changed(&self, bytes: Vec<u8>) -> Option<Self> {
+        let new = Self::sealed(bytes, self.way).filter(|new| new.flow == self.flow)?;
+        Some(Self { bytes: new.bytes, ..*self })
     }
 
     /// Whether it asks for a new TCP connection.

@@ -14,7 +14,6 @@ use super::Table;
 use super::byway::{Byway, Yield};
 use super::card::Card;
 use super::desk::{Desk, Token};
-use super::ether::Mac;
 use super::orders::{Id, Order, Report, Service, Setup};
 use super::packet::{Flow, Packet, Way};
 use super::route::Route;
@@ -32,7 +31,7 @@ const BATCH_TIME: Duration = Duration::from_micros(50);
 const RETRY: Duration = Duration::from_millis(1);
 
 /// What it needs beyond a worker's calls.
-const CALLS: &[libc::c_long] = &[
+pub const CALLS: &[libc::c_long] = &[
     libc::SYS_clock_nanosleep,
     libc::SYS_epoll_pwait2,
     libc::SYS_ftruncate,
@@ -73,6 +72,8 @@ fn serve(control: Socket) -> io::Result<()> {
     let mut path = Path { desk, wire, routes, byways, bound, stack, cards, now, moved: 0 };
     // By default a sleep may last 50 µs longer than was asked.
     rustix::thread::set_current_timer_slack(1000.try_into().ok())?;
+    // The usual one makes calls that the filter forbids, and there is nowhere to print.
+    std::panic::set_hook(Box::new(|_| {}));
     seccomp::confine(CALLS)?;
     let (began, mut tokens) = (Instant::now(), vec![Token::Control]);
     loop {
@@ -102,7 +103,7 @@ impl Path {
     fn turn(&mut self) -> bool {
         let mut arrived = Vec::new();
         let has_more = self.wire.receive(&mut arrived);
-        arrived.into_iter().for_each(|(packet, neighbour)| self.arrive(packet, neighbour));
+        arrived.into_iter().for_each(|packet| self.arrive(packet));
         let mut next = 0;
         while let Some((&id, byway)) = self.byways.range_mut(next..).next() {
             let mut out = Yield::default();
@@ -124,14 +125,14 @@ impl Path {
         byways.chain(self.stack.doze()).min().map(|due| due.saturating_sub(self.now))
     }
 
-    fn arrive(&mut self, packet: Packet, neighbour: Mac) {
+    fn arrive(&mut self, packet: Packet) {
         if let Some(route) = self.routes.get_mut(&packet.flow.service) {
-            route.hear(packet.flow, neighbour);
+            route.heard.note(packet.flow, route.byway.and(packet.neighbour));
             return self.enter(packet);
         }
         let before = self.stack.outbox().len();
         self.stack.refuse(&packet);
-        self.stack.outbox().drain(before..).for_each(|reset| self.wire.send(&reset, neighbour));
+        self.stack.outbox().drain(before..).for_each(|reset| self.wire.send(&reset));
     }
 
     /// Sends a packet from the wire or from a service through its port's byway.
@@ -161,30 +162,32 @@ impl Path {
                 if !runs {
                     self.stack.reset(port, &self.desk);
                 }
-                self.desk.report(Report::Status(port, runs));
+                self.desk.report(Report::Status(domain.to_string(), port, runs));
             }
         }
     }
 
-    fn deliver(&mut self, packet: Packet) {
-        let Some(route) = self.routes.get(&packet.flow.service) else { return };
+    fn deliver(&mut self, mut packet: Packet) {
+        let Some(route) = self.routes.get_mut(&packet.flow.service) else { return };
         match (packet.way, route.service) {
             (Way::ToVm, Service::Stack) => {
                 self.stack.receive(&packet, &route.domain, &mut self.desk)
             }
             (Way::ToVm, Service::Card(id, port)) => {
-                self.cards
-                    .get(&id)
-                    .into_iter()
-                    .zip([packet])
-                    .for_each(|(card, it)| card.deliver(it, port));
-            }
-            (Way::ToNet, _) => match route.neighbour(&packet.flow) {
-                Some(neighbour) => self.wire.send(&packet, neighbour),
-                None => {
-                    self.desk.report(Report::Stray(route.domain.to_string(), packet.bytes().into()))
+                route.admitted.note(packet.flow, packet.neighbour);
+                if let Some(card) = self.cards.get(&id) {
+                    card.deliver(packet, port);
                 }
-            },
+            }
+            (Way::ToNet, _) if packet.is_own => {
+                packet.neighbour = route.heard.neighbour(&packet.flow);
+                match packet.neighbour {
+                    Some(_) => self.wire.send(&packet),
+                    None => self.desk.report_stray(&route.domain, packet.bytes()),
+                }
+            }
+            // An answer to a packet that a function forged has no neighbour, and so goes nowhere.
+            (Way::ToNet, _) => self.wire.send(&packet),
         }
     }
 
@@ -200,11 +203,12 @@ impl Path {
             };
             let Some(ports) = card.is_lively.then(ports) else { return false };
             let published = |Packet { flow, .. }: &Packet| {
-                let knows = |(service, route): &&(&SocketAddr, &Route)| {
-                    route.service == Service::Card(id, flow.service.port())
-                        && route.neighbour(&Flow { service: **service, ..*flow }).is_some()
-                };
-                ports.iter().find(knows).map(|it| *it.0)
+                let mut own = ports
+                    .iter()
+                    .filter(|it| it.1.service == Service::Card(id, flow.service.port()));
+                own.find_map(|&(&service, route)| {
+                    Some((service, route.admitted.neighbour(&Flow { service, ..*flow })?))
+                })
             };
             card.run(published, answers).is_err()
         };
@@ -282,13 +286,10 @@ impl Path {
 
     /// Its connections are reset now, so that no packet of theirs can reach the port's next owner.
     fn withdraw(&mut self, port: SocketAddr) {
-        let Some(route) = self.routes.remove(&port) else { return };
+        self.routes.remove(&port);
         self.stack.reset(port, &self.desk);
-        for packet in self.stack.outbox().extract_if(.., |it| it.flow.service == port) {
-            if let Some(neighbour) = route.neighbour(&packet.flow).filter(|_| packet.resets()) {
-                self.wire.send(&packet, neighbour);
-            }
-        }
+        let last = self.stack.outbox().extract_if(.., |it| it.flow.service == port);
+        last.filter(Packet::resets).for_each(|reset| self.wire.send(&reset));
     }
 
     fn unbind(&mut self, id: Id) {

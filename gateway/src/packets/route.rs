@@ -15,18 +15,27 @@ pub struct Route {
     pub domain: Rc<str>,
     pub service: Service,
     pub byway: Option<Id>,
-    /// The neighbour through which each client was last heard, so that the path needs no routing
-    /// table: in this generation, and in the one before.
-    clients: [Table<Flow, Mac>; 2],
+    /// Those whose packets have reached a guest's card.
+    pub admitted: Clients,
+    /// Those whose packets have reached the byway, which its functions may answer.
+    pub heard: Clients,
 }
+
+/// The neighbour through which each client was last heard, so that the path needs no routing table:
+/// in this generation, and in the one before.
+#[derive(Default)]
+pub struct Clients([Table<Flow, Mac>; 2]);
 
 impl Route {
     pub fn new(domain: Rc<str>, service: Service) -> Self {
-        Self { domain, service, byway: None, clients: Default::default() }
+        let (admitted, heard) = Default::default();
+        Self { domain, service, byway: None, admitted, heard }
     }
+}
 
-    pub fn hear(&mut self, flow: Flow, neighbour: Mac) {
-        let [new, old] = &mut self.clients;
+impl Clients {
+    pub fn note(&mut self, flow: Flow, neighbour: Option<Mac>) {
+        let ([new, old], Some(neighbour)) = (&mut self.0, neighbour) else { return };
         new.insert(flow, neighbour);
         if new.len() >= GENERATION {
             *old = take(new);
@@ -34,7 +43,7 @@ impl Route {
     }
 
     pub fn neighbour(&self, flow: &Flow) -> Option<Mac> {
-        self.clients.iter().find_map(|it| it.get(flow)).copied()
+        self.0.iter().find_map(|it| it.get(flow)).copied()
     }
 }
 
@@ -49,14 +58,14 @@ mod tests {
             client: (client.to_be_bytes(), 9).into(),
             is_tcp: true,
         };
-        let mut route = Route::new("a".into(), Service::Stack);
+        let mut clients = Clients::default();
         for client in 0..3 * GENERATION as u32 {
-            route.hear(flow(client), [0; 6]);
+            clients.note(flow(client), Some([0; 6]));
             if client % 1000 == 0 {
-                route.hear(flow(1), [1; 6]);
+                clients.note(flow(1), Some([1; 6]));
             }
         }
-        assert_eq!([0, 1].map(|it| route.neighbour(&flow(it))), [None, Some([1; 6])]);
-        assert!(route.clients.iter().all(|it| it.len() <= GENERATION));
+        assert_eq!([0, 1].map(|it| clients.neighbour(&flow(it))), [None, Some([1; 6])]);
+        assert!(clients.0.iter().all(|it| it.len() <= GENERATION));
     }
 }

@@ -2,12 +2,16 @@
 
 mod connection;
 mod outlet;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit};
 
 use self::connection::{Connection, Engine};
 use self::outlet::Outlet;
@@ -17,25 +21,34 @@ use super::orders::{Id, Report};
 use super::packet::{Flow, Packet};
 use crate::orders::Enclosures;
 
-/// Of one account, and of all. Each takes five of the path's 20,000 descriptors.
+/// The most connections of one domain.
 const MAX_OF_DOMAIN: usize = 1000;
-const MAX_CONNECTIONS: usize = 3000;
 
-/// A handshake is forgotten once this many more have begun.
-const MAX_OPENING: usize = 1024;
+/// What one takes while its guest is sending a region.
+const DESCRIPTORS: usize = 7;
+
+/// A handshake is forgotten once this many more of its domain's have begun.
+const MAX_OPENING: usize = 512;
 
 pub struct Stack {
     engine: Engine,
     entries: Table<Id, Entry>,
     ids: Table<Flow, Id>,
     last_id: Id,
-    opening: VecDeque<Id>,
-    /// How many connections each domain has.
-    counts: Table<Rc<str>, usize>,
+    shares: Table<Rc<str>, Share>,
+    /// How many more connections there are descriptors for.
+    room: isize,
     /// Those whose guests are looked at in every turn, and need not ring.
     lively: Vec<Id>,
     /// No connection's timer is earlier.
     due: Option<Duration>,
+}
+
+/// One domain's part of the stack.
+#[derive(Default)]
+struct Share {
+    connections: usize,
+    opening: VecDeque<Id>,
 }
 
 struct Entry {
@@ -50,17 +63,11 @@ struct Entry {
 
 impl Stack {
     pub fn new(mtu: usize) -> Self {
-        let (entries, ids, opening, counts, lively) = Default::default();
-        Self {
-            engine: Engine::new(mtu),
-            entries,
-            ids,
-            last_id: 0,
-            opening,
-            counts,
-            lively,
-            due: None,
-        }
+        let (entries, ids, shares, lively) = Default::default();
+        // An eighth are left for queues, cards and network functions.
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(1 << 20) as usize;
+        let room = ((files - files / 8) / DESCRIPTORS).cast_signed();
+        Self { engine: Engine::new(mtu), entries, ids, last_id: 0, shares, room, lively, due: None }
     }
 
     /// The packets that it has made.
@@ -84,10 +91,9 @@ impl Stack {
             return self.close(id, desk);
         }
         if !entry.is_counted && entry.connection.is_established() {
-            let total = self.counts.values().sum::<usize>();
-            let own = self.counts.entry(domain.clone()).or_default();
-            (entry.is_counted, *own) = (true, *own + 1);
-            if *own <= MAX_OF_DOMAIN && total < MAX_CONNECTIONS {
+            let own = &mut self.shares.entry(domain.clone()).or_default().connections;
+            (entry.is_counted, *own, self.room) = (true, *own + 1, self.room - 1);
+            if *own <= MAX_OF_DOMAIN && self.room >= 0 {
                 desk.report(Report::Connected(id, packet.flow.service));
             } else {
                 entry.connection.abort();
@@ -177,9 +183,10 @@ impl Stack {
 
     fn open(&mut self, flow: Flow, domain: &Rc<str>, desk: &Desk) -> Id {
         self.last_id += 1;
-        self.opening.push_back(self.last_id);
-        if self.opening.len() > MAX_OPENING
-            && let Some(oldest) = self.opening.pop_front()
+        let opening = &mut self.shares.entry(domain.clone()).or_default().opening;
+        opening.push_back(self.last_id);
+        if opening.len() > MAX_OPENING
+            && let Some(oldest) = opening.pop_front()
             && self.entries.get(&oldest).is_some_and(|it| !it.is_counted)
         {
             self.close(oldest, desk);
@@ -205,8 +212,8 @@ impl Stack {
         };
         self.ids.remove(&flow);
         connection.outlet.into_iter().for_each(|outlet| outlet.close(desk));
-        if is_counted && let Some(count) = self.counts.remove(&domain).filter(|&it| it > 1) {
-            self.counts.insert(domain, count - 1);
+        if is_counted && let Some(share) = self.shares.get_mut(&domain) {
+            (share.connections, self.room) = (share.connections - 1, self.room + 1);
         }
     }
 }

@@ -27,7 +27,7 @@ const MAX_HELD: usize = 4096;
 const PATIENCE: Duration = Duration::from_secs(2);
 const STARTING: Duration = Duration::from_secs(10);
 
-/// How far ahead of its rate a function's own packets may get.
+/// How far ahead of its rate a function's requests may get.
 const BURST: Duration = Duration::from_millis(100);
 
 /// How often it may ask for a change of status.
@@ -50,7 +50,7 @@ pub struct Station {
     run: Option<Run>,
     tally: Tally,
     report_at: Option<Duration>,
-    /// When the packets that it has sent will have been paid for.
+    /// When its requests will have been paid for. Those that are refused cost the same.
     paid_at: Duration,
     next_status_at: Duration,
 }
@@ -129,7 +129,8 @@ impl Station {
         if !self.terms.has(RX, way) {
             return Some(packet);
         }
-        match &mut self.run {
+        // One that fails closed loses less by waiting for a function that is starting.
+        match self.run.as_mut().filter(|run| run.is_ready || !self.terms.fails_open) {
             Some(run) if decides && run.lanes[way as usize].held.len() < MAX_HELD => {
                 run.lanes[way as usize].held.push_back(packet);
                 None
@@ -227,9 +228,10 @@ impl Station {
         fence(SeqCst);
         let mut lanes = control.lanes.iter().zip(&run.lanes);
         let has_news = lanes.any(|(theirs, ours)| theirs.answered.0.load(Relaxed) != ours.answered)
-            || control.requests.made.0.load(Relaxed) != run.requests
             || !run.is_ready && control.version.0.load(Relaxed) != 0;
-        [has_news.then_some(now), run.deadline, report_at].into_iter().flatten().min()
+        let asks = control.requests.made.0.load(Relaxed) != run.requests;
+        let asks_at = asks.then(|| self.paid_at.saturating_sub(BURST));
+        [has_news.then_some(now), asks_at, run.deadline, report_at].into_iter().flatten().min()
     }
 
     fn take_all(
@@ -260,7 +262,11 @@ impl Station {
         if run.deadline.is_some_and(|it| now >= it) {
             return Err("it answered nothing for 2 seconds");
         }
-        for request in run.take_requests()? {
+        for _ in 0..REQUESTS {
+            let run = self.run.as_mut().filter(|_| self.paid_at <= now + BURST);
+            let Some(request) = run.map_or(Ok(None), Run::take_request)? else { break };
+            self.paid_at = self.paid_at.max(now)
+                + Duration::from_secs(1) / self.terms.packets_per_second.max(1);
             match self.grant(request, now) {
                 Some(outcome) => out.push(outcome),
                 None => self.tally.refused += 1,
@@ -281,14 +287,11 @@ impl Station {
             }
             _ => return None,
         };
-        let Terms { destinations, packets_per_second, .. } = &self.terms;
-        (self.terms.has(TX, way) && self.paid_at <= now + BURST).then_some(())?;
-        self.paid_at =
-            self.paid_at.max(now) + Duration::from_secs(1).checked_div(*packets_per_second)?;
-        let packet = Packet::sealed(packet?, way)?;
+        let mut packet = Packet::sealed(packet.filter(|_| self.terms.has(TX, way))?, way)?;
+        let destinations = &self.terms.destinations;
         let is_listed = destinations.iter().any(|it| it.contains(&packet.flow.client.ip()));
         (way == Way::ToVm || destinations.is_empty() || is_listed).then_some(())?;
-        self.tally.sent += 1;
+        (packet.is_own, self.tally.sent) = (true, self.tally.sent + 1);
         Some(Outcome::Own(packet))
     }
 }
@@ -319,9 +322,7 @@ impl Run {
                     None
                 }
                 (verdict::CHANGED, Some(old)) if terms.has(XFORM, way) => {
-                    let new =
-                        self.tray.read(way, number, len).and_then(|it| Packet::sealed(it, way));
-                    let new = new.filter(|new| new.flow == old.flow);
+                    let new = self.tray.read(way, number, len).and_then(|it| old.changed(it));
                     *if new.is_some() { &mut tally.changed } else { &mut tally.refused } += 1;
                     // The old one may be what a cipher was there to hide.
                     new.or(terms.fails_open.then_some(old))
@@ -336,22 +337,19 @@ impl Run {
         Ok(())
     }
 
-    fn take_requests(&mut self) -> Result<Vec<Request>, &'static str> {
-        let theirs = &self.tray.control().requests;
-        let count = theirs.made.0.load(Acquire).wrapping_sub(self.requests);
-        if count as usize > REQUESTS {
-            return Err("it made more requests than there is room for");
+    /// Its next request, and a copy of that one's packet.
+    fn take_request(&mut self) -> Result<Option<Request>, &'static str> {
+        let (theirs, number) = (&self.tray.control().requests, self.requests);
+        match theirs.made.0.load(Acquire).wrapping_sub(number) as usize {
+            0 => return Ok(None),
+            1..=REQUESTS => {}
+            _ => return Err("it made more requests than there is room for"),
         }
-        let all = Vec::from_iter((0..count).map(|index| {
-            let number = self.requests.wrapping_add(index);
-            let (kind, len) = split(theirs.labels[number as usize % REQUESTS].load(Relaxed));
-            (kind, self.tray.read_request(number, len))
-        }));
-        if count > 0 {
-            (self.requests, self.has_news) = (self.requests.wrapping_add(count), true);
-            theirs.taken.0.store(self.requests, Release);
-        }
-        Ok(all)
+        let (kind, len) = split(theirs.labels[number as usize % REQUESTS].load(Relaxed));
+        let packet = self.tray.read_request(number, len);
+        (self.requests, self.has_news) = (number.wrapping_add(1), true);
+        theirs.taken.0.store(self.requests, Release);
+        Ok(Some((kind, packet)))
     }
 }
 

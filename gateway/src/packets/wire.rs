@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use super::desk::{Desk, Token};
-use super::ether::{self, Mac, Meaning};
+use super::ether::{self, Meaning};
 use super::orders::Setup;
 use super::packet::Packet;
 use super::xsk::Xsk;
@@ -34,10 +34,10 @@ impl Wire {
     }
 
     /// Adds the packets that have come to `arrived`, and says whether more may be waiting.
-    pub fn receive(&mut self, arrived: &mut Vec<(Packet, Mac)>) -> bool {
+    pub fn receive(&mut self, arrived: &mut Vec<Packet>) -> bool {
         let (Setup { mac, addresses, .. }, mut answers) = (&self.setup, Vec::new());
         let mut take = |frame: &[u8]| match ether::read(frame, *mac, addresses) {
-            Some(Meaning::Packet(packet, neighbour)) => arrived.push((packet, neighbour)),
+            Some(Meaning::Packet(packet)) => arrived.push(packet),
             Some(Meaning::Answer(answer)) => answers.push(answer),
             None => {}
         };
@@ -46,7 +46,9 @@ impl Wire {
         most == Some(BURST)
     }
 
-    pub fn send(&mut self, packet: &Packet, neighbour: Mac) {
+    /// One with no neighbour has nowhere to go.
+    pub fn send(&mut self, packet: &Packet) {
+        let Some(neighbour) = packet.neighbour else { return };
         let header = ether::header(neighbour, self.setup.mac, ether::kind_of(packet));
         self.queues[0].send([&header, packet.bytes()]);
     }

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 
 use proptest::prelude::*;
-use quickmatch_byway::layout::{Control, Lane, SLOT, SLOTS, VERSION, right};
+use quickmatch_byway::layout::{Control, Lane, REQUESTS, SLOT, SLOTS, VERSION, request, right};
 use quickmatch_protocol::Socket;
 
 use super::super::packet::tests::datagram;
@@ -41,6 +41,7 @@ impl Rig {
             (ours, files)
         };
         let functions = (0..rights.len()).map(start).collect();
+        byway.collect(NOW, &mut desk, &mut Yield::default());
         Self { byway, desk, functions, _server }
     }
 
@@ -105,6 +106,23 @@ fn a_function_is_given_up_only_after_two_seconds_with_no_answer() {
     assert_eq!(rig.collect(later + Duration::from_millis(1999)), []);
     assert_eq!(rig.collect(later + Duration::from_secs(2)), [packet(Way::ToVm, 0)]);
     assert_eq!(rig.desk.reports().iter().filter(|it| matches!(it, Report::Lost(..))).count(), 1);
+}
+
+#[test]
+fn requests_are_taken_at_their_rate_and_no_faster() {
+    let mut rig = Rig::new(&[right::TX_NET], false);
+    let (requests, own) = (offset_of!(Control, requests), packet(Way::ToNet, 0));
+    for index in 0..REQUESTS {
+        let at = size_of::<Control>() + index * SLOT;
+        rig.functions[0].1[0].write_all_at(own.bytes(), at as u64).unwrap();
+        rig.write(0, requests + 128 + 4 * index, request::TO_NET << 16 | own.bytes().len() as u32);
+    }
+    rig.write(0, requests, 64);
+    assert_eq!(rig.collect(NOW).len(), 64);
+    rig.write(0, requests, 128);
+    assert_eq!(rig.collect(NOW).len(), 37);
+    assert_eq!(rig.byway.doze(NOW), Some(Duration::from_millis(1)));
+    assert_eq!(rig.collect(Duration::from_millis(10)).len(), 10);
 }
 
 proptest! {

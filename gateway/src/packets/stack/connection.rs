@@ -10,6 +10,7 @@ use smoltcp::socket::tcp::{CongestionControl, RecvError, Socket, SocketBuffer, S
 use smoltcp::time::Instant;
 use smoltcp::wire::HardwareAddress;
 
+use super::super::ether::Mac;
 use super::super::packet::{Packet, Way};
 use super::outlet::{Ending, Outlet};
 
@@ -30,6 +31,9 @@ const SILENCE: Duration = Duration::from_secs(180);
 /// Once a guest has gone, how long its client has to take what it sent.
 const LINGER: Duration = Duration::from_secs(120);
 
+/// How soon a socket that only repeats itself is asked again.
+const STUTTER: Duration = Duration::from_secs(1);
+
 /// What all connections share. Each has a socket set of its own, so none is searched for.
 pub struct Engine {
     interface: Interface,
@@ -43,6 +47,7 @@ pub struct Connection {
     handle: SocketHandle,
     /// Absent until the server has found an instance.
     pub outlet: Option<Outlet>,
+    neighbour: Option<Mac>,
     /// When it next needs to [`Self::run`].
     pub due: Option<Duration>,
     deadline: Option<Duration>,
@@ -55,27 +60,37 @@ impl Engine {
     pub fn new(mtu: usize) -> Self {
         let (mut config, mut outbox) = (Config::new(HardwareAddress::Ip), Vec::new());
         config.random_seed = RandomState::new().hash_one(());
-        let mut device = Device { arrival: None, outbox: &mut outbox, mtu };
+        let mut device = Device { arrival: None, outbox: &mut outbox, neighbour: None, mtu };
         let mut interface = Interface::new(config, &mut device, Instant::ZERO);
         interface.set_any_ip(true);
         Self { interface, mtu, now: Duration::ZERO, outbox }
     }
 
     pub fn refuse(&mut self, packet: &Packet) {
-        self.deliver(packet, &mut SocketSet::new(Vec::new()));
+        self.deliver(packet, &mut SocketSet::new(Vec::new()), packet.neighbour);
     }
 
-    fn deliver(&mut self, packet: &Packet, sockets: &mut SocketSet) {
+    fn deliver(&mut self, packet: &Packet, sockets: &mut SocketSet, neighbour: Option<Mac>) {
         let (now, arrival) = (self.instant(), Some(packet.bytes()));
-        let mut device = Device { arrival, outbox: &mut self.outbox, mtu: self.mtu };
+        let mut device = Device { arrival, outbox: &mut self.outbox, neighbour, mtu: self.mtu };
         self.interface.poll_ingress_single(now, &mut device, sockets);
     }
 
-    /// It ends within a buffer's worth of segments. Says when more will be due.
-    fn emit(&mut self, sockets: &mut SocketSet) -> Option<Duration> {
-        let now = self.instant();
-        let mut device = Device { arrival: None, outbox: &mut self.outbox, mtu: self.mtu };
-        while self.interface.poll_egress(now, &mut device, sockets) != PollResult::None {}
+    /// Sends what is due, and says when more will be.
+    fn emit(&mut self, sockets: &mut SocketSet, neighbour: Option<Mac>) -> Option<Duration> {
+        let (now, before) = (self.instant(), self.outbox.len());
+        let mut device =
+            Device { arrival: None, outbox: &mut self.outbox, neighbour, mtu: self.mtu };
+        for _ in 0..BUFFER {
+            if self.interface.poll_egress(now, &mut device, sockets) == PollResult::None {
+                break;
+            }
+            // smoltcp probes a closed window without end, once its FIN has been acknowledged.
+            if matches!(&device.outbox[before..], [.., a, b] if a == b) {
+                device.outbox.pop();
+                return Some(self.now + STUTTER);
+            }
+        }
         Some(self.now + Duration::from(self.interface.poll_delay(now, sockets)?) / HASTE)
     }
 
@@ -97,13 +112,24 @@ impl Connection {
         socket.set_timeout(hastened(SILENCE));
         // It fails only for port 0, and a socket that is left closed resets its client.
         _ = socket.listen(port);
-        let (handle, (outlet, due, deadline)) = (sockets.add(socket), Default::default());
-        Self { sockets, handle, outlet, due, deadline, is_silent: false, is_aborted: false }
+        let (handle, (outlet, neighbour, due, deadline)) =
+            (sockets.add(socket), Default::default());
+        Self {
+            sockets,
+            handle,
+            outlet,
+            neighbour,
+            due,
+            deadline,
+            is_silent: false,
+            is_aborted: false,
+        }
     }
 
     pub fn receive(&mut self, packet: &Packet, engine: &mut Engine) {
         if !self.is_silent {
-            engine.deliver(packet, &mut self.sockets);
+            self.neighbour = packet.neighbour.or(self.neighbour);
+            engine.deliver(packet, &mut self.sockets, self.neighbour);
         }
     }
 
@@ -130,14 +156,16 @@ impl Connection {
         if self.is_aborted {
             socket.abort();
         }
-        // Waiting out TIME-WAIT would empty the buffer.
-        let due = if self.is_silent { None } else { engine.emit(&mut self.sockets) };
-        self.is_silent = !self.socket().is_active();
+        let due =
+            if self.is_silent { None } else { engine.emit(&mut self.sockets, self.neighbour) };
+        // Waiting out TIME-WAIT would empty the buffer, so only the last acknowledgement is waited for.
+        self.is_silent =
+            !self.socket().is_active() && due.is_none_or(|it| it > engine.now + ACK_DELAY);
         self.due = due.filter(|_| !self.is_silent).into_iter().chain(self.deadline).min();
         !self.is_aborted && (!self.is_silent || self.socket().can_recv())
     }
 
-    fn socket(&mut self) -> &mut Socket<'static> {
+    pub(super) fn socket(&mut self) -> &mut Socket<'static> {
         self.sockets.get_mut(self.handle)
     }
 }
@@ -174,12 +202,13 @@ fn exchange(socket: &mut Socket, outlet: &mut Outlet) -> Option<()> {
 struct Device<'a> {
     arrival: Option<&'a [u8]>,
     outbox: &'a mut Vec<Packet>,
+    neighbour: Option<Mac>,
     mtu: usize,
 }
 
 struct Arrival<'a>(&'a [u8]);
 
-struct Departure<'a>(&'a mut Vec<Packet>);
+struct Departure<'a>(&'a mut Vec<Packet>, Option<Mac>);
 
 impl phy::Device for Device<'_> {
     type RxToken<'a>
@@ -192,11 +221,11 @@ impl phy::Device for Device<'_> {
         Self: 'a;
 
     fn receive(&mut self, _: Instant) -> Option<(Arrival<'_>, Departure<'_>)> {
-        Some((Arrival(self.arrival.take()?), Departure(self.outbox)))
+        Some((Arrival(self.arrival.take()?), Departure(self.outbox, self.neighbour)))
     }
 
     fn transmit(&mut self, _: Instant) -> Option<Departure<'_>> {
-        Some(Departure(self.outbox))
+        Some(Departure(self.outbox, self.neighbour))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -218,7 +247,10 @@ impl phy::TxToken for Departure<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
         let mut bytes = vec![0; len];
         let result = fill(&mut bytes);
-        self.0.extend(Packet::parse(bytes, Way::ToNet));
+        if let Some(mut packet) = Packet::parse(bytes, Way::ToNet) {
+            packet.neighbour = self.1;
+            self.0.push(packet);
+        }
         result
     }
 }

@@ -15,7 +15,6 @@ from types import SimpleNamespace
 
 import pytest
 
-import gateways
 from gateways import exchange, is_reset
 from harness import PATIENCE, QUICKMATCH, TARGET, Server, eventually, has_ended, run
 from jails import Process
@@ -30,6 +29,7 @@ from wires import (
     INTERFACE,
     PATH,
     PATH6,
+    ROGUE,
     STRANGER,
     STRANGER6,
     SYN,
@@ -40,6 +40,7 @@ from wires import (
     definition,
     ipv4,
     ipv6,
+    path_of,
     publish,
     syn,
     text,
@@ -59,7 +60,7 @@ def world(tmp_path_factory):
         (data_dir / "runtimes").symlink_to(os.environ["BYWAY_RUNTIMES"])
         server = Server(data_dir, *FLAGS, "--allow", FRIEND)
         stack.callback(lambda: server.stop())
-        server.quickmatch("vm", "upload", "rogue", TARGET / "tmp/byway-rogue", check=True)
+        server.quickmatch("vm", "upload", "rogue", ROGUE, check=True)
         host = server.create("host.handler", MemorySize=512)
         ports = {"echo": ECHO, "echo6": (PATH6, ECHO), "other": ECHO, "digest": DIGEST}
         ports |= {"who": WHO, "http": HTTP, "private": LOOPBACK, "messages": MESSAGES}
@@ -227,14 +228,14 @@ class TestPath:
 
     def test_ports_and_byways_outlive_the_path_and_the_server(self, world):
         server = world.server
-        server.quickmatch("vm", "upload", "brief", TARGET / "tmp/byway-rogue", check=True)
+        server.quickmatch("vm", "upload", "brief", ROGUE, check=True)
         changer = rogue(["rx-net", "xform-vm"], "change", 0, upload="brief")
         byway = Byway.add(server, [world.echo], changer)
         call(server, "DELETE", "/v1/uploads/brief", expect=204)
-        [path] = [it for it in gateways.workers(server) if "--packets" in Process(it).words()]
-        Process(path).assert_confined()
-        assert Process(path).status("Seccomp") == ["2"]
-        Process(path).kill()
+        path = path_of(server)
+        path.assert_confined()
+        assert path.status("Seccomp") == ["2"]
+        path.kill()
         assert echo(world, b"!a") == b"!X"
         server.kill()
         server.start()
@@ -355,7 +356,7 @@ class TestRights:
 
     def test_a_function_sees_no_other_ports_or_accounts_packets(self, world):
         server, neighbour = world.server, world.server.account("neighbour")
-        neighbour.quickmatch("vm", "upload", "rogue", TARGET / "tmp/byway-rogue", check=True)
+        neighbour.quickmatch("vm", "upload", "rogue", ROGUE, check=True)
         rights = [*INLINE, "tx-net", "vm-status"]
         spy = definition([world.echo], rogue(rights, "see"), name="spy")
         assert "another account's" in refused(neighbour, "POST", "/v1/byways", spy, 409)

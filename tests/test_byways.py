@@ -7,22 +7,11 @@ from pathlib import Path
 
 import pytest
 
-import lab
-from harness import CUT_OFF, PATIENCE, PYTHON, QUICKMATCH, REPOSITORY, TARGET, run
+from harness import CUT_OFF, PATIENCE, PYTHON, QUICKMATCH, run
 from jails import WITH_EVERY_PRIVILEGE
+from wires import build_functions
 
 pytestmark = WITH_EVERY_PRIVILEGE
-
-SOURCES = ["tests/functions/rogue.c", "examples/byway-c/shout.c"]
-
-
-def build_functions():
-    if not lab.INSIDE:
-        (TARGET / "tmp").mkdir(exist_ok=True)
-        flags = ["-static", "-O2", "-Wall", "-Wextra", "-Werror", "-I", REPOSITORY / "gateway/sdk"]
-        for source in (REPOSITORY / it for it in SOURCES):
-            done = run("cc", *flags, source, "-o", TARGET / "tmp" / f"byway-{source.stem}")
-            assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.before_lab.with_args(build_functions)

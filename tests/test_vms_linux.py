@@ -108,6 +108,7 @@ def test_a_clones_port_is_published(world, clones):
         assert exchange(connection, b"from outside") == b"from outside"
 
 
+@pytest.mark.before_lab.with_args(wires.build_functions)
 def test_a_byway_guards_a_clones_port_on_the_packet_path(world, clones):
     [vm], server, wire = clones(1), world.server, world.wire
     listen = "for port in 7000 7001; do nc -ll -p $port -e cat >/dev/null 2>&1 & done"
@@ -132,7 +133,21 @@ def test_a_byway_guards_a_clones_port_on_the_packet_path(world, clones):
         friend.sendall(b"attack")
         eventually(lambda: vm.info["state"] == "paused")
     byway.remove()
-    vm.post("resume")
+
+    server.quickmatch("vm", "upload", "rogue", wires.ROGUE, check=True)
+    waker = {"upload": "rogue", "arguments": ["status"], "rights": ["rx-net", "vm-status"]}
+    byway = wires.Byway.add(server, [guarded], waker)
+    with wire.bound(wires.FRIEND, socket.SOCK_DGRAM) as client:
+        client.sendto(b"!resume", guarded)
+    eventually(lambda: vm.info["state"] == "running")
+    # The guest has counted that datagram, for which nothing listens.
+    eventually(lambda: agent(vm).output("awk '/^Udp: [0-9]/ {print $3}' /proc/net/snmp") == "1")
+
+    wires.path_of(server).kill()
+    with wire.dial(guarded) as again:
+        assert exchange(again, b"again") == b"again"
+    byway.remove()
+    delete_all(server, "uploads")
     wires.publish(server, vm.path)
     assert agent(vm).output(own) == "own"
 

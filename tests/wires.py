@@ -9,8 +9,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from ipaddress import ip_address
 
+import lab
 from clusters import sh
-from harness import PATIENCE, Server, eventually
+from gateways import workers
+from harness import PATIENCE, REPOSITORY, TARGET, Server, eventually, run
+from jails import Process
 from vms import call
 
 INTERFACE, HOST = "path0", "10.66.0.1"
@@ -21,6 +24,24 @@ FLAGS = ["--packet-interface", INTERFACE, "--packet-address", PATH, "--packet-ad
 
 SYN, RST, ACK = 2, 4, 16
 CLONE_NEWNET = 0x40000000
+
+
+ROGUE = TARGET / "tmp/byway-rogue"
+SOURCES = ["tests/functions/rogue.c", "examples/byway-c/shout.c"]
+
+
+def build_functions():
+    if not lab.INSIDE:
+        (TARGET / "tmp").mkdir(exist_ok=True)
+        flags = ["-static", "-O2", "-Wall", "-Wextra", "-Werror", "-I", REPOSITORY / "gateway/sdk"]
+        for source in (REPOSITORY / it for it in SOURCES):
+            done = run("cc", *flags, source, "-o", TARGET / "tmp" / f"byway-{source.stem}")
+            assert done.returncode == 0, done.stderr
+
+
+def path_of(server):
+    [path] = [it for it in map(Process, workers(server)) if "--packets" in it.words()]
+    return path
 
 
 class Namespace(ExitStack):

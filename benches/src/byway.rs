@@ -27,7 +27,11 @@ use crate::pair::Pair;
 const METRICS: [&str; 2] = ["rps", "p99_us"];
 
 /// An idle instance has given its pages back.
-const WARM_UP: Duration = Duration::from_millis(300);
+const WARM_UP: Duration = Duration::from_millis(100);
+
+/// Three periods of a CPU quota. Turns are short and many, so that a host whose speed drifts slows
+/// every system alike.
+const WINDOW: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy)]
 enum System {
@@ -88,15 +92,13 @@ pub fn run(options: &Options) -> Result<Figures> {
     Server::ALL.into_iter().try_for_each(|server| server.deploy(&node))?;
     functions::upload_faulty(&node.client, &bench.cache)?;
 
-    // The gateway ends a function that has spun for two seconds, so a window must be shorter.
-    let length = Duration::from_millis(options.scale(1000, 1500));
-    let (mut draw, rounds) = (fastrand::Rng::with_seed(options.seed), options.rounds(1, 9));
+    let (mut draw, rounds) = (fastrand::Rng::with_seed(options.seed), options.rounds(3, 45));
     for round in 1..=rounds {
         eprintln!("Measuring round {round} of {rounds}.");
         let mut turns = Vec::from_iter(&mut cases);
         draw.shuffle(&mut turns);
         for case in turns {
-            let window = measure(&node, &links, case.server, case.system, length)
+            let window = measure(&node, &links, case.server, case.system)
                 .with_context(|| format!("{} on {}", case.server.name(), case.name))?;
             case.samples[0].push(window.rps);
             case.samples[1].push(window.p99_us);
@@ -137,13 +139,7 @@ fn cases(only: &[String]) -> Result<Vec<Case>> {
 }
 
 /// One turn. Rules and byways last no longer, so that they cost the other systems nothing.
-fn measure(
-    node: &Pair,
-    links: &Links,
-    server: Server,
-    system: System,
-    length: Duration,
-) -> Result<Window> {
+fn measure(node: &Pair, links: &Links, server: Server, system: System) -> Result<Window> {
     let client = &node.client;
     let address = match system {
         System::Kernel | System::Nfqueue => server.kernel_port(),
@@ -161,8 +157,8 @@ fn measure(
             let neighbour = Server::Nginx.packet_port();
             let faulty = Byway::faulty(client, neighbour, fault, Rights::Filter)?;
             let window = thread::scope(|scope| {
-                let trickle = scope.spawn(|| links.outside(|| load::trickle(neighbour, length)));
-                let window = load.apply(length);
+                let trickle = scope.spawn(|| links.outside(|| load::trickle(neighbour, WINDOW)));
+                let window = load.apply(WINDOW);
                 trickle.join().expect("the trickle does not panic").and(window)
             })?;
             faulty.remove_having(fault)?;
@@ -170,11 +166,11 @@ fn measure(
         }
         System::Under(fault) => {
             let faulty = Byway::faulty(client, address, fault, Rights::Watch)?;
-            let window = load.apply(length)?;
+            let window = load.apply(WINDOW)?;
             faulty.remove_having(fault)?;
             window
         }
-        _ => load.apply(length)?,
+        _ => load.apply(WINDOW)?,
     };
     server.ensure_one_instance(client)?;
 

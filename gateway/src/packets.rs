@@ -18,7 +18,7 @@
 //! | `cell` | Turns a jailed process into a network function |
 //! | `stack` | Ends TCP, and carries its bytes to and from shared memory |
 //! | `card` | Readdresses packets for a guest that has a stack of its own |
-//! | `desk` | Sleeps, and reports to the server |
+//! | `desk`, `slice` | Sleep, wake promptly, and report to the server |
 
 mod byway;
 mod card;
@@ -31,6 +31,8 @@ mod orders;
 mod packet;
 pub(crate) mod path;
 mod route;
+#[expect(unsafe_code)]
+mod slice;
 mod stack;
 mod station;
 #[expect(unsafe_code)]

@@ -90,6 +90,10 @@ impl Byway {
         }
     }
 
+    pub fn stations(&self) -> &[Station] {
+        &self.stations
+    }
+
     pub fn publish(&mut self, now: Duration) {
         self.stations.iter_mut().for_each(|station| station.publish(now));
     }

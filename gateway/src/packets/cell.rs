@@ -54,6 +54,7 @@ pub fn enter(arguments: impl Iterator<Item = OsString>) -> io::Result<Infallible
     let [argv, envp] = strings
         .each_ref()
         .map(|it| Vec::from_iter(it.iter().map(|it| it.as_ptr()).chain([null()])));
+    super::slice::shorten();
     confine().map_err(io::Error::other)?;
     // SAFETY: both lists end with a null pointer, and their strings are alive.
     unsafe {

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use quickmatch_protocol::Socket;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Table;
 use super::byway::{Byway, Yield};
@@ -32,8 +33,6 @@ const RETRY: Duration = Duration::from_millis(1);
 
 /// What it needs beyond a worker's calls.
 pub const CALLS: &[libc::c_long] = &[
-    libc::SYS_clock_nanosleep,
-    libc::SYS_epoll_pwait2,
     libc::SYS_ftruncate,
     libc::SYS_ioctl,
     libc::SYS_memfd_create,
@@ -74,6 +73,7 @@ fn serve(control: Socket) -> io::Result<()> {
     rustix::thread::set_current_timer_slack(1000.try_into().ok())?;
     // The usual one makes calls that the filter forbids, and there is nowhere to print.
     std::panic::set_hook(Box::new(|_| {}));
+    super::slice::shorten();
     seccomp::confine(CALLS)?;
     let (began, mut tokens) = (Instant::now(), vec![Token::Control]);
     loop {
@@ -86,10 +86,11 @@ fn serve(control: Socket) -> io::Result<()> {
         let has_more = path.turn();
         let has_unsent = path.wire.flush();
         path.desk.flush()?;
+        path.byways.values_mut().for_each(|byway| byway.publish(path.now));
         let limit = if has_more {
             Some(Duration::ZERO)
         } else if path.moved >= BUSY {
-            std::thread::sleep(BATCH_TIME);
+            path.nap();
             Some(Duration::ZERO)
         } else {
             path.doze().into_iter().chain(has_unsent.then_some(RETRY)).min()
@@ -115,7 +116,6 @@ impl Path {
         let mut answers = take(self.stack.outbox());
         self.run_cards(&mut answers);
         answers.into_iter().for_each(|packet| self.enter(packet));
-        self.byways.values_mut().for_each(|byway| byway.publish(self.now));
         has_more || self.cards.values().any(|card| card.is_lively)
     }
 
@@ -123,6 +123,21 @@ impl Path {
     fn doze(&mut self) -> Option<Duration> {
         let byways = self.byways.values().filter_map(|byway| byway.doze(self.now));
         byways.chain(self.stack.doze()).min().map(|due| due.saturating_sub(self.now))
+    }
+
+    /// Lets packets gather. Only verdicts cut that short: a function that has just been woken is most
+    /// likely waiting for this core, and needs it for microseconds.
+    fn nap(&self) {
+        let deciding =
+            self.byways.values().flat_map(Byway::stations).filter(|it| it.holds_packets());
+        let mut bells = Vec::new();
+        for station in deciding {
+            if station.doze(self.now).is_some_and(|due| due <= self.now) {
+                return;
+            }
+            bells.extend(station.bell().map(|bell| PollFd::new(bell, PollFlags::IN)));
+        }
+        _ = poll(&mut bells, Timespec::try_from(BATCH_TIME).ok().as_ref());
     }
 
     fn arrive(&mut self, packet: Packet) {

@@ -215,6 +215,10 @@ impl Station {
             (self.tally.sent.saturating_sub(1), self.tally.refused + 1);
     }
 
+    pub fn bell(&self) -> Option<&Socket> {
+        self.run.as_ref().map(|run| &run.bell)
+    }
+
     pub fn holds_packets(&self) -> bool {
         self.run.iter().flat_map(|run| &run.lanes).any(|lane| !lane.held.is_empty())
     }

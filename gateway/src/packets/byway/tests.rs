@@ -158,11 +158,12 @@ proptest! {
         prop_assert!(out.len() <= 1 || has(right::TX_VM | right::TX_NET));
         for packet in out {
             prop_assert_eq!(packet.flow.service, sent.flow.service);
-            prop_assert!(match packet.way {
+            let is_allowed = match packet.way {
                 Way::ToNet => has(right::TX_NET),
                 _ if packet.flow != sent.flow => has(right::TX_VM),
                 _ => packet == sent || has(right::TX_VM | right::XFORM_VM),
-            });
+            };
+            prop_assert!(is_allowed);
         }
     }
 }

@@ -121,7 +121,7 @@ fn one_domains_handshakes_and_connections_leave_anothers_alone() {
     let refused = (1..=1005).filter(|&port| !rig.connect("a", port).is_empty()).count();
     assert_eq!((refused, rig.desk.reports().len()), (5, MAX_OF_DOMAIN));
     rig.origin = origin;
-    assert_eq!(rig.send("b", acknowledging(1, 1000)), []);
+    assert!(rig.send("b", acknowledging(1, 1000)).is_empty());
     assert!(matches!(rig.desk.reports()[..], [Report::Connected(1, _)]));
 }
 
@@ -149,7 +149,8 @@ proptest! {
         rig.connect("a", 0);
         rig.answer();
         for (flags, seq, ack, window, len, millis) in steps {
-            prop_assert!(rig.send("a", Segment { port: 0, flags, seq, ack, window, len }).len() < 8);
+            let answers = rig.send("a", Segment { port: 0, flags, seq, ack, window, len });
+            prop_assert!(answers.len() < 8);
             prop_assert!(rig.wait(Duration::from_millis(millis)).len() < 8);
             prop_assert!(rig.stack.doze().is_none_or(|due| due > rig.stack.engine.now));
         }

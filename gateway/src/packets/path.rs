@@ -23,9 +23,10 @@ use super::wire::Wire;
 use crate::orders::Enclosures;
 use crate::seccomp;
 
-/// After a turn that moved this many packets, more are surely coming. The path then lets them gather
-/// for [`BATCH_TIME`], during which nobody has to wake it.
+/// After a turn that moved this many packets, more are surely coming. For [`BUSY_TIME`] the path then
+/// lets them gather, a [`BATCH_TIME`] at a time, and asks no guest to ring: that takes it out of its VM.
 const BUSY: usize = 8;
+const BUSY_TIME: Duration = Duration::from_millis(2);
 const BATCH_TIME: Duration = Duration::from_micros(50);
 
 /// How soon an interface that had no room is tried again.
@@ -75,7 +76,7 @@ fn serve(control: Socket) -> io::Result<()> {
     std::panic::set_hook(Box::new(|_| {}));
     super::slice::shorten();
     seccomp::confine(CALLS)?;
-    let (began, mut tokens) = (Instant::now(), vec![Token::Control]);
+    let (began, mut busy_until, mut tokens) = (Instant::now(), Duration::ZERO, vec![Token::Control]);
     loop {
         (path.now, path.moved) = (began.elapsed(), 0);
         path.stack.set_time(path.now);
@@ -87,9 +88,12 @@ fn serve(control: Socket) -> io::Result<()> {
         let has_unsent = path.wire.flush();
         path.desk.flush()?;
         path.byways.values_mut().for_each(|byway| byway.publish(path.now));
+        if path.moved >= BUSY {
+            busy_until = path.now + BUSY_TIME;
+        }
         let limit = if has_more {
             Some(Duration::ZERO)
-        } else if path.moved >= BUSY {
+        } else if path.now < busy_until {
             path.nap();
             Some(Duration::ZERO)
         } else {

@@ -407,8 +407,12 @@ class TestFaults:
         byway = Byway.add(world.server, [world.echo], rogue(BOTH, fault))
         Byway.add(world.server, [world.other], builtin("pass", rights=INLINE))
         with traffic(world, world.echo), traffic(world, world.other):
+            idle = Process(byway.status()["pid"]).cgroup("cpu") / "cpu.idle"
             assert echo(world, b"!a") == b"!a"
+            if fault == "spin":
+                eventually(lambda: idle.read_text() == "1\n")
             byway.await_count("restarts")
+            eventually(lambda: idle.read_text() == "0\n")
             eventually(lambda: byway.status()["state"] == "running")
         why = {"spin": "answered nothing", "lie": "not offered"}.get(fault, "it ended")
         assert why in byway.status()["failure"]

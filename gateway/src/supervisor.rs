@@ -30,9 +30,12 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const REST: Duration = Duration::from_millis(50);
 
 /// A running worker. Dropping it must end that.
-pub trait Process: Send {
+pub trait Process: Send + Sync {
     /// Its id on the host.
     fn pid(&self) -> u32;
+
+    /// Gives it only the CPU time that nothing else wants, or undoes that. Only a jail can.
+    fn defer(&self, _is_deferred: bool) {}
 }
 
 /// What a worker can do. Each end is one that no guest has.

@@ -33,6 +33,11 @@ impl Process for Worker {
     fn pid(&self) -> u32 {
         self.0.pid()
     }
+
+    fn defer(&self, is_deferred: bool) {
+        // Its quota holds in any case.
+        _ = self.0.jail().defer(is_deferred);
+    }
 }
 
 /// Each of these blocks.

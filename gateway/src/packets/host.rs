@@ -164,6 +164,7 @@ impl Path {
             Report::Echo => _ = self.echoes.lock().pop_front()?.send(()),
             Report::Drained(id) => chain(id)?.drained.notify_one(),
             Report::Ready((id, at)) => chain(id)?.posts.get(at)?.ready(),
+            Report::Stalled((id, at), is_stalled) => chain(id)?.posts.get(at)?.stall(is_stalled),
             Report::Lost((id, at), why) => chain(id)?.posts.get(at)?.lose(why),
             Report::Tally((id, at), more) => chain(id)?.posts.get(at)?.count(more),
         }

@@ -78,6 +78,8 @@ pub enum Report {
     /// A domain's packet for an address that has sent none, and so is not known to be open to it.
     Stray(String, Vec<u8>),
     Ready(Post),
+    /// Whether packets have waited long for it to answer any.
+    Stalled(Post, bool),
     /// There is one for each [`Order::Function`], unless its byway is removed first.
     Lost(Post, String),
     /// Since the last of these.

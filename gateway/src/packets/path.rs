@@ -76,7 +76,8 @@ fn serve(control: Socket) -> io::Result<()> {
     std::panic::set_hook(Box::new(|_| {}));
     super::slice::shorten();
     seccomp::confine(CALLS)?;
-    let (began, mut busy_until, mut tokens) = (Instant::now(), Duration::ZERO, vec![Token::Control]);
+    let (began, mut busy_until, mut tokens) =
+        (Instant::now(), Duration::ZERO, vec![Token::Control]);
     loop {
         (path.now, path.moved) = (began.elapsed(), 0);
         path.stack.set_time(path.now);

@@ -27,6 +27,9 @@ const MAX_HELD: usize = 4096;
 const PATIENCE: Duration = Duration::from_secs(2);
 const STARTING: Duration = Duration::from_secs(10);
 
+/// After this much of that patience, it has stalled.
+const STALL: Duration = Duration::from_millis(10);
+
 /// How far ahead of its rate a function's requests may get.
 const BURST: Duration = Duration::from_millis(100);
 
@@ -62,6 +65,7 @@ struct Run {
     lanes: [Lane; 2],
     requests: u32,
     is_ready: bool,
+    is_stalled: bool,
     /// Something has been done that it may be waiting for.
     has_news: bool,
     deadline: Option<Duration>,
@@ -117,6 +121,7 @@ impl Station {
             lanes,
             requests: 0,
             is_ready: false,
+            is_stalled: false,
             has_news: false,
             deadline,
         });
@@ -235,7 +240,11 @@ impl Station {
             || !run.is_ready && control.version.0.load(Relaxed) != 0;
         let asks = control.requests.made.0.load(Relaxed) != run.requests;
         let asks_at = asks.then(|| self.paid_at.saturating_sub(BURST));
-        [has_news.then_some(now), asks_at, run.deadline, report_at].into_iter().flatten().min()
+        let stalls_at = run.stalls_at().filter(|_| !run.is_stalled);
+        [has_news.then_some(now), asks_at, stalls_at, run.deadline, report_at]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn take_all(
@@ -265,6 +274,10 @@ impl Station {
         }
         if run.deadline.is_some_and(|it| now >= it) {
             return Err("it answered nothing for 2 seconds");
+        }
+        if run.is_stalled != run.stalls_at().is_some_and(|it| now >= it) {
+            run.is_stalled = !run.is_stalled;
+            desk.report(Report::Stalled(self.post, run.is_stalled));
         }
         for _ in 0..REQUESTS {
             let run = self.run.as_mut().filter(|_| self.paid_at <= now + BURST);
@@ -301,6 +314,10 @@ impl Station {
 }
 
 impl Run {
+    fn stalls_at(&self) -> Option<Duration> {
+        self.deadline.filter(|_| self.is_ready).map(|it| it + STALL - PATIENCE)
+    }
+
     fn take_verdicts(
         &mut self,
         way: Way,

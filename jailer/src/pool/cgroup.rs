@@ -180,6 +180,13 @@ impl Cgroup {
         Ok(())
     }
 
+    pub fn defer(&self, is_deferred: bool) -> io::Result<()> {
+        let Some(file) = self.control("cpu", ["cpu.idle"; 2], OFlags::WRONLY)? else {
+            return Ok(());
+        };
+        file.write_all_at(if is_deferred { b"1" } else { b"0" }, 0)
+    }
+
     /// Whether it holds no memory that would count against its next user.
     pub fn is_empty(&self) -> bool {
         let used = |gauge: &File| {

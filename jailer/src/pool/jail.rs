@@ -66,6 +66,12 @@ impl Jail {
         self.cgroup.limit(limits)
     }
 
+    /// Gives it only the CPU time that nothing beside it wants, or undoes that, as must be done before
+    /// it is used again. It needs Linux 5.15.
+    pub fn defer(&self, is_deferred: bool) -> io::Result<()> {
+        self.cgroup.defer(is_deferred)
+    }
+
     pub(super) fn is_clean(&self) -> bool {
         self.cgroup.is_empty()
     }

@@ -1,5 +1,7 @@
 //! The processes of a byway's functions, each of which is started again whenever it is lost.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
@@ -11,6 +13,7 @@ use quickmatch_byway::layout::MAX_RECORD;
 use quickmatch_protocol::Socket;
 use rustix::net::{RecvFlags, recv};
 use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
@@ -24,6 +27,11 @@ use crate::{Process, watched};
 /// the longest.
 const FIRST_REST: Duration = Duration::from_millis(50);
 const LONGEST_REST: Duration = Duration::from_secs(5);
+
+/// A function that has stalled may be spinning. It gives way to everything else for the first of these
+/// times, and then has the second, in case it is only slow and the host is never idle.
+const DEFERRAL: Duration = Duration::from_millis(100);
+const REPRIEVE: Duration = Duration::from_millis(5);
 
 /// How long a byway that is replaced or removed has for the packets that it holds.
 const DRAINING: Duration = Duration::from_secs(2);
@@ -87,6 +95,7 @@ pub struct Record {
     standing: watch::Sender<Standing>,
     /// Why the path has given the function up.
     lost: watch::Sender<Option<String>>,
+    is_stalled: watch::Sender<bool>,
     output: Mutex<Output>,
 }
 
@@ -166,6 +175,10 @@ impl Record {
         self.standing.send_modify(|it| it.is_ready = true);
     }
 
+    pub fn stall(&self, is_stalled: bool) {
+        self.is_stalled.send_replace(is_stalled);
+    }
+
     pub fn lose(&self, why: String) {
         self.lost.send_replace(Some(why));
     }
@@ -202,6 +215,7 @@ impl Record {
             (watched::watch(output, Interest::READABLE)?, watched::watch(log, Interest::READABLE)?);
         self.standing.send_modify(|it| it.pid = Some(process.pid()));
         self.lost.send_replace(None);
+        self.stall(false);
         let mut lost = self.lost.subscribe();
         path.order(Order::Function(post), [bell.into()]);
 
@@ -216,6 +230,7 @@ impl Record {
         };
         let why = tokio::select! {
             why = lost.wait_for(Option::is_some) => why.ok().and_then(|it| it.clone()),
+            never = restrain(&*process, self.is_stalled.subscribe()) => match never {},
             never = follow(&output, &mut keep_output) => match never {},
             never = follow(&log, &mut keep_log) => match never {},
         };
@@ -226,10 +241,27 @@ impl Record {
     }
 }
 
-async fn follow(
-    socket: &tokio::io::unix::AsyncFd<Socket>,
-    take: &mut impl FnMut(&[u8]),
-) -> std::convert::Infallible {
+async fn restrain(process: &dyn Process, mut is_stalled: watch::Receiver<bool>) -> Infallible {
+    /// However this ends, the jail's next user must not find it deferred.
+    struct Deferred<'a>(&'a dyn Process);
+
+    impl Drop for Deferred<'_> {
+        fn drop(&mut self) {
+            self.0.defer(false);
+        }
+    }
+
+    while is_stalled.wait_for(|&it| it).await.is_ok() {
+        let deferred = Deferred(process);
+        process.defer(true);
+        _ = timeout(DEFERRAL, is_stalled.wait_for(|&it| !it)).await;
+        drop(deferred);
+        sleep(REPRIEVE).await;
+    }
+    pending().await
+}
+
+async fn follow(socket: &AsyncFd<Socket>, take: &mut impl FnMut(&[u8])) -> Infallible {
     while let Ok(mut ready) = socket.readable().await {
         match ready.try_io(|socket| read_some(socket, take)) {
             Ok(Ok(())) if ready.ready().is_read_closed() => break,
@@ -237,7 +269,7 @@ async fn follow(
             _ => sleep(TICK).await,
         }
     }
-    std::future::pending().await
+    pending().await
 }
 
 /// Reads one tick's worth. It fails with [`io::ErrorKind::WouldBlock`] if there was less.

@@ -1,23 +1,29 @@
 //! Accepting connections, and speaking HTTP on them.
 
+mod seats;
+
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use futures_util::TryFutureExt;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use self::seats::{Debt, Seats, Sitter};
 use crate::http::Vouched;
 
-/// Further connections wait to be accepted.
 const MAX_CONNECTIONS: usize = 4096;
 
 /// The most that a request's line and headers may take, in bytes.
@@ -36,6 +42,13 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy)]
 pub struct Peer(pub SocketAddr);
 
+/// Who is at the other end of a connection.
+pub enum Client {
+    Direct(Arc<Sitter>),
+    /// Another node, which has checked the request.
+    Relayed(Vouched),
+}
+
 /// Each connection holds a copy of `stopping` while it may have a request under way.
 pub async fn accept(
     listener: TcpListener,
@@ -43,29 +56,33 @@ pub async fn accept(
     router: Router,
     mut stopping: watch::Receiver<bool>,
 ) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let seats = Seats::new(MAX_CONNECTIONS);
     loop {
-        let next = async { (room.clone().acquire_owned().await, listener.accept().await) };
-        let (permit, accepted) = tokio::select! {
+        let next = async { io::Result::Ok((listener.accept().await?, seats.take().await)) };
+        let accepted = tokio::select! {
             next = next => next,
             _ = stopping.changed() => return,
         };
         match accepted {
-            Ok((stream, peer)) => {
+            Ok(((stream, peer), seat)) => {
                 _ = stream.set_nodelay(true);
                 let (tls, router, stopping) = (tls.clone(), router.clone(), stopping.clone());
-                tokio::spawn(async move {
-                    match tls {
-                        None => serve(stream, Peer(peer), None, router, stopping).await,
-                        Some(tls) => {
-                            if let Ok(Ok(stream)) =
-                                timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await
-                            {
-                                Box::pin(serve(stream, Peer(peer), None, router, stopping)).await;
-                            }
-                        }
+                let client = Client::Direct(seat.sitter.clone());
+                let connection = async move {
+                    let Some(tls) = tls else {
+                        return serve(stream, Peer(peer), client, router, stopping).await;
+                    };
+                    if let Ok(Ok(stream)) = timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await {
+                        Box::pin(serve(stream, Peer(peer), client, router, stopping)).await;
                     }
-                    drop(permit);
+                };
+                tokio::spawn(async move {
+                    tokio::select! {
+                        biased;
+                        () = connection => {}
+                        () = seat.sitter.evicted() => {}
+                    }
+                    drop(seat);
                 });
             }
             Err(error) => {
@@ -77,20 +94,27 @@ pub async fn accept(
     }
 }
 
-/// A connection's errors are its client's, and only end it. Its sender is `vouched` for if that is
-/// another node.
+/// A connection's errors are its client's, and only end it.
 pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
-    vouched: Option<Vouched>,
+    client: Client,
     router: Router,
     mut stopping: watch::Receiver<bool>,
 ) {
     let router = TowerToHyperService::new(router);
-    let service = service_fn(move |mut request: hyper::Request<_>| {
+    let service = service_fn(move |mut request: hyper::Request<Incoming>| {
         request.extensions_mut().insert(peer);
-        vouched.clone().map(|vouched| request.extensions_mut().insert(vouched));
-        router.call(request)
+        let sitter = match &client {
+            Client::Direct(sitter) => Some(sitter.clone()),
+            Client::Relayed(vouched) => request.extensions_mut().insert(vouched.clone()).and(None),
+        };
+        let (debt, is_probe) =
+            (sitter.as_ref().map(Sitter::begin), request.uri().path() == "/healthz");
+        let pay = move |frame| (debt.iter().for_each(Debt::pay), frame).1;
+        router.call(request.map(|body| body.map_frame(pay))).inspect_ok(move |response| {
+            sitter.iter().for_each(|it| it.end(response.status().is_success() && !is_probe));
+        })
     });
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())

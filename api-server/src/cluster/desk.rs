@@ -94,7 +94,14 @@ async fn converse(
             }
             Ask::Http(vouched) => {
                 let (_running, stopping) = watch::channel(false);
-                listener::serve(conversation.0, from, Some(vouched), router, stopping).await;
+                listener::serve(
+                    conversation.0,
+                    from,
+                    listener::Client::Relayed(vouched),
+                    router,
+                    stopping,
+                )
+                .await;
                 return Ok(());
             }
             ask => {

@@ -1,0 +1,149 @@
+//! Room for connections. When there is none, one that is waiting on its client makes way.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+/// How often one is looked for again, while every connection has a request in hand.
+const RETRY: Duration = Duration::from_millis(10);
+
+pub struct Seats {
+    room: Arc<Semaphore>,
+    taken: Mutex<HashMap<u64, Arc<Sitter>>>,
+    /// It only orders what connections do.
+    clock: Arc<AtomicU64>,
+}
+
+/// Dropping it frees it.
+pub struct Seat {
+    pub sitter: Arc<Sitter>,
+    id: u64,
+    seats: Arc<Seats>,
+    _permit: OwnedSemaphorePermit,
+}
+
+/// What one connection is doing.
+#[derive(Default)]
+pub struct Sitter {
+    clock: Arc<AtomicU64>,
+    /// When its client last sent a head or part of a body, or was answered.
+    heard: AtomicU64,
+    has_request: AtomicBool,
+    owes_body: AtomicBool,
+    /// A request of its has been granted, so it is no mere stranger.
+    is_known: AtomicBool,
+    evicted: Notify,
+}
+
+/// A request's body, until that has been read or given up.
+pub struct Debt(Arc<Sitter>);
+
+impl Seats {
+    pub fn new(count: usize) -> Arc<Self> {
+        let (taken, clock) = Default::default();
+        Arc::new(Self { room: Arc::new(Semaphore::new(count)), taken, clock })
+    }
+
+    pub async fn take(self: &Arc<Self>) -> Seat {
+        let _permit = loop {
+            if self.room.available_permits() == 0 {
+                self.evict();
+            }
+            if let Ok(Ok(permit)) = timeout(RETRY, self.room.clone().acquire_owned()).await {
+                break permit;
+            }
+        };
+        let sitter = Arc::new(Sitter { clock: self.clock.clone(), ..Sitter::default() });
+        let id = sitter.hear();
+        self.taken.lock().insert(id, sitter.clone());
+        Seat { sitter, id, seats: self.clone(), _permit }
+    }
+
+    /// Strangers go first, and of each kind the one that has been quiet for longest.
+    fn evict(&self) {
+        let taken = self.taken.lock();
+        let waiting =
+            taken.values().filter(|it| !it.has_request.load(Relaxed) || it.owes_body.load(Relaxed));
+        if let Some(sitter) =
+            waiting.min_by_key(|it| (it.is_known.load(Relaxed), it.heard.load(Relaxed)))
+        {
+            sitter.evicted.notify_one();
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.seats.taken.lock().remove(&self.id);
+    }
+}
+
+impl Sitter {
+    /// A request's head has come.
+    pub fn begin(self: &Arc<Self>) -> Debt {
+        self.hear();
+        self.owes_body.store(true, Relaxed);
+        self.has_request.store(true, Relaxed);
+        Debt(self.clone())
+    }
+
+    /// Its response's head is ready. The rest goes at its client's pace.
+    pub fn end(&self, is_granted: bool) {
+        self.hear();
+        self.is_known.fetch_or(is_granted, Relaxed);
+        self.has_request.store(false, Relaxed);
+    }
+
+    pub async fn evicted(&self) {
+        self.evicted.notified().await;
+    }
+
+    fn hear(&self) -> u64 {
+        let now = self.clock.fetch_add(1, Relaxed);
+        self.heard.store(now, Relaxed);
+        now
+    }
+}
+
+impl Debt {
+    /// Part of it has come.
+    pub fn pay(&self) {
+        self.0.hear();
+    }
+}
+
+impl Drop for Debt {
+    fn drop(&mut self) {
+        self.0.owes_body.store(false, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn strangers_make_way_first_and_a_request_in_hand_never_does() {
+        let (seats, mut all) = (Seats::new(4), Vec::new());
+        for name in ["served", "known", "slow", "idle"] {
+            all.push((name, seats.take().await));
+        }
+        drop(all[0].1.sitter.begin());
+        all[1].1.sitter.end(true);
+        let _body = all[2].1.sitter.begin();
+        let order = std::iter::from_fn(|| {
+            seats.evict();
+            let at = all.iter().position(|it| it.1.sitter.evicted().now_or_never().is_some())?;
+            Some(all.remove(at).0)
+        });
+        assert_eq!(Vec::from_iter(order), ["idle", "slow", "known"]);
+    }
+}

@@ -57,7 +57,7 @@ def world(tmp_path_factory):
     """A function with its ports on the path. Only `FRIEND` is open to its account's guests."""
     with ExitStack() as stack:
         wire, data_dir = stack.enter_context(Wire()), tmp_path_factory.mktemp("data")
-        (data_dir / "runtimes").symlink_to(os.environ["BYWAY_RUNTIMES"])
+        (data_dir / "runtimes").symlink_to(os.environ["CUT_OFF_RUNTIMES"])
         server = Server(data_dir, *FLAGS, "--allow", FRIEND)
         stack.callback(lambda: server.stop())
         server.quickmatch("vm", "upload", "rogue", ROGUE, check=True)

@@ -65,7 +65,7 @@ class Node(Server):
         sh(f"ip link set lo up; ip route add 10.99.0.0/16 via 10.99.{number}.1", *inside)
 
         (data_dir := folder / self.name).mkdir()
-        (data_dir / "runtimes").symlink_to(os.environ["CLUSTER_RUNTIMES"])
+        (data_dir / "runtimes").symlink_to(os.environ["CUT_OFF_RUNTIMES"])
         flags += ("--etcd", ETCD, "--cluster-key", folder / "key", "--node-name", self.name)
         flags += ("--node-listen", f"{self.peer_address}:{NODE_PORT}", "--node-timeout", TIMEOUT)
         program, address = (*inside, QUICKMATCH), f"10.88.{number}.2"

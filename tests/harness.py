@@ -93,6 +93,17 @@ def run(*command, env=None, timeout=PATIENCE, **options):
     )
 
 
+def run_cut_off(cases, folder, server):
+    """Runs pytest on `cases` with no route out. `CUT_OFF_RUNTIMES` names the server's images."""
+    # Out here, pip can reach its registry.
+    run(QUICKMATCH, "runtime", "add", PYTHON, "--data-dir", server.data_dir, check=True)
+    cases = f"{REPOSITORY}/tests/{cases}"
+    command = [sys.executable, "-m", "pytest", "-q", "--basetemp", folder / "cases", cases]
+    env = {name: value for name, value in os.environ.items() if not name.lower().endswith("proxy")}
+    env["CUT_OFF_RUNTIMES"] = str(server.data_dir / "runtimes")
+    assert subprocess.run([*CUT_OFF, *command], env=env, timeout=5 * PATIENCE).returncode == 0
+
+
 class Server:
     """`quickmatch serve` on a free loopback port. Its log goes to the test's standard error."""
 

@@ -21,7 +21,7 @@ HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
 
 export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: build demo bench test lint unit e2e tools
+.PHONY: build demo dist bench test lint unit e2e tools
 .NOTPARALLEL:
 
 build:
@@ -30,6 +30,9 @@ build:
 
 demo: build
 	@examples/demo.sh "$(BIN)/quickmatch"
+
+dist: build
+	@packaging/dist.sh "$(BIN)" "$(TARGET)/dist"
 
 bench: build
 	for name in $(BENCHMARKS); do \

@@ -79,6 +79,8 @@ struct State {
     lanes: HashMap<Uuid, Lane>,
     /// By domain.
     bytes: HashMap<String, u64>,
+    /// The server is stopping, and no more are started.
+    is_held: bool,
 }
 
 #[derive(Default)]
@@ -140,6 +142,16 @@ impl Queue {
             state.lanes.entry(event.family).or_default().waiting.insert((event.due, key));
         })?;
         Ok(Self { ledger, retry_delay, state: state.into(), spares })
+    }
+
+    /// Leaves those that wait for the next server.
+    pub fn hold(&self) {
+        self.state.lock().is_held = true;
+    }
+
+    /// Whether the outcome of each that has run is stored.
+    pub fn is_at_rest(&self) -> bool {
+        self.state.lock().lanes.values().all(|lane| lane.running == 0)
     }
 
     /// The events of all functions that wait or run.

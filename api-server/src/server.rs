@@ -4,14 +4,13 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use quickmatch_image::RuntimeStore;
 use quickmatch_snapshotd::Store;
 use tokio::net::TcpListener;
 use tokio::runtime::{self, Runtime};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
 
 use crate::backend::Backend;
 use crate::config::Config;
@@ -22,8 +21,11 @@ use crate::node::Node;
 use crate::packets::Packets;
 use crate::tls::Tls;
 
-/// How long requests have to finish when the server stops.
+/// How long other requests have to finish, and replies to be read, once no call is running.
 const GRACE: Duration = Duration::from_secs(5);
+
+/// How often a server that is stopping looks at what is left.
+const TICK: Duration = Duration::from_millis(2);
 
 /// A server that answers on threads of its own until it is dropped.
 ///
@@ -114,24 +116,37 @@ impl Server {
     pub fn access(&self) -> &Access {
         &self.access
     }
-}
 
-impl Drop for Server {
-    fn drop(&mut self) {
+    /// Stops as dropping it does, but waits for the calls that are running for as long as `is_patient`.
+    pub fn drain(mut self, is_patient: impl FnMut() -> bool) {
+        self.stop(is_patient);
+    }
+
+    fn stop(&mut self, mut is_patient: impl FnMut() -> bool) {
         let Some((runtime, node)) = self.running.take() else { return };
+        node.events.hold();
         self.stop.send_replace(true);
-        let finished = async {
-            self.stop.closed().await;
-            // The callers of these are on other nodes.
-            while node.cluster.is_some() && node.running.load(Relaxed) > 0 {
-                sleep(GRACE / 100).await;
+        let (mut deadline, mut waits) = (Instant::now() + GRACE, true);
+        while Instant::now() < deadline {
+            // A call may have no connection here: its caller may be a function, or on another node.
+            if node.running.load(Relaxed) > 0 {
+                waits = waits && is_patient();
+                deadline = if waits { Instant::now() + GRACE } else { deadline };
+            } else if self.stop.is_closed() && node.events.is_at_rest() {
+                break;
             }
-        };
-        runtime.block_on(async { _ = timeout(GRACE, finished).await });
+            std::thread::sleep(TICK);
+        }
         node.flush_logs();
         drop(node);
         // Tasks own the node, so this drops every instance, and then the backend.
         runtime.shutdown_timeout(GRACE);
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop(|| false);
     }
 }
 

@@ -32,6 +32,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 use crate::data_dir::DataDir;
 
@@ -90,6 +91,8 @@ enum Command {
     Runtime(runtime::Command),
     /// Check what this host has and lacks
     Doctor,
+    /// Print a script that completes these commands in a shell
+    Completions { shell: Shell },
 }
 
 fn main() -> ExitCode {
@@ -114,6 +117,7 @@ fn main() -> ExitCode {
         Command::Snapshot(command) => snapshot::run(command, &data_dir, json),
         Command::Ivshmem(options) => ivshmem::run(options, json),
         Command::Doctor => doctor::run(&data_dir, json),
+        Command::Completions { shell } => completions(shell),
     });
     outcome.unwrap_or_else(|error| {
         let message = format!("{error:#}");
@@ -123,6 +127,14 @@ fn main() -> ExitCode {
         _ = writeln!(io::stderr(), "quickmatch: {}", terminal::escape(message.as_bytes()));
         ExitCode::FAILURE
     })
+}
+
+fn completions(shell: Shell) -> anyhow::Result<ExitCode> {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Options::command(), "quickmatch", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Property tests are seeded, so that a failure repeats.

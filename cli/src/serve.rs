@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use quickmatch_api_server::microvm::MicroVms;
@@ -44,6 +44,9 @@ pub struct Options {
     /// The memory of all instances beyond which idle ones end, and new ones are small and slower
     #[arg(long, value_name = "MIB")]
     instance_memory: Option<u32>,
+    /// How long calls have to finish after SIGTERM or SIGINT; a second signal ends the wait
+    #[arg(long, value_name = "SECONDS", default_value_t = 900)]
+    drain: u32,
     /// The most instances at once; further calls get status 429
     #[arg(long, value_name = "N", default_value_t = Config::MAX_INSTANCES)]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
@@ -179,7 +182,7 @@ fn domain(text: &str) -> Result<String, &'static str> {
 pub fn run(options: Options, tables: Tables, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
     let vmm = vmm_path()?;
     doctor::require_kvm()?;
-    serve(options.storage, data_dir, json, |config| {
+    serve(options.storage, data_dir, json, Duration::from_secs(options.drain.into()), |config| {
         let data_dir = config.data_dir.clone();
         let config = Config {
             keep_alive: Duration::from_secs(options.keep_alive),
@@ -217,7 +220,7 @@ pub fn run(options: Options, tables: Tables, data_dir: &DataDir, json: bool) -> 
 }
 
 pub fn snapshotd(storage: Storage, data_dir: &DataDir, json: bool) -> Result<ExitCode> {
-    serve(storage, data_dir, json, Server::start_snapshotd)
+    serve(storage, data_dir, json, Duration::ZERO, Server::start_snapshotd)
 }
 
 /// Runs a server until a signal comes.
@@ -225,6 +228,7 @@ fn serve(
     storage: Storage,
     data_dir: &DataDir,
     json: bool,
+    drain: Duration,
     start: impl FnOnce(Config) -> io::Result<Server>,
 ) -> Result<ExitCode> {
     let level = match std::env::var("QUICKMATCH_LOG") {
@@ -262,7 +266,8 @@ fn serve(
         writeln!(io::stdout(), "Listening on {endpoint}{peers} with data in {data_dir}")?;
     }
     signals.forever().next();
-    drop(server);
+    let signalled = Instant::now();
+    server.drain(|| signalled.elapsed() < drain && signals.pending().next().is_none());
     Ok(ExitCode::SUCCESS)
 }
 

@@ -97,7 +97,7 @@ async fn step(node: &Node, event: &Event, running: usize) -> Option<Step> {
     let is_its_own = |it: &Arc<Entry>| it.family.id == event.family && it.version(&target).is_ok();
     let entry = node.catalog.get(&target).ok().filter(is_its_own);
     let reserved = entry.as_ref().and_then(|it| it.family.reserved).filter(|&it| it > 0);
-    if running >= reserved.map_or(WIDTH, |it| it as usize) {
+    if running >= reserved.map_or(WIDTH, |it| it as usize) || node.events.state.lock().is_held {
         return None;
     }
     let Some(entry) = entry else { return Some(Step::Discard) };

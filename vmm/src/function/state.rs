@@ -1,4 +1,4 @@
-//! The saved form of a function's VM, all but its memory. It is never stored.
+//! The saved form of a function's VM, all but its memory. It is stored with its template.
 
 use serde::{Deserialize, Serialize};
 

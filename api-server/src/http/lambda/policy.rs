@@ -14,7 +14,7 @@ use crate::function::{Family, Target};
 const MAX_BYTES: usize = 20_480;
 
 const NOT_ENFORCED: &str = "The permission is stored but not enforced: only the function's own \
-                            account can call it, except through a URL whose AuthType is NONE.";
+                            account can invoke it, except through a URL whose AuthType is NONE.";
 
 static STATEMENT_ID: Pattern = Pattern::new(|| whole(r"[a-zA-Z0-9_.\-]{1,100}"));
 static ACTION: Pattern = Pattern::new(|| whole("lambda:[*]|lambda:[a-zA-Z]+|[*]"));

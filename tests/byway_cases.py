@@ -130,8 +130,9 @@ class TestPath:
             connection.sendall(data := random.Random(1).randbytes(5 * MIB))
             connection.shutdown(socket.SHUT_WR)
             assert connection.makefile().read() == hashlib.sha256(data).hexdigest()
-        with world.wire.dial(world.private) as connection:
-            assert is_reset(connection)
+        # The reset may come before the client has seen that it is connected.
+        with pytest.raises(ConnectionResetError), world.wire.dial(world.private) as connection:
+            connection.recv(1)
         with world.wire.dial(world.messages) as connection:
             assert exchange(connection, b"a buffer") == b"b buffer"
         with world.wire.dial(world.echo) as connection:

@@ -1,0 +1,3 @@
+targets!(quickmatch_abi {
+    // "name" => function, samples;
+});

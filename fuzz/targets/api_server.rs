@@ -1,0 +1,3 @@
+targets!(quickmatch_api_server {
+    // "name" => function, samples;
+});

@@ -1,0 +1,3 @@
+targets!(quickmatch_gateway {
+    // "name" => function, samples;
+});

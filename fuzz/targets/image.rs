@@ -1,0 +1,3 @@
+targets!(quickmatch_image {
+    // "name" => function, samples;
+});

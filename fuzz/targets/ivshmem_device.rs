@@ -1,0 +1,3 @@
+targets!(quickmatch_ivshmem_device {
+    // "name" => function, samples;
+});

@@ -1,0 +1,3 @@
+targets!(quickmatch_libos {
+    // "name" => function, samples;
+});

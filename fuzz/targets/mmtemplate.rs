@@ -1,0 +1,3 @@
+targets!(quickmatch_mmtemplate {
+    // "name" => function, samples;
+});

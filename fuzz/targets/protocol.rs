@@ -1,0 +1,3 @@
+targets!(quickmatch_protocol {
+    // "name" => function, samples;
+});

@@ -1,0 +1,3 @@
+targets!(quickmatch_snapshotd {
+    // "name" => function, samples;
+});

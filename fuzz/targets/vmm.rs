@@ -1,0 +1,3 @@
+targets!(quickmatch_vmm {
+    // "name" => function, samples;
+});

@@ -105,7 +105,7 @@ pub fn run(command: Command, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         }
         Command::Rm { name, force } => {
             let deleted = client.delete_all(&format!("{ONE}?force={force}"), vec![name])?;
-            terminal::print_reply(&deleted, json, |_| String::new())?;
+            terminal::print_reply(&deleted, json, terminal::silence)?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -124,12 +124,11 @@ impl Terms {
 }
 
 fn list(accounts: &Value) -> String {
-    let rows = accounts.as_array().into_iter().flatten().map(|account| {
+    let rows = table::items(accounts).iter().map(|account| {
         let mut row = account["quotas"].clone();
         ["name", "id", "sealed"].into_iter().for_each(|key| row[key] = account[key].clone());
-        let rules = account["allow"].as_array().filter(|rules| !rules.is_empty());
         row["allow"] =
-            rules.map(|rules| Vec::from_iter(rules.iter().map(table::cell)).join(" ")).into();
+            Some(table::joined(&account["allow"], " ")).filter(|it| !it.is_empty()).into();
         row["key"] = account["keys"][0]["access_key_id"].clone();
         row
     });

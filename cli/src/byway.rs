@@ -13,7 +13,8 @@ use ureq::http::Method;
 use crate::client::Client;
 use crate::data_dir::DataDir;
 use crate::request::{given, variable};
-use crate::{table, terminal, text};
+use crate::table::{self, items};
+use crate::{terminal, text};
 
 const ALL: &str = "/v1/byways";
 const ONE: &str = "/v1/byways/{name}";
@@ -28,6 +29,7 @@ pub enum Command {
     /// Put others in its place, while traffic flows
     Replace(Box<Definition>),
     /// List the byways' functions, with their counts
+    #[command(visible_alias = "ls")]
     List,
     /// Describe a byway, with each function's log
     Get { name: String },
@@ -39,6 +41,7 @@ pub enum Command {
         position: usize,
     },
     /// Remove byways; their ports stay published
+    #[command(visible_alias = "rm")]
     Remove {
         #[arg(value_name = "NAME", required = true)]
         names: Vec<String>,
@@ -104,7 +107,7 @@ pub fn run(command: Command, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         Command::Get { name } => {
             (client.call(Method::GET, ONE, &name, None)?, |it| format!("{it:#}\n"))
         }
-        Command::Remove { names } => (client.delete_all(ONE, names)?, |_| String::new()),
+        Command::Remove { names } => (client.delete_all(ONE, names)?, terminal::silence),
         Command::Output { name, position } => {
             let route = format!("{ONE}/functions/{position}/output");
             let output = client.send(client.request(Method::GET, &route, &name), ())??.body;
@@ -166,7 +169,7 @@ fn read(file: io::Result<File>) -> Result<Value> {
 fn rows(byways: &[Value]) -> String {
     let mut rows = Vec::new();
     for byway in byways {
-        let ports = Vec::from_iter(items(&byway["ports"]).iter().map(table::cell)).join(",");
+        let ports = table::joined(&byway["ports"], ",");
         for (position, function) in items(&byway["functions"]).iter().enumerate() {
             let mut row = byway["status"][position].clone();
             (row["name"], row["ports"]) = (byway["name"].clone(), ports.clone().into());
@@ -179,8 +182,4 @@ fn rows(byways: &[Value]) -> String {
         "refused", "missed",
     ];
     table::rows(&rows.into(), &columns)
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use base64::prelude::*;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use quickmatch_image::Runtime;
@@ -20,6 +20,7 @@ use ureq::http::Method;
 
 use crate::client::{Client, Refusal};
 use crate::data_dir::DataDir;
+use crate::request::variable;
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -43,11 +44,11 @@ pub struct Options {
     #[arg(long)]
     handler: Option<String>,
     /// Set an environment variable; NAME= removes it
-    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
-    env: Vec<(String, String)>,
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    env: Vec<(String, Value)>,
     /// Set a tag, such as quickmatch:isolation=fresh; KEY= removes it
-    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
-    tag: Vec<(String, String)>,
+    #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
+    tag: Vec<(String, Value)>,
     /// The role whose credentials it is given
     #[arg(long, value_name = "ARN")]
     role: Option<String>,
@@ -115,11 +116,6 @@ pub fn run(options: Options, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         terminal::print_log(format!("quickmatch: warning: {warning}").as_bytes())?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn pair(text: &str) -> Result<(String, String)> {
-    let (key, value) = text.split_once('=').context("it has no `=`")?;
-    Ok((key.into(), value.into()))
 }
 
 fn report_init_error(message: &str, error: &str, log: &str, json: bool) -> Result<()> {

@@ -65,7 +65,7 @@ pub fn run(data_dir: &DataDir, json: bool) -> Result<ExitCode> {
         Err(finding) => vec![("kvm", finding)],
     };
     findings.push(("vmm", host::vmm()));
-    findings.extend(crate::serve::vmm_path().map(|vmm| ("jails", jails::check(&vmm))));
+    findings.extend(crate::host::vmm_path().map(|vmm| ("jails", jails::check(&vmm))));
     findings.extend([
         ("userfaultfd", host::userfaultfd()),
         ("huge pages", host::huge_pages()),

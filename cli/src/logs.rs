@@ -41,8 +41,7 @@ pub fn run(
             &name,
             None,
         )?;
-        match page["lines"].as_array().into_iter().flatten().try_for_each(|line| print(line, json))
-        {
+        match table::items(&page["lines"]).iter().try_for_each(|line| print(line, json)) {
             // As in `quickmatch logs -f NAME | head`.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
             printed => printed?,

@@ -12,6 +12,7 @@ mod data_dir;
 mod deploy;
 mod doctor;
 mod env;
+mod host;
 mod invoke;
 mod ivshmem;
 mod logs;

@@ -38,7 +38,7 @@ fn show(list: &Value) -> String {
     let Some(answerer) = list["answered_by"].as_str() else {
         return "The server runs alone.\n".into();
     };
-    let rows = list["nodes"].as_array().into_iter().flatten().map(|node| {
+    let rows = table::items(&list["nodes"]).iter().map(|node| {
         let mut row = node["load"].clone();
         row["state"] = match (row.is_null(), node["drained"] == true) {
             (true, _) => "silent",

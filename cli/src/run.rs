@@ -22,7 +22,7 @@ use self::interruption::Closer;
 use self::outcome::Outcome;
 use self::root::Root;
 use crate::data_dir::DataDir;
-use crate::{doctor, serve, terminal};
+use crate::{doctor, host, serve, terminal};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -47,9 +47,9 @@ pub struct Options {
 }
 
 pub fn run(options: Options, data_dir: &DataDir) -> Result<ExitCode> {
-    let vmm = serve::vmm_path()?;
+    let vmm = host::vmm_path()?;
     doctor::require_kvm()?;
-    serve::allow_many_files()?;
+    host::allow_many_files()?;
     let data_dir = data_dir.create()?;
     let store = RuntimeStore::new(data_dir.join("runtimes"));
     let runtime = options.runtime.or_else(|| default_runtime(&store));
@@ -69,7 +69,7 @@ pub fn run(options: Options, data_dir: &DataDir) -> Result<ExitCode> {
         gates: frame::Gates::On,
         trace: options.trace,
     };
-    let jails = Arc::new(serve::jails(&data_dir, 0)?);
+    let jails = Arc::new(host::jails(&data_dir, 0)?);
     let closer = Closer::new(jails.clone())?;
     let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let cause = executor.block_on(async {

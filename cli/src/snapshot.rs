@@ -135,7 +135,7 @@ pub fn run(command: Command, data_dir: &DataDir, json: bool) -> Result<ExitCode>
         }
         Command::Restore(options) => restore::run(client, options)?,
         Command::Rm { names, place } => {
-            (client.delete_all(&place.route(TEMPLATE), names)?, |_| String::new())
+            (client.delete_all(&place.route(TEMPLATE), names)?, terminal::silence)
         }
         Command::Gc(Place { tier }) => {
             (post("/v1/templates/-/gc", "", json!({"tier": tier}))?, report::collected)

@@ -10,6 +10,16 @@ pub fn cell(value: &Value) -> String {
     }
 }
 
+/// The members of a list. Anything else has none.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The cells of a list, joined.
+pub fn joined(list: &Value, separator: &str) -> String {
+    Vec::from_iter(items(list).iter().map(cell)).join(separator)
+}
+
 /// A line for each field of `object` that has a value.
 pub fn fields(object: &Value) -> String {
     let fields = object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
@@ -19,8 +29,8 @@ pub fn fields(object: &Value) -> String {
 /// A heading, and a line for each object in `list`.
 pub fn rows(list: &Value, columns: &[&str]) -> String {
     let heading = columns.iter().map(|name| name.to_uppercase()).collect();
-    let objects = list.as_array().into_iter().flatten();
-    let rows = objects.map(|object| columns.iter().map(|name| cell(&object[name])).collect());
+    let rows =
+        items(list).iter().map(|object| columns.iter().map(|name| cell(&object[name])).collect());
     align([heading].into_iter().chain(rows).collect())
 }
 

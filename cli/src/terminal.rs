@@ -9,6 +9,11 @@ use serde_json::Value;
 /// Lays a reply out for reading.
 pub type Layout = fn(&Value) -> String;
 
+/// The layout of a reply that says nothing that success does not.
+pub fn silence(_: &Value) -> String {
+    String::new()
+}
+
 /// `bytes` as text that can do nothing to a terminal but be read. Newlines and tabs stay.
 pub fn escape(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());

@@ -15,7 +15,8 @@ use ureq::http::Method;
 
 use crate::client::Client;
 use crate::data_dir::DataDir;
-use crate::{table, terminal};
+use crate::table;
+use crate::terminal::{self, silence};
 
 const VM: &str = "/v1/vms/{name}";
 const TEMPLATE: &str = "/v1/templates/{name}";
@@ -26,6 +27,7 @@ pub enum Command {
     /// Boot a Linux kernel, or a program on the unikernel, and print the VM's id
     Create(create::Options),
     /// List VMs
+    #[command(visible_alias = "ls")]
     List,
     /// Describe a VM
     Get { id: String },
@@ -52,6 +54,7 @@ pub enum Command {
         ttl: Option<u32>,
     },
     /// End VMs, and delete all that they wrote
+    #[command(visible_alias = "rm")]
     Delete {
         #[arg(value_name = "ID", required = true)]
         ids: Vec<String>,
@@ -122,13 +125,9 @@ pub fn run(command: Command, data_dir: &DataDir, json: bool) -> Result<ExitCode>
     Ok(ExitCode::SUCCESS)
 }
 
-fn silence(_: &Value) -> String {
-    String::new()
-}
-
 /// A line for each VM in a list.
 pub fn ids(list: &Value) -> String {
-    let vms = list["vms"].as_array().into_iter().flatten();
+    let vms = table::items(&list["vms"]).iter();
     Vec::from_iter(vms.map(|vm| table::cell(&vm["id"]))).join("\n")
 }
 

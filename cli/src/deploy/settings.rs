@@ -74,13 +74,13 @@ pub fn request(options: Options, existing: &Value, zip: Option<&[u8]>) -> Result
     Ok(request)
 }
 
-fn amend(map: &mut Value, changes: Vec<(String, String)>) {
+fn amend(map: &mut Value, changes: Vec<(String, Value)>) {
     let mut members = map.as_object().cloned().unwrap_or_default();
     for (key, value) in changes {
-        if value.is_empty() {
+        if value == "" {
             members.remove(&key)
         } else {
-            members.insert(key, value.into())
+            members.insert(key, value)
         };
     }
     *map = members.into();

@@ -25,7 +25,7 @@ const FILES_PER_INSTANCE: u64 = 12;
 const DISK: u64 = 1 << 30;
 
 pub fn vmm() -> Finding {
-    match crate::serve::vmm_path() {
+    match crate::host::vmm_path() {
         Ok(path) => Finding::ok(path.to_string_lossy()),
         Err(error) => Finding::fail(error.to_string(), "`cargo install` installs them together."),
     }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use indicatif::BinaryBytes;
 use serde_json::{Value, json};
 
-use crate::table::{self, cell};
+use crate::table::{self, cell, items};
 
 /// The most ranges that are shown for one part.
 const RANGES: usize = 8;
@@ -40,7 +40,7 @@ pub fn census(reply: &Value) -> String {
     let parts =
         reply["parts"].as_object().into_iter().flatten().map(|(name, it)| row(name.clone(), it));
     let parts = parts.chain([row("total".into(), &reply["total"])]).collect();
-    let tiers = list(&reply["tiers"]).iter().map(|tier| row(cell(&tier["name"]), tier)).collect();
+    let tiers = items(&reply["tiers"]).iter().map(|tier| row(cell(&tier["name"]), tier)).collect();
     let mut template = reply["template"].clone();
     template.as_object_mut().map(|fields| fields.remove("pages"));
     [
@@ -56,7 +56,7 @@ pub fn difference(reply: &Value) -> String {
         return "They are identical".into();
     }
     let parts = reply["parts"].as_object().into_iter().flatten().map(|(name, part)| {
-        let ranges = list(&part["ranges"]);
+        let ranges = items(&part["ranges"]);
         let hex = |range: &Value| [0, 1].map(|end| format!("{:#x}", range[end].as_u64().unwrap_or(0))).join("-");
         let shown = ranges.iter().take(RANGES).map(hex).chain((ranges.len() > RANGES).then(|| "...".into()));
         json!({"part": name, "first": size(&part["first_bytes"]), "second": size(&part["second_bytes"]),
@@ -66,7 +66,7 @@ pub fn difference(reply: &Value) -> String {
 }
 
 pub fn verdict(reply: &Value) -> String {
-    let (damaged, mut text) = (list(&reply["damaged"]), String::new());
+    let (damaged, mut text) = (items(&reply["damaged"]), String::new());
     for damage in damaged {
         let outcome = if damage["repaired"] == true {
             "It has been repaired"
@@ -98,8 +98,4 @@ fn note(template: &Value) -> &str {
 
 fn size(bytes: &Value) -> String {
     bytes.as_u64().map_or_else(|| cell(bytes), |bytes| BinaryBytes(bytes).to_string())
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }

@@ -15,7 +15,7 @@ S3_SERVER := github.com/versity/versitygw/cmd/versitygw@v1.8.0
 TOFU := opentofu=1.11.5 terraform-provider-aws=6.46.0
 
 # What `make bench` runs. It also takes QUICK=1 and FIRECRACKER=PATH.
-BENCHMARKS := start parts burst memory density rate ipc redis chain stream gateway byway cluster
+BENCHMARKS := start parts burst memory density rate scale ipc redis chain stream gateway byway cluster
 
 HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
 

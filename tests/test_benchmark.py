@@ -144,6 +144,12 @@ def test_many_instances_live_at_once(bench):
     assert bench("density")["hello", "quickmatch", "instances"] == 200
 
 
+def test_a_restarted_server_starts_each_of_many_functions_from_its_own_template(bench):
+    figures = bench("scale", "--rounds", "1")
+    assert [figures["echo", system, "functions"] for system in ("few", "many")] == [10, 100]
+    assert figures["echo", "many", "first_call_us"] > 0
+
+
 def test_cold_starts_are_sustained(bench):
     figures = bench("rate")
     assert all(figures["hello", system, "starts_per_core_s"] > 0 for system in RIVALS[:2])

@@ -84,7 +84,7 @@ fn measure(
         for (functions, samples) in &mut systems {
             cpu::at_rest()?;
             samples.extend(play(&rig, functions, stretch)?);
-            functions.iter().try_for_each(|function| rig.client.end_instances(function))?;
+            functions.iter().try_for_each(|function| rig.client.end_instances(&function.name))?;
         }
     }
     systems.sort_by_key(|(functions, _)| functions[0].system as u8);

@@ -15,8 +15,8 @@ use tempfile::TempDir;
 
 use crate::bench::Bench;
 use crate::figures::{Bound, Figures, percentile};
+use crate::host::{Native, find};
 use crate::options::Options;
-use crate::pair::{Native, find};
 use crate::site::{Order, Sites};
 
 const SYSTEMS: [&str; 3] = ["quickmatch", "tcp", "tcp-sidecar"];

@@ -71,23 +71,22 @@ impl Client {
     }
 
     pub fn invoke(&self, function: &Function, case: &Case) -> Result<Served> {
-        let route = format!("POST {FUNCTIONS}/{}/invocations", function.name);
-        let request = self.request(&route, &case.event);
-        let serve = || {
-            let sent = Instant::now();
-            let response = self.exchange(&request)?;
-            let replied = Instant::now();
-            case.check(&response.body)?;
-            let start =
-                response.header("X-Quickmatch-Start").context("the reply names no start")?;
-            anyhow::Ok(Served { sent, replied, start: start.into() })
-        };
-        serve().with_context(|| function.to_string())
+        self.invoke_named(&function.name, case).with_context(|| function.to_string())
+    }
+
+    pub fn invoke_named(&self, name: &str, case: &Case) -> Result<Served> {
+        let request = self.request(&format!("POST {FUNCTIONS}/{name}/invocations"), &case.event);
+        let sent = Instant::now();
+        let response = self.exchange(&request)?;
+        let replied = Instant::now();
+        case.check(&response.body)?;
+        let start = response.header("X-Quickmatch-Start").context("the reply names no start")?;
+        Ok(Served { sent, replied, start: start.into() })
     }
 
     /// Ends every instance, so that the next start is cold.
-    pub fn end_instances(&self, function: &Function) -> Result<()> {
-        self.call(&format!("DELETE /v1/functions/{}/instances", function.name), b"").map(drop)
+    pub fn end_instances(&self, name: &str) -> Result<()> {
+        self.call(&format!("DELETE /v1/functions/{name}/instances"), b"").map(drop)
     }
 
     /// The process of each instance.

@@ -10,7 +10,7 @@ use quickmatch_api_server::{ClusterSettings, EtcdSettings};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::pair::{Native, find, free};
+use crate::host::{Native, find, free};
 
 pub struct Etcd {
     pub process: Native,

@@ -10,8 +10,8 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::figures::{Bound, Figures, percentile};
+use crate::host::output;
 use crate::options::Options;
-use crate::pair::output;
 
 const WORKLOAD: &str = "guest";
 

@@ -11,8 +11,9 @@ use serde_json::json;
 
 use crate::bench::Bench;
 use crate::figures::{Bound, Figures, percentile};
+use crate::host::{Native, output};
 use crate::options::Options;
-use crate::pair::{Native, Pair, output};
+use crate::pair::Pair;
 
 const METRIC: &str = "rtt_us";
 const KEYS: &str = "keys_enforced";

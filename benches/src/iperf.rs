@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 
-use crate::pair::{Native, find, output};
+use crate::host::{Native, find, output};
 
 pub fn serve(ip: IpAddr) -> Result<Native> {
     Native::start_at(ip, |address| {

@@ -20,6 +20,7 @@ mod etcd;
 mod figures;
 mod gateway;
 mod guest;
+mod host;
 mod http;
 mod import;
 mod ipc;
@@ -34,6 +35,7 @@ mod record;
 mod redis;
 mod report;
 mod rig;
+mod scale;
 mod site;
 mod start;
 mod stream;
@@ -104,6 +106,7 @@ impl Benchmark {
             Self::Memory => (memory::run, memory::table),
             Self::Density => (density::run, density::table),
             Self::Rate => (rate::run, rate::table),
+            Self::Scale => (scale::run, scale::table),
             Self::Ipc => (ipc::run, ipc::table),
             Self::Redis => (redis::run, redis::table),
             Self::Chain => (chain::run, chain::table),

@@ -91,6 +91,8 @@ pub enum Benchmark {
     Density,
     /// Sustained cold starts
     Rate,
+    /// Deploys, restarts and starts, with a hundred functions and with a thousand
+    Scale,
     /// A message and its echo, between two VMs and between two processes
     Ipc,
     /// Unmodified Redis and its client, in two VMs and as two processes
@@ -142,8 +144,8 @@ impl Options {
                 "--rounds",
                 self.rounds.is_some(),
                 &[
-                    Start, Parts, Ipc, Redis, Chain, Stream, Gateway, Byway, Clone, Guest, Jail,
-                    Import,
+                    Start, Parts, Scale, Ipc, Redis, Chain, Stream, Gateway, Byway, Clone, Guest,
+                    Jail, Import,
                 ],
             ),
             ("--cold-cache", self.cold_cache, &[Start]),

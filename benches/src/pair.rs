@@ -1,16 +1,15 @@
 //! A server on which host programs run as functions, so that two can talk across VMs.
 
 use std::ffi::OsStr;
+use std::fs;
 use std::io::{Cursor, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::Ipv4Addr;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::path::Path;
+use std::process::Command;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use quickmatch_api_server::microvm::MicroVms;
 use quickmatch_api_server::{ClusterSettings, Config, Server};
@@ -22,6 +21,7 @@ use zip::{CompressionMethod, ZipWriter};
 
 use crate::bench::Bench;
 use crate::client::{Client, FUNCTIONS};
+use crate::host::output;
 
 /// A service becomes its program. Any other function runs that with the arguments in its event.
 const RUNNER: &str = r#"import json, os, subprocess
@@ -37,8 +37,8 @@ const OWN_LIBRARIES: [&str; 2] = ["libc.so.6", "libm.so.6"];
 pub struct Pair {
     pub client: Client,
     runtime: String,
-    _server: Server,
-    _data_dir: TempDir,
+    server: Server,
+    data_dir: TempDir,
 }
 
 impl Pair {
@@ -55,6 +55,20 @@ impl Pair {
     pub fn configured(bench: &Bench, change: impl FnOnce(Config) -> Config) -> Result<Self> {
         let data_dir = TempDir::new_in(&bench.cache)?;
         symlink(bench.cache.join("runtimes"), data_dir.path().join("runtimes"))?;
+        Self::open(bench, data_dir, change)
+    }
+
+    /// Stops it, and starts it again with the usual settings.
+    pub fn restart(self, bench: &Bench) -> Result<Self> {
+        drop((self.client, self.server));
+        Self::open(bench, self.data_dir, |usual| usual)
+    }
+
+    fn open(
+        bench: &Bench,
+        data_dir: TempDir,
+        change: impl FnOnce(Config) -> Config,
+    ) -> Result<Self> {
         let config =
             Config { listen: (Ipv4Addr::LOCALHOST, 0).into(), ..Config::new(data_dir.path()) };
         let server = Server::start(change(config), |store| {
@@ -62,7 +76,7 @@ impl Pair {
             Ok(Arc::new(MicroVms::new(store, &bench.vmm, jails, quickmatch_guest::KERNEL)?) as _)
         })?;
         let (client, runtime) = (Client::connect(&server)?, bench.runtime("python")?.to_string());
-        Ok(Self { client, runtime, _server: server, _data_dir: data_dir })
+        Ok(Self { client, runtime, server, data_dir })
     }
 
     /// With a `service`, the program runs from the start with those arguments, and listens there.
@@ -134,64 +148,4 @@ impl Pair {
             failure => anyhow::bail!("{name} failed: {failure}"),
         }
     }
-}
-
-/// A server process. Dropping it kills it.
-pub struct Native {
-    pub address: SocketAddr,
-    process: Child,
-}
-
-impl Native {
-    /// `command` is given a free port on loopback.
-    pub fn start(command: impl FnOnce(u16) -> Command) -> Result<Self> {
-        Self::start_at(Ipv4Addr::LOCALHOST.into(), |address| Ok(command(address.port())))
-    }
-
-    /// Likewise at another address.
-    pub fn start_at(
-        ip: IpAddr,
-        command: impl FnOnce(SocketAddr) -> Result<Command>,
-    ) -> Result<Self> {
-        let address = free(ip)?;
-        let process = command(address)?.stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
-        let (native, deadline) =
-            (Self { address, process }, Instant::now() + Duration::from_secs(60));
-        while TcpStream::connect(address).is_err() {
-            ensure!(Instant::now() < deadline, "a server did not start");
-            thread::sleep(Duration::from_millis(10));
-        }
-        Ok(native)
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.process.id()
-    }
-}
-
-pub fn free(ip: IpAddr) -> Result<SocketAddr> {
-    Ok(TcpListener::bind((ip, 0))?.local_addr()?)
-}
-
-impl Drop for Native {
-    fn drop(&mut self) {
-        _ = self.process.kill().and_then(|()| self.process.wait());
-    }
-}
-
-pub fn output(command: &mut Command) -> Result<String> {
-    let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output();
-    let output = output.with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(output.status.success(), "{command:?} failed");
-    Ok(String::from_utf8(output.stdout)?)
-}
-
-/// A program on the `PATH`, or among the system's own.
-pub fn find(name: &str) -> Result<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&path)
-        .chain(["/usr/sbin".into()])
-        .map(|folder| folder.join(name))
-        .find(|it| it.is_file());
-    found.with_context(|| format!("{name} is not installed"))
 }

@@ -7,8 +7,9 @@ use anyhow::{Context, Result};
 
 use crate::bench::Bench;
 use crate::figures::{Bound, Figures, percentile};
+use crate::host::{Native, find, output};
 use crate::options::Options;
-use crate::pair::{Native, Pair, find, output};
+use crate::pair::Pair;
 
 const PORT: u16 = 6379;
 const SYSTEMS: [&str; 2] = ["quickmatch", "tcp"];

@@ -74,7 +74,7 @@ impl Rig {
         for case in [&workload.lesson].into_iter().chain(practice) {
             self.client.invoke(&function, case)?;
             cpu::at_rest()?;
-            self.client.end_instances(&function)?;
+            self.client.end_instances(&function.name)?;
         }
         Ok(function)
     }

@@ -54,7 +54,7 @@ pub struct Workload {
 #[derive(Clone, Default)]
 pub struct Case {
     pub event: Vec<u8>,
-    reply: Vec<u8>,
+    pub reply: Vec<u8>,
 }
 
 #[derive(Deserialize)]

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::client::Client;
-use crate::pair::output;
+use crate::host::output;
 
 const FAULTY: &str = "faulty";
 const SOURCES: [(&str, &str); 2] = [

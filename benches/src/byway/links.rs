@@ -8,7 +8,7 @@ use std::process::{self, Command};
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::pair::{find, output};
+use crate::host::{find, output};
 
 /// The node's own, on a link with no XDP program, which would slow the kernel's traffic.
 pub const KERNEL_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 77, 0, 1));

@@ -20,7 +20,7 @@ use nix::sys::socket::{
 use rustix::io::{read, write};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::pair::find;
+use crate::host::find;
 
 const QUEUE: u16 = 0;
 const QUEUE_LENGTH: u32 = 1 << 16;

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::links::{KERNEL_ADDRESS, PACKET_ADDRESS};
 use crate::client::Client;
-use crate::pair::{Pair, find};
+use crate::host::find;
+use crate::pair::Pair;
 
 const PORT: u16 = 8080;
 const GETS_FOR_A_SET: u64 = 10;

@@ -51,7 +51,7 @@ pub fn measure(
         figures.add_latencies(name, system, &samples.latencies);
         figures.add(name, system, "stray_starts", samples.strays as f64);
         figures.add(name, system, "cpu_us", micros(samples.cpu) / samples.invocations as f64);
-        rig.client.end_instances(function)?;
+        rig.client.end_instances(&function.name)?;
     }
     for system in functions.iter().map(|it| it.system).filter(|it| it.start() != "warm") {
         let p50 = |system| figures.get(&workload.name, system, "p50_us");
@@ -114,7 +114,7 @@ fn take_turn(rig: &Rig, function: &Function, round: usize, samples: &mut Samples
         samples.latencies.extend((call >= untimed).then(|| served.micros()));
     }
     if wanted == "cold" {
-        rig.client.end_instances(function)?;
+        rig.client.end_instances(&function.name)?;
     }
     Ok(())
 }

@@ -14,6 +14,11 @@ S3_SERVER := github.com/versity/versitygw/cmd/versitygw@v1.8.0
 # OpenTofu and the real AWS provider, from conda-forge.
 TOFU := opentofu=1.11.5 terraform-provider-aws=6.46.0
 
+# From there too, unless the host has them.
+export PATH := $(TARGET)/go/bin:$(TARGET)/node/bin:$(PATH)
+GO := go-nocgo=1.26
+NODE := nodejs=20
+
 # What `make bench` runs. It also takes QUICK=1 and FIRECRACKER=PATH.
 BENCHMARKS := start parts burst memory density rate scale ipc redis chain stream gateway byway cluster
 
@@ -21,7 +26,7 @@ HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
 
 export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: build demo dist bench test lint unit e2e tools
+.PHONY: build demo dist bench fuzz test lint unit e2e tools
 .NOTPARALLEL:
 
 build:
@@ -40,6 +45,11 @@ bench: build
 			$$(case $$name in start|burst|memory) echo $(FIRECRACKER:%=--firecracker %);; esac) || exit; \
 	done
 	"$(BIN)/quickmatch-bench" report --out "$(TARGET)/bench"
+
+# It takes SECONDS=N for each target, and TARGETS='NAME ...'.
+fuzz:
+	@.ci/setup build
+	fuzz/run.sh "$(TARGET)/fuzz" $(or $(SECONDS),60) $(TARGETS)
 
 # $(call beside,FIRST,SECOND[,WRAPPER]) makes both at once, and shows SECOND's output when both have
 # ended. SECOND runs under WRAPPER: `nice` keeps compilers from starving a lab.
@@ -67,7 +77,7 @@ lint: tools
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/mypy"
 	git ls-files -z '*.sh' .ci 'tests/lab/run*' | xargs -0 shellcheck
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo clippy --locked $(KERNEL) --examples --release --target-dir "$(TARGET)/kernel-lint" -- -D warnings
 	cargo clippy --locked $(RUST_EXAMPLE) --all-targets --target-dir "$(TARGET)/examples" -- -D warnings
 	cargo clippy --locked $(CLIENT) --target-dir "$(TARGET)/examples" -- -D warnings
@@ -88,16 +98,21 @@ e2e: tools build
 		--target x86_64-unknown-linux-gnu --target-dir "$(TARGET)/examples"
 	CARGO_TARGET_DIR="$(TARGET)" "$(VENV)/bin/pytest" $(ARGS)
 
+# $(call conda,FOLDER,PACKAGES)
+conda = grep -qsxF "$(2)" "$(TARGET)/$(1)/version" || { \
+	micromamba create -qy -p "$(TARGET)/$(1)" -c conda-forge $(2) && echo "$(2)" >"$(TARGET)/$(1)/version"; }
+
 tools:
 	@.ci/setup test
+	@go version 2>&1 | grep -qE ' go1\.(2[6-9]|[3-9][0-9])' || $(call conda,go,$(GO))
+	@{ node --version && npm --version; } 2>&1 | tr '\n' ' ' | grep -qE '^v20[0-9.]+ [0-9.]+ $$' || $(call conda,node,$(NODE))
 	@cmp -s tests/requirements.txt "$(VENV)/requirements.txt" || { \
 		python3 -m venv --clear "$(VENV)" && \
 		"$(VENV)/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt && \
 		cp tests/requirements.txt "$(VENV)"; }
 	@grep -qsxF $(S3_SERVER) "$(TARGET)/s3/version" || { \
 		GOBIN="$(TARGET)/s3" go install -gcflags='all=-N -l -dwarf=false' -ldflags=-s $(S3_SERVER) && echo $(S3_SERVER) >"$(TARGET)/s3/version"; }
-	@grep -qsxF "$(TOFU)" "$(TARGET)/tofu/version" || { \
-		micromamba create -qy -p "$(TARGET)/tofu" -c conda-forge $(TOFU) && echo "$(TOFU)" >"$(TARGET)/tofu/version"; }
+	@$(call conda,tofu,$(TOFU))
 	@cmp -s tests/sdk/package.json "$(TARGET)/sdk/installed.json" || { \
 		mkdir -p "$(TARGET)/sdk" && cp tests/sdk/package.json "$(TARGET)/sdk" && \
 		npm install --prefix "$(TARGET)/sdk" --silent --no-audit --no-fund --ignore-scripts && \

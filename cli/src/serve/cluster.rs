@@ -35,7 +35,7 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", requires = "etcd", value_parser = clap::value_parser!(u64).range(2..=300))]
     node_timeout: Option<u64>,
     /// Whether functions' connections between nodes are encrypted [default: on, but for loopback]
-    #[arg(long, value_name = "on|off", requires = "etcd", value_parser = super::switch)]
+    #[arg(long, value_name = "on|off", requires = "etcd", value_parser = super::flags::switch)]
     encryption: Option<bool>,
     /// First move the data that this server had alone into the cluster
     #[arg(long, requires = "etcd")]

@@ -177,7 +177,7 @@ fn ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
         .ok_or("expected ports such as 30000-32767")
 }
 
-fn switch(text: &str) -> Result<bool, &'static str> {
+pub(super) fn switch(text: &str) -> Result<bool, &'static str> {
     ["off", "on"].iter().position(|it| *it == text).map(|at| at == 1).ok_or("expected on or off")
 }
 

@@ -4,6 +4,8 @@
 extern crate std;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{self, SeqCst};
 use std::vec::Vec;
 
 use loom::cell::UnsafeCell;
@@ -12,6 +14,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::shm::connection::{FINISHED, FIRST_NOTE};
+use crate::shm::device::CHUNK;
 
 /// So small that two records fill it.
 const RING: u32 = 32;

@@ -1,8 +1,8 @@
 //! The messages on a guest's channel.
 //!
 //! A frame is a little-endian `u32` length, then that many bytes of `postcard`. The guest ships
-//! inside the host's binary, so the two ends match unless it comes from a stored template, which
-//! records its [`VERSION`].
+//! inside the host's binary, so the two ends match unless it comes from a stored template. A function's
+//! is made again for a new kernel, and a VM's records its [`VERSION`].
 //!
 //! ```text
 //! host                         guest
@@ -25,6 +25,11 @@
 //!  Flow* Release ──────────▶   to this guest, or to a clone of it
 //! ```
 
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod samples;
+#[cfg(test)]
+mod tests;
+
 use alloc::vec::Vec;
 use core::fmt;
 
@@ -33,7 +38,8 @@ use serde::{Deserialize, Serialize};
 use crate::flow::{Flow, FlowId};
 use crate::shm;
 
-/// Raised whenever a frame changes its encoding or its meaning.
+/// A saved VM holds its kernel, so this is raised whenever a guest of the last version would no
+/// longer be understood: by a change to a frame, to [flows](crate::flow) or to [rings](crate::rings).
 pub const VERSION: u32 = 1;
 
 /// The largest event or result, in bytes. It is Lambda's limit.
@@ -297,43 +303,5 @@ pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<Option<(T, usiz
     match postcard::take_from_bytes(&frame[PREFIX..]) {
         Ok((message, [])) => Ok(Some((message, frame.len()))),
         _ => Err(FrameError::Malformed),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    #[test]
-    fn an_oversized_frame_is_refused_from_its_prefix_alone() {
-        let prefix = (MAX_FRAME as u32 + 1).to_le_bytes();
-        assert_eq!(decode::<ToHost>(&prefix), Err(FrameError::TooLong(MAX_FRAME + 1)));
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn a_frame_decodes_only_once_it_is_whole(body: Vec<u8>, peak_mib: u32) {
-            let message = ToHost::Reply { outcome: Outcome::Result, peak_mib, body: &body };
-            let mut bytes = Vec::new();
-            encode(&message, &mut bytes).unwrap();
-            for cut in 0..bytes.len() {
-                prop_assert_eq!(decode::<ToHost>(&bytes[..cut]), Ok(None));
-            }
-            prop_assert_eq!(decode(&bytes), Ok(Some((message, bytes.len()))));
-        }
-
-        #[test]
-        fn noise_is_one_whole_frame_or_an_error(noise in prop::collection::vec(0..5u8, 0..8)) {
-            let bytes = [&(noise.len() as u32).to_le_bytes()[..], &noise].concat();
-            match decode::<ToHost>(&bytes) {
-                Ok(frame) => prop_assert_eq!(frame.map(|(_, size)| size), Some(bytes.len())),
-                Err(error) => prop_assert_eq!(error, FrameError::Malformed),
-            }
-        }
     }
 }

@@ -13,6 +13,8 @@ extern crate alloc;
 
 pub mod flow;
 pub mod frame;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 pub mod rings;
 pub mod shm;
 

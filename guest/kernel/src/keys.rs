@@ -9,6 +9,7 @@
 //! | The stub, and the CPU's tables | For ring 0 alone. The CPU reads those whatever the keys say |
 //! | The kernel's code | Read-only, and all that is executable in the window |
 //! | The gate's porch | Open to all. It holds only the program's own registers |
+//! | The last of the kernel's stack | Shut, so that a program cannot have it overflow into data |
 
 use core::ops::Range;
 use core::sync::atomic::AtomicBool;
@@ -29,7 +30,7 @@ pub const SHUT: u32 = 0b11 << (2 * KEY);
 /// Whether the gate shuts the key.
 pub static ARE_USED: AtomicBool = AtomicBool::new(false);
 
-// The linker script sets these, each at the start of a page.
+// The linker script and the stub set these, each at the start of a page.
 unsafe extern "C" {
     static stub_start: u8;
     static gate_start: u8;
@@ -38,6 +39,7 @@ unsafe extern "C" {
     static ring0_start: u8;
     static porch_start: u8;
     static porch_end: u8;
+    static kernel_stack_bottom: u8;
 }
 
 fn pages(start: *const u8, end: *const u8) -> Range<u64> {
@@ -61,8 +63,10 @@ pub fn seal(gates: Gates, table: u64) -> bool {
     let code = pages(&raw const gate_start, &raw const text_end);
     let ring0 = pages(&raw const ring0_start, &raw const porch_start);
     let porch = pages(&raw const porch_start, &raw const porch_end);
+    let guard = physical(&raw const kernel_stack_bottom);
     window::restrict(KEY, table, |page| match page {
         _ if stub.contains(&page) => (0, 0),
+        _ if page == guard => (0, NO_EXECUTE),
         _ if code.contains(&page) => (KEY, USER),
         _ if ring0.contains(&page) => (0, WRITABLE | NO_EXECUTE),
         _ if porch.contains(&page) => (0, USER | WRITABLE | NO_EXECUTE),

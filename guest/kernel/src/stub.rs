@@ -320,6 +320,8 @@ gate_trap_address:
 
     .section .bss.stack, "aw", @nobits
     .balign 8192                // sorts first, so that the data follows its busy end
+    .global kernel_stack_bottom
+kernel_stack_bottom:
     .skip {STACK_SIZE}
 kernel_stack_top:
     .text

@@ -1,7 +1,7 @@
-//! The library's virtio-mmio transport, with one difference.
+//! The library's virtio-mmio transport, with two steps that virtio 1.2, section 3.1.1, adds.
 //!
-//! The library sets ACKNOWLEDGE and DRIVER in one write. The specification makes them two steps,
-//! and Firecracker refuses a driver that takes both at once.
+//! The library sets ACKNOWLEDGE and DRIVER in one write, which Firecracker refuses. And it does not
+//! check that the device has accepted its features.
 
 use virtio_drivers::transport::mmio::MmioTransport;
 use virtio_drivers::transport::{DeviceStatus, DeviceType, InterruptStatus, Transport};
@@ -24,6 +24,10 @@ impl Transport for Stepwise {
             self.0.set_status(DeviceStatus::ACKNOWLEDGE);
         }
         self.0.set_status(status);
+        let features = DeviceStatus::FEATURES_OK;
+        if status & (features | DeviceStatus::DRIVER_OK) == features {
+            assert!(self.0.get_status().contains(features), "a device refused its features");
+        }
     }
 
     forward! {

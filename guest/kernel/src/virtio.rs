@@ -15,6 +15,8 @@ use crate::layout::{MIB, physical, pointer};
 /// The 2 MiB in which devices have their registers.
 pub const BASE: u64 = 0xc000_0000;
 
+const MAGIC: u64 = 0x00;
+const VERSION: u64 = 0x04;
 const DEVICE_ID: u64 = 0x08;
 const INTERRUPT_ACKNOWLEDGE: u64 = 0x64;
 const CONFIGURATION: u64 = 0x100;
@@ -36,11 +38,17 @@ impl Device {
             Some(Self { base: u64::from_str_radix(base, 16).ok()?, line: line.parse().ok()? })
         };
         let devices = command_line.split(' ').filter_map(parse);
-        devices.filter(|device| (BASE..BASE + 2 * MIB).contains(&device.base)).collect()
+        let mapped = devices.filter(|device| (BASE..BASE + 2 * MIB).contains(&device.base));
+        mapped.filter(Self::is_virtio).collect()
+    }
+
+    /// Virtio 1.2, section 4.2.2.2, has a driver ignore any other.
+    fn is_virtio(&self) -> bool {
+        self.read(MAGIC).to_le_bytes() == *b"virt" && self.read(VERSION) == 2
     }
 
     fn read(&self, offset: u64) -> u32 {
-        // SAFETY: `discover` keeps only devices whose registers the window maps.
+        // SAFETY: `discover` reads and keeps only devices whose registers the window maps.
         unsafe { pointer::<u32>(self.base + offset).read_volatile() }
     }
 

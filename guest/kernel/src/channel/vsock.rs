@@ -1,7 +1,8 @@
 //! The channel as a vsock connection, for VMMs that have no ring device.
 //!
 //! The guest listens, and a new connection replaces the last. So it need not learn that a
-//! snapshot has ended the old one: the host simply connects again.
+//! snapshot has ended the old one: the host simply connects again. The queue of events is left empty,
+//! and the guest's CID must not change.
 
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;

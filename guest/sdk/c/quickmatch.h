@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 #define QM_MAX_BUFFER 65536
-#define QM_MAX_NAME 193
+#define QM_MAX_NAME 255
 
 /* What qm_recv gives. A region that is shared can only be read. */
 enum { QM_END, QM_BUFFER, QM_REGION, QM_SHARED_REGION };

@@ -202,6 +202,8 @@ def invoke(function: str, event: Any = None) -> Any:
         connection.sendall(json.dumps({} if event is None else event).encode())
         connection.shutdown(socket.SHUT_WR)
         how, body = answer.read(1), answer.read()
+    if not how:
+        raise ConnectionResetError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
     if how == b"\0":
         return json.loads(body or b"null")
     raise FunctionError(json.loads(body)) if how == b"\1" else RuntimeError(body.decode())

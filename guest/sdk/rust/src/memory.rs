@@ -20,8 +20,10 @@ pub enum Message<'a> {
 
 /// Some of a connection's memory. Dropping it puts it back.
 ///
-/// It relies on the peer to leave that alone. With a peer that might not, use a [`Region`], or read
-/// from the socket.
+/// The peer maps that memory too. It cannot change where a buffer lies or how long it is, but one
+/// that has been taken over can change its bytes, as another process can those of a mapped file. So
+/// from such a peer take [`to_vec`](slice::to_vec) before checking anything, even that it is UTF-8,
+/// or have it send a [`Region`], which the host guards.
 #[derive(Debug)]
 pub struct Buffer<'a>(Span, &'a Connection);
 
@@ -124,7 +126,8 @@ macro_rules! bytes {
             type Target = [u8];
 
             fn deref(&self) -> &[u8] {
-                // SAFETY: the span is lent until its handle is consumed.
+                // SAFETY: the span is lent until its handle is consumed. The host keeps all others
+                // from a region, and a peer's kernel and SDK keep it from a buffer.
                 unsafe {
                     slice::from_raw_parts(ptr::with_exposed_provenance(self.0.address), self.0.len)
                 }

@@ -1,5 +1,8 @@
 //! The loop that runs threads between the host's frames.
 
+#[cfg(test)]
+mod tests;
+
 use alloc::rc::Rc;
 
 use quickmatch_abi::flow::Flow;
@@ -296,6 +299,9 @@ impl Executive {
                     false
                 }
                 Trap::Interrupt => {
+                    if kernel.network.is_awaited() {
+                        self.ticks.note_waiter();
+                    }
                     self.ticks.tick(kernel.machine, self.need_of_ticks(process));
                     true
                 }

@@ -7,7 +7,7 @@
 //! There is one stack. A call that cannot finish subscribes to what it needs and returns; it is
 //! made again, from the thread's saved registers, when the thread is woken.
 
-#![cfg_attr(not(test), no_std)]
+#![cfg_attr(not(any(test, feature = "fuzz")), no_std)]
 #![forbid(unsafe_code)]
 
 extern crate alloc;
@@ -17,6 +17,8 @@ mod entropy;
 mod executive;
 mod file;
 mod fs;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod go;
 mod host;
 mod kernel;
@@ -26,7 +28,7 @@ mod memory;
 mod net;
 mod proc;
 mod shm;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzz"))]
 mod simulator;
 mod syscall;
 mod task;

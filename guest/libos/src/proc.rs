@@ -192,7 +192,9 @@ fn descriptors(process: &Process) -> Vec<(String, Node)> {
                 (format!("{kind}:[{}]", metadata.number).into(), Place::detached(node))
             }
         };
-        Generated::Link(text, Some(place)).into()
+        // Links that held such links could make a chain too long to free by recursion.
+        let is_link = matches!(place.node.generated(), Some(Generated::Link(..)));
+        Generated::Link(text, Some(place).filter(|_| !is_link)).into()
     };
     let open = process.files.within(0..=usize::MAX).into_iter();
     open.filter_map(|fd| Some((fd.to_string(), link(process.files.get(fd).ok()?)))).collect()

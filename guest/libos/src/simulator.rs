@@ -1,26 +1,26 @@
-//! A [`Machine`] in software, for tests.
+//! A [`Machine`] in software, for tests and fuzzing.
 //!
 //! Its MMU walks the real page tables and caches what it finds until they are loaded again, so
 //! a missing flush shows here as it would on hardware.
 
+#[cfg(test)]
+mod testing;
+
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
-use std::process::Command;
 use std::rc::Rc;
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use proptest::test_runner::{Config, RngSeed};
-use quickmatch_abi::frame::{self, Boot, Gates, Refresh, ToHost};
+use quickmatch_abi::frame::{self, Boot, Gates, Invoke, Mount, Refresh, ToHost};
 use quickmatch_abi::shm::device::{APERTURE, CHUNK};
 
+#[cfg(test)]
+pub use self::testing::*;
 use crate::kernel::Kernel;
 use crate::machine::*;
-use crate::memory::{PAGE_SIZE, Physical};
+use crate::memory::PAGE_SIZE;
 
 const KERNEL_ROOT: Frame = Frame(1);
 const TABLES: Range<u32> = 2..512;
@@ -31,76 +31,71 @@ const IMAGE: Frame = Frame(1 << 20);
 pub const MEMORY_MIB: u32 = 16;
 pub const REFRESH: Refresh = Refresh { entropy: [1; 32], unix_ns: 1 << 60, tsc_khz: 1_000_000 };
 
-/// The entries of `/many` in the test image, which take several blocks.
-pub const MANY: usize = 700;
+/// Written by `quickmatch-image`, less the zeros at its end.
+pub static STORED_IMAGE: &[u8] = include_bytes!("../fixtures/v1/code.erofs");
 
-pub fn seeded() -> Config {
-    Config {
-        rng_seed: RngSeed::Fixed(1),
-        cases: 64,
-        failure_persistence: None,
-        ..Config::default()
-    }
+/// An ELF file's two headers. Each segment is its kind and its flags, its offset and its address,
+/// and its sizes in the file and in memory.
+pub fn elf(kind: u64, entry: u64, segments: &[[u64; 6]]) -> Vec<u8> {
+    let (identity, machine, sizes) = (0x0001_0102_464c_457f, 0x1_003e_0000, 0x0038_0040 << 32);
+    let header = [identity, 0, machine | kind, entry, 64, 0, sizes, segments.len() as u64];
+    let segments = segments.iter().flat_map(|&[kind, flags, offset, address, file, memory]| {
+        [flags << 32 | kind, offset, address, 0, file, memory, 4096]
+    });
+    header.into_iter().chain(segments).flat_map(u64::to_le_bytes).collect()
 }
 
-/// The byte at an offset of `/data` in the test image.
-pub fn data_byte(offset: usize) -> u8 {
-    (offset % 253) as u8
-}
-
-/// A program of one readable segment, which the simulator never runs.
+/// A program of one readable segment.
 pub fn program() -> Vec<u8> {
-    let words: [u64; 15] = [
-        0x0001_0102_464c_457f,
-        0,
-        0x0000_0001_003e_0002,
-        0x40_0078,
-        64,
-        0,
-        0x0038_0040_0000_0000,
-        1,
-        0x0000_0005_0000_0001,
-        0,
-        0x40_0000,
-        0,
-        120,
-        120,
-        4096,
-    ];
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+    elf(2, 0x40_0078, &[[1, 5, 0, 0x40_0000, 120, 120]])
 }
 
-/// An image made by erofs-utils, so that the reader is checked against another's writer.
-static TEST_IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let folder = tempfile::tempdir().unwrap();
-    let (root, image) = (folder.path().join("root"), folder.path().join("image"));
-    std::fs::create_dir_all(root.join("many")).unwrap();
-    for n in 0..MANY {
-        std::fs::write(root.join(format!("many/file-{n}")), "").unwrap();
+/// The frame that starts `/program` as a function.
+pub fn function() -> Boot<'static> {
+    Boot {
+        refresh: REFRESH,
+        mounts: vec![Mount::ROOT],
+        argv: vec!["/program"],
+        env: vec![],
+        cwd: "/tmp",
+        memory_mib: MEMORY_MIB,
+        is_function: true,
+        service_port: None,
+        gates: Gates::On,
+        trace: false,
     }
-    std::fs::write(root.join("data"), (0..20_000).map(data_byte).collect::<Vec<_>>()).unwrap();
-    // syscall; cmp rax, -4096; then the same with a second `syscall` too close behind.
-    std::fs::write(root.join("code"), b"\x0f\x05\x48\x3d\x00\xf0\x0f\x05\x90\x0f\x05\xc3").unwrap();
-    std::fs::write(root.join("program"), program()).unwrap();
-    std::fs::set_permissions(root.join("program"), PermissionsExt::from_mode(0o755)).unwrap();
-    for (link, target) in [("link", "many/../data"), ("loop", "loop")] {
-        std::os::unix::fs::symlink(Path::new(target), root.join(link)).unwrap();
-    }
-    let made =
-        Command::new("mkfs.erofs").args(["-Enoinline_data", "-x-1"]).args([&image, &root]).output();
-    assert!(made.expect("erofs-utils is installed").status.success());
-    std::fs::read(image).unwrap()
-});
-
-pub fn image() -> Image {
-    Image { bytes: &TEST_IMAGE, first: IMAGE }
 }
+
+/// An invocation with the id `id`.
+pub fn invocation() -> Invoke<'static> {
+    Invoke {
+        refresh: REFRESH,
+        request_id: "id",
+        deadline_ms: 5,
+        function_arn: "arn",
+        trace_id: "",
+        client_context: "",
+        last: false,
+        streams: false,
+        payload: b"[1]",
+    }
+}
+
+/// What a thread does, in place of its instructions, until it traps.
+pub type Step = Box<dyn FnOnce(&mut Registers) -> Trap>;
 
 #[derive(Default)]
 pub struct Simulator {
     pub timestamp: Cell<u64>,
+    pub tick_ns: Cell<Option<u32>>,
     /// The registers, and one line.
     pub aperture: &'static [AtomicU64],
+    /// Whichever thread runs takes the next.
+    pub steps: RefCell<VecDeque<Step>>,
+    /// The host sends the next each time that the guest waits with no time limit.
+    pub frames: RefCell<VecDeque<Vec<u8>>>,
+    image: &'static [u8],
+    arrived: RefCell<Vec<u8>>,
     sent: RefCell<Vec<u8>>,
     ram: RefCell<HashMap<u32, Box<[u8; PAGE_SIZE]>>>,
     root: Cell<u32>,
@@ -108,23 +103,37 @@ pub struct Simulator {
 }
 
 impl Simulator {
-    pub fn new() -> &'static Self {
-        Box::leak(Box::default())
+    /// One with protection keys, if it is given an aperture.
+    pub fn with(image: &'static [u8], aperture: &'static [AtomicU64]) -> &'static Self {
+        let machine = &*Box::leak(Box::new(Self { image, aperture, ..Self::default() }));
+        machine.reset();
+        machine
     }
 
     /// Two machines with protection keys, which have the same aperture.
-    pub fn peers() -> [&'static Self; 2] {
+    pub fn peers(image: &'static [u8]) -> [&'static Self; 2] {
         let aperture = &*Vec::from_iter((0..2 * CHUNK / 8).map(|_| AtomicU64::new(0))).leak();
-        [(); 2].map(|()| {
-            let machine = &*Box::leak(Box::new(Self { aperture, ..Self::default() }));
-            let link = Frame(TABLES.end - 1).address() | 0x67;
-            machine.store(KERNEL_ROOT, 8 * (USER_END >> 39), &link.to_le_bytes());
-            machine
-        })
+        [(); 2].map(|()| Self::with(image, aperture))
     }
 
-    fn resources(&self) -> Resources {
-        let (frames, images) = (vec![FRAMES], vec![image()]);
+    /// Readies it for another kernel. A machine is never freed, so fuzzing must reuse one.
+    pub fn reset(&self) {
+        _ = (self.sent.take(), self.ram.take(), self.translations.take());
+        if !self.aperture.is_empty() {
+            let link = Frame(TABLES.end - 1).address() | 0x67;
+            self.store(KERNEL_ROOT, 8 * (USER_END >> 39), &link.to_le_bytes());
+        }
+    }
+
+    /// A kernel whose first process has been loaded.
+    pub fn boot(&'static self) -> Rc<Kernel> {
+        let kernel = Kernel::new(self, self.resources(), &function()).unwrap();
+        kernel.start(&function()).unwrap();
+        kernel
+    }
+
+    pub fn resources(&self) -> Resources {
+        let (frames, images) = (vec![FRAMES], vec![Image { bytes: self.image, first: IMAGE }]);
         Resources {
             frames,
             tables: TABLES,
@@ -136,33 +145,6 @@ impl Simulator {
         }
     }
 
-    pub fn physical(&'static self) -> Rc<Physical> {
-        self.physical_with(Gates::On)
-    }
-
-    pub fn physical_with(&'static self, gates: Gates) -> Rc<Physical> {
-        Rc::new(Physical::new(self, self.resources(), MEMORY_MIB, gates))
-    }
-
-    /// A kernel whose first process has been loaded.
-    pub fn boot(&'static self) -> Rc<Kernel> {
-        let boot = Boot {
-            refresh: REFRESH,
-            mounts: vec![quickmatch_abi::frame::Mount::ROOT],
-            argv: vec!["/program"],
-            env: vec![],
-            cwd: "/tmp",
-            memory_mib: MEMORY_MIB,
-            is_function: true,
-            service_port: None,
-            gates: Gates::On,
-            trace: false,
-        };
-        let kernel = Kernel::new(self, self.resources(), &boot).unwrap();
-        kernel.start(&boot).unwrap();
-        kernel
-    }
-
     /// Shows `check` the frames sent to the host since the last call.
     pub fn with_sent<T>(&self, check: impl FnOnce(&[ToHost]) -> T) -> T {
         let sent = self.sent.take();
@@ -172,11 +154,6 @@ impl Simulator {
             rest = &rest[size..];
         }
         check(&messages)
-    }
-
-    /// Whether any page table or frame that the library OS was given holds anything.
-    pub fn holds_data(&self) -> bool {
-        self.ram.borrow().values().any(|page| page.iter().any(|&byte| byte != 0))
     }
 
     /// The entry that maps an address, as it would be for a small page, and whether it is huge.
@@ -235,7 +212,7 @@ impl Simulator {
         }
         let ram = self.ram.borrow();
         let page = match frame.0.checked_sub(IMAGE.0) {
-            Some(page) => &TEST_IMAGE[page as usize * PAGE_SIZE..],
+            Some(page) => &self.image[page as usize * PAGE_SIZE..],
             None => ram.get(&frame.0).map_or(&[0; PAGE_SIZE], |page| &**page),
         };
         bytes.copy_from_slice(&page[offset..][..bytes.len()]);
@@ -247,8 +224,9 @@ impl Machine for Simulator {
         !self.aperture.is_empty()
     }
 
-    fn run(&self, _: &mut Context) -> Trap {
-        unreachable!("tests make a thread's system calls for it")
+    fn run(&self, context: &mut Context) -> Trap {
+        let step = self.steps.borrow_mut().pop_front().expect("a thread has nothing left to do");
+        step(&mut context.registers)
     }
 
     fn save_extended(&self, _: &mut Context) {}
@@ -261,7 +239,9 @@ impl Machine for Simulator {
         0b111
     }
 
-    fn set_ticking(&self, _: Option<u32>) {}
+    fn set_ticking(&self, period_ns: Option<u32>) {
+        self.tick_ns.set(period_ns);
+    }
 
     fn timestamp(&self) -> u64 {
         self.timestamp.get()
@@ -337,9 +317,17 @@ impl Machine for Simulator {
         self.sent.borrow_mut().extend(bytes);
     }
 
-    fn receive(&self, _: &mut Vec<u8>) -> usize {
-        unreachable!("tests hand frames over themselves")
+    fn receive(&self, bytes: &mut Vec<u8>) -> usize {
+        let arrived = self.arrived.take();
+        bytes.extend(&arrived);
+        arrived.len()
     }
 
-    fn wait(&self, _: Option<u64>) {}
+    fn wait(&self, timeout_ns: Option<u64>) {
+        let frame = || self.frames.borrow_mut().pop_front().expect("the guest waits for ever");
+        match timeout_ns {
+            Some(ns) => self.timestamp.update(|now| now + ns),
+            None => self.arrived.borrow_mut().extend(frame()),
+        }
+    }
 }

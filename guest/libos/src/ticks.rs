@@ -22,10 +22,11 @@ pub struct Ticks {
     period_ns: Option<u32>,
     /// The guest has been idle since the last tick.
     has_rested: bool,
-    /// Who ran last, and whether another has since the last tick.
+    /// Who ran last.
     runner: Tid,
-    has_switched: bool,
-    /// Between the last two ticks it rested, and no second thread has run since the earlier.
+    /// Since the last tick another thread has run, or has been found waiting for a peer.
+    has_rival: bool,
+    /// Between the last two ticks it rested, and had no rival.
     is_calm: bool,
 }
 
@@ -44,7 +45,7 @@ impl Ticks {
     }
 
     pub fn tick(&mut self, machine: &dyn Machine, need: Need) {
-        self.is_calm = take(&mut self.has_rested) & !take(&mut self.has_switched);
+        self.is_calm = take(&mut self.has_rested) & !take(&mut self.has_rival);
         self.set(machine, self.period_for(need));
     }
 
@@ -55,8 +56,13 @@ impl Ticks {
     /// The thread that ran before may be waiting for a peer while this one computes.
     pub fn note_turn(&mut self, runner: Tid) {
         if replace(&mut self.runner, runner) != runner {
-            (self.has_switched, self.is_calm) = (true, false);
+            (self.has_rival, self.is_calm) = (true, false);
         }
+    }
+
+    /// Another thread is waiting for a peer, which raises no interrupt. The next tick stays fast.
+    pub fn note_waiter(&mut self) {
+        self.has_rival = true;
     }
 
     pub fn stop(&mut self, machine: &dyn Machine) {

@@ -63,6 +63,12 @@ impl Waiters {
         self.wakers.borrow_mut().drain(..).filter_map(|w| w.upgrade()).for_each(|w| w.wake());
     }
 
+    /// Whether a thread is asleep that the next change would wake.
+    pub fn has_sleeper(&self) -> bool {
+        let wakers = self.wakers.borrow();
+        wakers.iter().filter_map(Weak::upgrade).any(|it| it.thread.is_some() && it.is_asleep())
+    }
+
     /// How often the object has changed, from which epoll tells an edge.
     pub fn changes(&self) -> u64 {
         self.changes.get()

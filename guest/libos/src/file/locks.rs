@@ -93,23 +93,30 @@ impl Locks {
                 .inspect(|open| open.closing.subscribe(waker));
             return Err(Errno::EAGAIN);
         }
-        self.release(&wanted)?;
+        self.cut(&wanted, 1)?;
         self.held.borrow_mut().push(wanted);
         Ok(())
     }
 
     /// Cuts the range of `part` out of its owner's locks.
     pub fn release(&self, part: &Lock) -> Result<()> {
+        self.cut(part, 0)
+    }
+
+    /// The same, if that leaves room for `wanted` more. A cut may make two locks of one.
+    fn cut(&self, part: &Lock, wanted: usize) -> Result<()> {
         let mut held = self.held.borrow_mut();
-        let cut: Vec<_> =
-            held.extract_if(.., |it| it.overlaps(part) && it.owner.is(&part.owner)).collect();
-        if cut.is_empty() && held.len() >= MAX_LOCKS {
+        let is_cut = |lock: &Lock| lock.overlaps(part) && lock.owner.is(&part.owner);
+        let sides = |lock: &Lock| {
+            let sides = [lock.range.start..part.range.start, part.range.end..lock.range.end];
+            sides.into_iter().filter(|range| !range.is_empty())
+        };
+        let left = held.iter().map(|lock| if is_cut(lock) { sides(lock).count() } else { 1 });
+        if left.sum::<usize>() + wanted > MAX_LOCKS {
             return Err(Errno::ENOLCK);
         }
-        for lock in cut {
-            let sides = [lock.range.start..part.range.start, part.range.end..lock.range.end];
-            let kept = sides.into_iter().filter(|range| !range.is_empty());
-            held.extend(kept.map(|range| Lock { range, ..lock.clone() }));
+        for lock in Vec::from_iter(held.extract_if(.., |lock| is_cut(lock))) {
+            held.extend(sides(&lock).map(|range| Lock { range, ..lock.clone() }));
             self.waiters.notify();
         }
         Ok(())
@@ -129,5 +136,20 @@ impl Locks {
     fn remove(&self, matches: impl Fn(&Lock) -> bool) {
         self.held.borrow_mut().retain(|lock| !matches(lock));
         self.waiters.notify();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn locks_cannot_be_split_beyond_the_limit_and_can_still_be_released_at_it() {
+        let lock = |range| Lock { file: (1, 1), owner: Owner::Process(2), range, exclusive: true };
+        let all = (0..MAX_LOCKS as u64).map(|index| lock(4 * index..4 * index + 3));
+        let locks = Locks { held: RefCell::new(all.collect()), ..Locks::default() };
+        let results = [1..2, 3..4, 4..7, 1..2].map(|range| locks.release(&lock(range)));
+        assert_eq!(results, [Err(Errno::ENOLCK), Ok(()), Ok(()), Ok(())]);
+        assert_eq!(locks.held.borrow().len(), MAX_LOCKS);
     }
 }

@@ -6,15 +6,19 @@ use linux_raw_sys::general::{S_IFDIR, S_IFLNK, S_IFMT, S_IFREG};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
-use super::{Kind, Metadata};
+use super::{Kind, Metadata, PATH_MAX};
 use crate::clock::NS_PER_SECOND;
-use crate::machine::{Frame, Image};
+use crate::machine::Frame;
 use crate::memory::{Backing, PAGE_SIZE};
 use crate::{Errno, Result};
 
 const SUPERBLOCK_OFFSET: usize = 1024;
 const MAGIC: u32 = 0xe0f5_e1e2;
 const INODE_SLOT: usize = 32;
+
+/// The incompatible features that change only such inodes as are refused one by one: compressed,
+/// in chunks, or with extended attributes. These bits are EROFS's version.
+const HARMLESS_FEATURES: u32 = 0x7f;
 
 /// Bits of an inode's `format`. Any other is compression or chunking.
 const EXTENDED: u16 = 1;
@@ -33,6 +37,8 @@ struct Superblock {
     build_time: U64,
     _build_time_ns_and_blocks: [u8; 8],
     inode_block: U32,
+    _attributes_and_names: [u8; 36],
+    incompatible_features: U32,
 }
 
 #[derive(FromBytes)]
@@ -67,7 +73,7 @@ struct DirectoryEntry {
     _kind_and_reserved: [u8; 2],
 }
 
-const _: () = assert!(size_of::<Superblock>() == 44 && size_of::<DirectoryEntry>() == 12);
+const _: () = assert!(size_of::<Superblock>() == 84 && size_of::<DirectoryEntry>() == 12);
 
 fn read<T: FromBytes>(bytes: &[u8], offset: usize) -> Result<T> {
     let found = bytes.get(offset..).and_then(|bytes| T::read_from_prefix(bytes).ok());
@@ -75,29 +81,30 @@ fn read<T: FromBytes>(bytes: &[u8], offset: usize) -> Result<T> {
 }
 
 #[derive(Clone, Copy)]
-struct Volume {
-    image: Image,
+struct Volume<'a> {
+    bytes: &'a [u8],
+    first: Frame,
     id: u32,
     inodes: usize,
     build_time: u64,
 }
 
-impl Volume {
-    fn inode(self, number: u64) -> Result<Inode> {
+impl<'a> Volume<'a> {
+    fn inode(self, number: u64) -> Result<Inode<'a>> {
         let offset = (number as usize).saturating_mul(INODE_SLOT).saturating_add(self.inodes);
-        let compact: CompactInode = read(self.image.bytes, offset)?;
+        let compact: CompactInode = read(self.bytes, offset)?;
         let format = compact.format.get();
         let (size, links, seconds, nanoseconds) = if format & EXTENDED == 0 {
             (compact.size.get().into(), compact.links.into(), self.build_time, 0)
         } else {
-            let wide: ExtendedInode = read(self.image.bytes, offset)?;
+            let wide: ExtendedInode = read(self.bytes, offset)?;
             (wide.size.get(), wide.links.get(), wide.modified.get(), wide.modified_ns.get())
         };
         let mode = u32::from(compact.mode.get());
         let kind = match mode & S_IFMT {
             S_IFREG => Kind::File,
             S_IFDIR => Kind::Directory,
-            S_IFLNK => Kind::Symlink,
+            S_IFLNK if size < PATH_MAX as u64 => Kind::Symlink,
             _ => return Err(Errno::EIO),
         };
         let tail_len = match format & !EXTENDED {
@@ -106,7 +113,7 @@ impl Volume {
             _ => return Err(Errno::EIO),
         };
         let slice = |start: usize, len| {
-            let rest = self.image.bytes.get(start..);
+            let rest = self.bytes.get(start..);
             rest.and_then(|rest| rest.get(..len)).ok_or(Errno::EIO)
         };
         let len = size as usize - tail_len;
@@ -119,27 +126,30 @@ impl Volume {
 }
 
 #[derive(Clone)]
-pub struct Inode {
-    volume: Volume,
+pub struct Inode<'a> {
+    volume: Volume<'a>,
     number: u64,
     kind: Kind,
     mode: u32,
     links: u32,
     modified: i64,
     block: u32,
-    pub data: &'static [u8],
-    tail: &'static [u8],
+    pub data: &'a [u8],
+    tail: &'a [u8],
 }
 
-impl Inode {
-    /// The root of `image`, whose files will report `id` as their device.
-    pub fn root(image: Image, id: u32) -> Result<Self> {
-        let superblock: Superblock = read(image.bytes, SUPERBLOCK_OFFSET)?;
+impl<'a> Inode<'a> {
+    /// The root of the image that starts at the frame `first`. Its files will report `id` as their device.
+    pub fn root(bytes: &'a [u8], first: Frame, id: u32) -> Result<Self> {
+        let superblock: Superblock = read(bytes, SUPERBLOCK_OFFSET)?;
         if superblock.magic != MAGIC || u32::from(superblock.block_bits) != PAGE_SIZE.ilog2() {
             return Err(Errno::EIO);
         }
+        if superblock.incompatible_features.get() & !HARMLESS_FEATURES != 0 {
+            return Err(Errno::EMEDIUMTYPE);
+        }
         let inodes = superblock.inode_block.get() as usize * PAGE_SIZE;
-        let volume = Volume { image, id, inodes, build_time: superblock.build_time.get() };
+        let volume = Volume { bytes, first, id, inodes, build_time: superblock.build_time.get() };
         volume.inode(superblock.root.get().into())
     }
 
@@ -166,7 +176,7 @@ impl Inode {
     }
 
     /// What a symbolic link points to.
-    pub fn target(&self) -> Option<&'static [u8]> {
+    pub fn target(&self) -> Option<&'a [u8]> {
         (self.kind == Kind::Symlink).then_some(if self.tail.is_empty() {
             self.data
         } else {
@@ -175,11 +185,11 @@ impl Inode {
     }
 
     pub fn volume_blocks(&self) -> usize {
-        self.volume.image.bytes.len() / PAGE_SIZE
+        self.volume.bytes.len() / PAGE_SIZE
     }
 
     pub fn backing(&self) -> Backing {
-        let first = Frame(self.volume.image.first.0 + self.block);
+        let first = Frame(self.volume.first.0 + self.block);
         Backing::Image { first, pages: self.data.len().div_ceil(PAGE_SIZE) }
     }
 
@@ -195,7 +205,7 @@ impl Inode {
     }
 
     /// The first entry at or after `cursor`, and the cursor that follows it.
-    pub fn entry(&self, cursor: usize) -> Result<Option<(&'static [u8], Self, usize)>> {
+    pub fn entry(&self, cursor: usize) -> Result<Option<(&'a [u8], Self, usize)>> {
         if cursor >= self.len() {
             return Ok(None);
         }
@@ -206,7 +216,7 @@ impl Inode {
         Ok(Some((name, self.volume.inode(inode)?, next)))
     }
 
-    fn block(&self, index: usize) -> Result<DirectoryBlock> {
+    fn block(&self, index: usize) -> Result<DirectoryBlock<'a>> {
         let bytes = self.data.chunks(PAGE_SIZE).nth(index).unwrap_or(self.tail);
         let first: DirectoryEntry = read(bytes, 0)?;
         let entries = bytes.get(..first.name_offset.get().into());
@@ -215,13 +225,13 @@ impl Inode {
     }
 }
 
-struct DirectoryBlock {
-    bytes: &'static [u8],
-    entries: &'static [DirectoryEntry],
+struct DirectoryBlock<'a> {
+    bytes: &'a [u8],
+    entries: &'a [DirectoryEntry],
 }
 
-impl DirectoryBlock {
-    fn entry(&self, index: usize) -> Result<(&'static [u8], u64)> {
+impl<'a> DirectoryBlock<'a> {
+    fn entry(&self, index: usize) -> Result<(&'a [u8], u64)> {
         let entry = self.entries.get(index).ok_or(Errno::EIO)?;
         let next = self.entries.get(index + 1);
         let end = next.map_or(self.bytes.len(), |next| next.name_offset.get().into());
@@ -232,10 +242,10 @@ impl DirectoryBlock {
 }
 
 /// The index of the last of `count` sorted names that is not after `name`.
-fn last_not_after(
+fn last_not_after<'a>(
     name: &[u8],
     count: usize,
-    name_at: impl Fn(usize) -> Result<&'static [u8]>,
+    name_at: impl Fn(usize) -> Result<&'a [u8]>,
 ) -> Result<usize> {
     let (mut low, mut high) = (0, count);
     while low < high {

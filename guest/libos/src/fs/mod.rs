@@ -1,6 +1,8 @@
 //! The file tree: read-only EROFS images, and writable directories in memory.
 
 mod erofs;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod generated;
 mod metadata;
 mod node;

@@ -9,7 +9,7 @@ use crate::{Errno, Result};
 
 #[derive(Clone)]
 pub enum Node {
-    Image(erofs::Inode),
+    Image(erofs::Inode<'static>),
     Memory(Rc<tmpfs::Inode>),
     Generated(Rc<Generated>),
 }

@@ -4,8 +4,8 @@ use std::rc::Rc;
 use proptest::prelude::*;
 
 use super::*;
-use crate::machine::Image;
-use crate::simulator::{self, MANY, Simulator, seeded};
+use crate::machine::{Frame, Image};
+use crate::simulator::{self, MANY, STORED_IMAGE, Simulator, seeded};
 use crate::{Errno, Result};
 
 fn find(tree: &Tree, path: &str) -> Result<Rc<Place>> {
@@ -41,6 +41,36 @@ fn every_name_in_a_directory_of_many_blocks_is_listed_and_found() {
         assert!(find(tree, &format!("/many/{name}")).is_ok());
         assert_eq!(find(tree, &format!("/many/{name}!")).err(), Some(Errno::ENOENT));
     }
+}
+
+#[test]
+fn an_image_that_the_first_release_stored_is_read_whole() {
+    let tree = &Simulator::with(STORED_IMAGE, &[]).boot().tree;
+    let open =
+        |path: &str| tree.find(&tree.root, path.as_bytes(), Follow::No).unwrap().node.clone();
+    let file = |path: &str| {
+        let (node, mut contents) = (open(path), Vec::new());
+        node.read(0, &mut contents).unwrap();
+        (node.metadata().kind == Kind::File).then_some((node.metadata().permissions, contents))
+    };
+    assert_eq!(
+        names(&open("/")).unwrap(),
+        [".", "..", "data", "link", "many", "program", "script"]
+    );
+    assert_eq!(file("data"), Some((0o644, (0..5000).map(simulator::data_byte).collect())));
+    assert_eq!(file("program"), Some((0o755, simulator::program())));
+    assert_eq!(file("script"), Some((0o755, b"#!/program -x\n".into())));
+    assert_eq!(open("link").target(), Some(&b"many/../data"[..]));
+    let many = Vec::from_iter((0..100).map(|n| format!("{n:03}-{}", "x".repeat(36))));
+    assert_eq!(names(&open("many")).unwrap()[2..], many);
+    assert!(many.iter().all(|name| file(&format!("many/{name}")) == Some((0o644, vec![]))));
+}
+
+#[test]
+fn an_image_that_needs_an_unknown_feature_is_refused() {
+    let mut image = STORED_IMAGE.to_vec();
+    image[1024 + 80] |= 0x80;
+    assert_eq!(erofs::Inode::root(&image, Frame(0), 1).err(), Some(Errno::EMEDIUMTYPE));
 }
 
 #[test]
@@ -113,7 +143,7 @@ proptest! {
         let mut bytes = simulator::image().bytes.to_vec();
         damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
         let image = Image { bytes: bytes.leak(), ..simulator::image() };
-        let Ok(root) = erofs::Inode::root(image, 1).map(Node::Image) else { return Ok(()) };
+        let Ok(root) = erofs::Inode::root(image.bytes, image.first, 1).map(Node::Image) else { return Ok(()) };
         for name in names(&root).unwrap_or_default() {
             let Ok(child) = root.lookup(name.as_bytes()) else { continue };
             let _ = (names(&child), child.lookup(b"file-7"));

@@ -131,7 +131,7 @@ impl Tree {
     ) -> Result<Self> {
         let open = |mount: &frame::Mount, volume| {
             let image = images.get(usize::from(mount.image)).ok_or(Errno::ENODEV)?;
-            let root = Node::Image(erofs::Inode::root(*image, volume)?);
+            let root = Node::Image(erofs::Inode::root(image.bytes, image.first, volume)?);
             if mount.folder.is_empty() { Ok(root) } else { root.lookup(mount.folder.as_bytes()) }
         };
         let (first, others) = mounts.split_first().ok_or(Errno::ENODEV)?;

@@ -9,6 +9,8 @@
 //! ```
 
 mod connection;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod http;
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ use quickmatch_abi::frame::MAX_PAYLOAD;
 use super::http::{Event, Parser};
 use super::*;
 use crate::Errno;
-use crate::simulator::{REFRESH, Simulator, seeded};
+use crate::simulator::{Simulator, invocation, seeded};
 
 struct Guest {
     machine: &'static Simulator,
@@ -49,17 +49,7 @@ impl Guest {
     }
 
     fn invoke(&mut self, client_context: &str, last: bool) {
-        self.api.begin(&Invoke {
-            refresh: REFRESH,
-            request_id: "id",
-            deadline_ms: 5,
-            function_arn: "arn",
-            trace_id: "",
-            client_context,
-            last,
-            streams: self.streams,
-            payload: b"[1]",
-        });
+        self.api.begin(&Invoke { client_context, last, streams: self.streams, ..invocation() });
     }
 
     /// A guest whose runtime has just been handed an invocation, and the runtime's socket.

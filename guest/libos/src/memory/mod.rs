@@ -25,7 +25,7 @@ pub use inspection::{Finding, inspect};
 pub use pages::Pages;
 pub use physical::Physical;
 pub use quickmatch_abi::PAGE_SIZE;
-pub use space::{AddressSpace, FutexKey, MAX_COLLECTED, Zone};
+pub use space::{AddressSpace, FutexKey, MAP_TOP, MAX_COLLECTED, Zone};
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;

@@ -19,7 +19,7 @@ const MAP_BOTTOM: usize = 64 * KIB;
 
 /// Mappings are placed downwards from here. Above lie the first thread's stack, and room for
 /// trampolines, which may have to be up to 2 GiB beyond a library.
-pub(super) const MAP_TOP: usize = USER_END - 2048 * MIB - 16 * MIB;
+pub const MAP_TOP: usize = USER_END - 2048 * MIB - 16 * MIB;
 const IMAGE_TOP: usize = MAP_TOP - 128 * MIB;
 const DATA_TOP: usize = MAP_TOP - 512 * MIB;
 const COLLECTED_TOP: usize = MAP_TOP - (1 << 40);

@@ -114,7 +114,9 @@ impl PageTables {
 
     pub fn get(&self, address: usize) -> Option<Page> {
         let mut found = None;
-        self.change(address..address + 1, |_, page| *found.insert(page));
+        if address < USER_END {
+            self.change(address..address + 1, |_, page| *found.insert(page));
+        }
         found
     }
 
@@ -177,6 +179,8 @@ impl PageTables {
         mode: Walk,
         visit: &mut Visitor,
     ) -> Result<()> {
+        // A walk writes entries back as a program's, which would take the key off the kernel's.
+        assert!(range.end <= USER_END, "a walk has reached the kernel's tables");
         let mut start = range.start;
         while start < range.end {
             let index = start / span(level) % ENTRIES;

@@ -7,9 +7,12 @@ mod conduit;
 mod datagram;
 mod flows;
 mod functions;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod interfaces;
 mod namespace;
 mod netlink;
+mod rights;
 mod socket;
 mod stream;
 #[cfg(test)]
@@ -20,4 +23,5 @@ pub use conduit::Conduit;
 pub use flows::Flows;
 pub use interfaces::Interface;
 pub use namespace::Network;
-pub use socket::{Ancillary, Family, Received, Rights, Socket, Style};
+pub use rights::{Right, Rights};
+pub use socket::{Ancillary, Family, Received, Socket, Style};

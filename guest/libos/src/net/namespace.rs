@@ -48,6 +48,8 @@ pub struct Network {
     pub exchange: Rc<Exchange>,
     bound: RefCell<BTreeMap<Name, Weak<Binding>>>,
     last_ephemeral: Cell<u16>,
+    /// Each Unix socket that is being passed holds this.
+    pub(super) passing: Rc<()>,
 }
 
 /// Where others reach a socket. Its name is free again when this is dropped.
@@ -87,7 +89,18 @@ pub(super) fn facing(address: &Address, peer: &Address) -> Address {
 
 impl Network {
     pub fn new(flows: Flows, exchange: Rc<Exchange>) -> Rc<Self> {
-        Rc::new(Self { flows, exchange, bound: RefCell::default(), last_ephemeral: Cell::new(0) })
+        let (bound, last_ephemeral, passing) = Default::default();
+        Rc::new(Self { flows, exchange, bound, last_ephemeral, passing })
+    }
+
+    /// Whether a thread sleeps until another function sends or connects.
+    pub fn is_awaited(&self) -> bool {
+        let is_listening =
+            |it: &Binding| it.waiting.borrow().is_some() && matches!(it.address, Address::Inet(_));
+        let bound = self.bound.borrow();
+        let mut bindings = bound.values().filter_map(Weak::upgrade);
+        self.exchange.is_awaited()
+            || bindings.any(|it| is_listening(&it) && it.waiters.has_sleeper())
     }
 
     /// A port for a peer that has none.

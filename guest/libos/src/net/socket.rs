@@ -2,7 +2,6 @@
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::rc::{Rc, Weak};
-use alloc::vec::Vec;
 use core::cell::{Cell, OnceCell, RefCell};
 use core::net::{Ipv4Addr, Ipv6Addr};
 
@@ -14,8 +13,8 @@ use quickmatch_abi::shm::sidecar::Direction;
 use super::datagram::Peer;
 use super::namespace::{Binding, facing, is_local};
 use super::stream::Stream;
-use super::{Address, Conduit, Network};
-use crate::file::{File, OpenFile, READABLE, WRITABLE};
+use super::{Address, Conduit, Network, Rights};
+use crate::file::{File, READABLE, WRITABLE};
 use crate::fs::{Kind, Metadata};
 use crate::shm::Watch;
 use crate::transfer::{Sink, Source};
@@ -41,9 +40,6 @@ pub enum Style {
     /// Datagrams between a pair, which learn of each other's end.
     Packets,
 }
-
-/// Open files that are passed through a Unix socket.
-pub type Rights = Vec<Rc<OpenFile>>;
 
 /// What travels beside a message's bytes.
 #[derive(Clone, Default)]

@@ -107,6 +107,11 @@ impl Exchange {
         !self.connections.borrow().is_empty()
     }
 
+    /// Whether a thread sleeps until some connection has news.
+    pub fn is_awaited(&self) -> bool {
+        self.any(|connection| connection.waiters.has_sleeper())
+    }
+
     /// Whether threads are to run although there is no invocation.
     pub fn is_serving(&self) -> bool {
         self.is_serving.get()

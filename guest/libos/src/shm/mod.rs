@@ -14,6 +14,8 @@
 mod connection;
 mod device;
 mod exchange;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod messages;
 mod names;
 mod pace;

@@ -72,7 +72,7 @@ impl Names {
                 let spelt = String::from_iter(
                     labels.map(|it| format!("{}{it}", char::from(it.len() as u8))),
                 );
-                name.split(':').all(|it| it.len() < 64).then(|| (PTR, spelt.into()))
+                name.split(':').all(|it| (1..64).contains(&it.len())).then(|| (PTR, spelt.into()))
             }
             _ => return None,
         };
@@ -101,4 +101,15 @@ impl Names {
         }
         Some(answer)
     }
+}
+
+/// A DNS query for the records of one kind.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn query(name: &str, kind: u8) -> Vec<u8> {
+    let labels = name.split('.').flat_map(|it| [&[it.len() as u8], it.as_bytes()].concat());
+    [0xab, 0xcd, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0]
+        .into_iter()
+        .chain(labels)
+        .chain([0, 0, kind, 0, 1])
+        .collect()
 }

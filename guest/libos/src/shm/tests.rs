@@ -7,12 +7,13 @@ use proptest::prelude::*;
 use quickmatch_abi::shm::connection::{BUFFER_SIZE, Side};
 use quickmatch_abi::shm::device::PRESENT;
 
-use super::names::Names;
+use super::names::{Names, query};
 use super::*;
 use crate::Errno;
 use crate::memory::AddressSpace;
 use crate::net::{Conduit, Rights};
-use crate::simulator::{Simulator, seeded};
+use crate::simulator::{STORED_IMAGE, Simulator, seeded};
+use crate::wait::Waker;
 
 struct Guest {
     connection: Rc<Connection>,
@@ -20,14 +21,15 @@ struct Guest {
 }
 
 fn pair() -> [Guest; 2] {
-    let guests =
-        Simulator::peers().into_iter().zip([Side::Caller, Side::Callee]).map(|(machine, side)| {
+    let guests = Simulator::peers(STORED_IMAGE).into_iter().zip([Side::Caller, Side::Callee]).map(
+        |(machine, side)| {
             let kernel = machine.boot();
             let connection = Connection::new(&kernel.network.exchange, side, Rc::default());
             connection.attach(0);
             machine.aperture[PRESENT / 8].store(1, Relaxed);
             Guest { connection, space: kernel.spaces().next().unwrap() }
-        });
+        },
+    );
     let [caller, callee] = Vec::from_iter(guests).try_into().ok().unwrap();
     assert!(caller.connection.is_connecting());
     callee.connection.accept();
@@ -85,13 +87,23 @@ fn what_was_sent_outlasts_its_sender_and_only_a_close_is_the_end_of_the_stream()
     }
 }
 
-fn query(name: &str, kind: u8) -> Vec<u8> {
-    let labels = name.split('.').flat_map(|it| [&[it.len() as u8], it.as_bytes()].concat());
-    [0xab, 0xcd, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0]
-        .into_iter()
-        .chain(labels)
-        .chain([0, 0, kind, 0, 1])
-        .collect()
+#[test]
+fn a_connection_is_awaited_only_while_a_thread_sleeps_on_it() {
+    let [Guest { connection, .. }, _] = pair();
+    let waker = Waker::new(Some((2, Rc::default())));
+    assert!(!connection.exchange.is_awaited());
+    connection.waiters.subscribe(&waker);
+    assert!(connection.exchange.is_awaited());
+    waker.wake();
+    assert!(!connection.exchange.is_awaited());
+}
+
+#[test]
+fn the_c_sdk_has_room_for_the_longest_name_and_buffer() {
+    let header = include_str!("../../../sdk/c/quickmatch.h");
+    let value = |name: &str| header.lines().find_map(|it| it.strip_prefix(name)?.parse().ok());
+    assert!(value("#define QM_MAX_NAME ") >= Some(quickmatch_abi::shm::MAX_NAME));
+    assert_eq!(value("#define QM_MAX_BUFFER "), Some(BUFFER_SIZE));
 }
 
 #[test]
@@ -105,6 +117,9 @@ fn dns_answers_for_functions_alone() {
     assert_eq!(names.name([169, 254, 64, 2].into()).as_deref(), Some("123:function:shop"));
     assert!(matches!(ask("shop.quickmatch.internal", 28), Some((0, 0, _))));
     assert!(matches!(ask("a.b.c.quickmatch.internal", 1), Some((3, 0, _))));
+    let unspellable = names.address(b"shop:").unwrap();
+    assert_eq!(unspellable.octets(), [169, 254, 64, 4]);
+    assert!(matches!(ask("4.64.254.169.in-addr.arpa", 12), Some((3, 0, _))));
     assert_eq!([ask("example.com", 1), ask("9.64.254.169.in-addr.arpa", 12)], [None, None]);
 }
 

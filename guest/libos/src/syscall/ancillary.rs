@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Call;
 use crate::file::Fd;
-use crate::net::{Ancillary, Family, Socket, Style};
+use crate::net::{Ancillary, Family, Right, Socket, Style};
 use crate::{Errno, Result};
 
 /// Linux's limits on the descriptors in one message, and on all its control data.
@@ -45,7 +45,8 @@ pub(super) fn read(c: &Call, socket: &Socket, (address, len): (usize, usize)) ->
                 if ancillary.rights.len() + data.len() / 4 <= MAX_RIGHTS =>
             {
                 for &fd in data.as_chunks().0 {
-                    ancillary.rights.push(c.file(Fd::from_le_bytes(fd))?);
+                    let open = c.file(Fd::from_le_bytes(fd))?;
+                    ancillary.rights.push(Right::new(open, &c.kernel.network)?);
                 }
             }
             (Family::Unix, SOL_SOCKET, ..) => return Err(Errno::EINVAL),
@@ -70,7 +71,7 @@ pub(super) fn encode(
     flags: u32,
 ) -> (Vec<u8>, bool) {
     let passed = ancillary.rights.len();
-    let add = |open| c.process.files.add(open, flags & MSG_CMSG_CLOEXEC != 0).ok();
+    let add = |right: Right| c.process.files.add(right.open, flags & MSG_CMSG_CLOEXEC != 0).ok();
     let fitting = ancillary.rights.into_iter().take(room.saturating_sub(HEADER) / size_of::<Fd>());
     let fds: Vec<Fd> = fitting.map_while(add).collect();
     let (mut bytes, mut is_cut) = (Vec::new(), fds.len() < passed);

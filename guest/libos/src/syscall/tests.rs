@@ -168,6 +168,75 @@ fn a_handler_returns_to_the_registers_and_the_mask_that_it_interrupted() {
 }
 
 #[test]
+fn a_signals_frame_fits_in_the_advertised_stack_and_never_overruns_a_smaller_one() {
+    use crate::task::MIN_SIGNAL_STACK;
+    let killed = Some(ExitCause::Signal(SIGSEGV as u8));
+    let fitting = (0..64).step_by(9).map(|skew| (skew, MIN_SIGNAL_STACK, None));
+    for (skew, size, end) in fitting.chain([(0, MINSIGSTKSZ as usize, killed)]) {
+        let (guest, base) = (Guest::new(), SCRATCH + 8192 + skew);
+        guest.handle_alarms(SA_ONSTACK);
+        guest.space().write(SCRATCH, &[base, 0, size]).unwrap();
+        assert_eq!(guest.call(Sysno::sigaltstack, &[SCRATCH]), Some(0));
+        guest.raise_alarm(&guest.main);
+        guest.main.deliver_signals(guest.machine);
+        assert_eq!(guest.main.process.ended(), end);
+        assert_eq!(guest.space().read(base - 2048), Ok([0u8; 2048]));
+    }
+}
+
+#[test]
+fn sockets_cannot_be_passed_inside_one_another_without_end() {
+    use linux_raw_sys::net::{AF_UNIX, SCM_RIGHTS, SOCK_STREAM, SOL_SOCKET};
+    let guest = Guest::new();
+    let pair = || {
+        guest.call(Sysno::socketpair, &[AF_UNIX as usize, SOCK_STREAM as usize, 0, SCRATCH]);
+        guest.space().read::<[u32; 2]>(SCRATCH).unwrap().map(|fd| fd as usize)
+    };
+    let pass = |fd, through| {
+        let (vector, control) = (SCRATCH + 56, SCRATCH + 72);
+        let kind = (SCM_RIGHTS as usize) << 32 | SOL_SOCKET as usize;
+        let message = [0, 0, vector, 1, control, 24, 0, SCRATCH, 1, 20, kind, fd];
+        guest.space().write(SCRATCH, &message).unwrap();
+        guest.call(Sysno::sendmsg, &[through, SCRATCH])
+    };
+    let [mut inner, _] = pair();
+    let depth = (0..1000).position(|_| {
+        let [near, far] = pair();
+        let sent = pass(inner, near);
+        for fd in [near, std::mem::replace(&mut inner, far)] {
+            guest.call(Sysno::close, &[fd]);
+        }
+        sent == failed(Errno::ETOOMANYREFS)
+    });
+    assert_eq!(depth, Some(128));
+    let [near, _] = pair();
+    assert_eq!(pass(inner, near), Some(1));
+}
+
+#[test]
+fn a_fault_in_the_last_page_leaves_the_kernels_tables_alone() {
+    use crate::machine::USER_END;
+    let (space, last) = (Guest::new().space(), USER_END - 4096);
+    space.map(last..USER_END, Area::anonymous(Protection::DATA)).unwrap();
+    space.discard(last - 4096..USER_END).unwrap();
+    assert_eq!(space.read(last), Ok(0u8));
+}
+
+#[test]
+fn a_link_to_a_descriptor_does_not_keep_another_such_link() {
+    let guest = Guest::new();
+    let open = |path: &str| {
+        guest.space().write(SCRATCH, path).unwrap();
+        let fd = guest.call(Sysno::open, &[SCRATCH, (O_PATH | O_NOFOLLOW) as usize]).unwrap();
+        let open = guest.main.process.files.get(fd as Fd).unwrap();
+        Rc::downgrade(&open.kind::<crate::file::NodeFile>().unwrap().place)
+    };
+    let (first, second) = (open("/proc/self/fd/0\0"), open("/proc/self/fd/3\0"));
+    guest.call(Sysno::close, &[3]);
+    assert_eq!([first.strong_count(), second.strong_count()], [0, 1]);
+}
+
+#[test]
 fn a_fault_kills_even_a_program_that_blocks_its_signal() {
     let guest = Guest::new();
     guest.space().write(SCRATCH, &u64::MAX).unwrap();

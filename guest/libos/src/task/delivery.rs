@@ -56,6 +56,10 @@ struct SignalFrame {
 
 const _: () = assert!(size_of::<SignalFrame>() == 440);
 
+/// Room for a signal's frame, however it must be aligned. Unless it is told, glibc works this out
+/// from the CPU's XSAVE area, which may be smaller than [`XSAVE_SIZE`].
+pub const MIN_SIGNAL_STACK: usize = XSAVE_SIZE + 4 + 64 + size_of::<SignalFrame>() + 16 + 8;
+
 impl Context {
     /// A thread about to run its first instruction.
     pub(super) fn at_entry(rip: usize, rsp: usize) -> Box<Self> {
@@ -107,7 +111,9 @@ impl Thread {
     fn enter_handler(&self, machine: &dyn Machine, action: Action, info: Info) -> Result<()> {
         let context = &mut **self.context.borrow_mut();
         let (registers, stack) = (context.registers, self.alternate_stack.get());
-        let top = if action.has(SA_ONSTACK) && stack.size > 0 && !stack.holds(registers.rsp) {
+        let is_nested = stack.holds(registers.rsp);
+        let changes_stack = action.has(SA_ONSTACK) && stack.size > 0 && !is_nested;
+        let top = if changes_stack {
             stack.base.wrapping_add(stack.size)
         } else {
             registers.rsp.wrapping_sub(RED_ZONE)
@@ -115,7 +121,7 @@ impl Thread {
         let extended = top.wrapping_sub(XSAVE_SIZE + 4) & !63;
         // As after a call: the return address leaves the stack 8 short of aligned.
         let frame = (extended.wrapping_sub(size_of::<SignalFrame>()) & !15).wrapping_sub(8);
-        if action.handler >= USER_END {
+        if action.handler >= USER_END || (changes_stack || is_nested) && !stack.holds(frame) {
             return Err(Errno::EFAULT);
         }
 

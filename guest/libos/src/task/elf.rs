@@ -8,7 +8,9 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::fs::{Node, PATH_MAX, Place};
 use crate::machine::USER_END;
-use crate::memory::{AddressSpace, Area, PAGE_SIZE, Protection, Zone, page_ceil, page_floor};
+use crate::memory::{
+    AddressSpace, Area, MAP_TOP, PAGE_SIZE, Protection, Zone, page_ceil, page_floor,
+};
 use crate::{Errno, Result};
 
 /// The magic number, then: 64 bits, little-endian, version 1.
@@ -52,10 +54,17 @@ struct Segment {
 
 impl Segment {
     fn is_sound(&self, file_len: usize) -> bool {
+        let is_in_file = self.offset.saturating_add(self.file_size) <= file_len
+            && self.offset % PAGE_SIZE == self.address % PAGE_SIZE;
         self.file_size <= self.memory_size
-            && self.offset.saturating_add(self.file_size) <= file_len
             && self.address.saturating_add(self.memory_size) <= USER_END
-            && self.offset % PAGE_SIZE == self.address % PAGE_SIZE
+            && (is_in_file || self.file_size == 0)
+    }
+
+    /// The address of a byte of the file, if this maps it.
+    fn address_of(&self, offset: usize) -> Option<usize> {
+        let within = offset.checked_sub(self.offset).filter(|&within| within < self.file_size);
+        within.map(|within| self.address + within)
     }
 
     fn protection(&self) -> Protection {
@@ -88,6 +97,18 @@ fn read_exactly(node: &Node, offset: usize, mut bytes: &mut [u8]) -> Result<()> 
     if bytes.is_empty() { Ok(()) } else { Err(Errno::ENOEXEC) }
 }
 
+/// Tools that shorten an interpreter's path in place leave padding after it.
+fn read_path(node: &Node, segment: &Segment) -> Result<Vec<u8>> {
+    if !(2..=PATH_MAX).contains(&segment.file_size) {
+        return Err(Errno::ENOEXEC);
+    }
+    let mut path = alloc::vec![0; segment.file_size];
+    read_exactly(node, segment.offset, &mut path)?;
+    let end = path.iter().position(|&byte| byte == 0).filter(|_| path.ends_with(&[0]));
+    path.truncate(end.ok_or(Errno::ENOEXEC)?);
+    Ok(path)
+}
+
 impl Elf {
     pub const SEGMENT_SIZE: usize = size_of::<Segment>();
 
@@ -106,12 +127,7 @@ impl Elf {
         read_exactly(node, header.segments_offset, segments.as_mut_bytes())?;
 
         let named = segments.iter().find(|segment| segment.kind == INTERPRETER);
-        let interpreter = named.map(|segment| {
-            let mut path = alloc::vec![0; segment.file_size.min(PATH_MAX)];
-            read_exactly(node, segment.offset, &mut path)?;
-            path.pop_if(|last| *last == 0).and(Some(path)).ok_or(Errno::ENOEXEC)
-        });
-        let interpreter = interpreter.transpose()?;
+        let interpreter = named.map(|segment| read_path(node, segment)).transpose()?;
 
         segments.retain(|segment| segment.kind == LOAD && segment.memory_size > 0);
         let len = node.metadata().size;
@@ -132,6 +148,10 @@ impl Elf {
             RELOCATABLE => space.place(hint, end - start, Zone::Other)?.start.wrapping_sub(start),
             _ => 0,
         };
+        // The heap starts where the program ends, and is mapped ahead with no check of its own.
+        if end.wrapping_add(bias) > MAP_TOP {
+            return Err(Errno::ENOMEM);
+        }
         for segment in &self.loads {
             self.map_segment(space, segment, segment.address.wrapping_add(bias))?;
         }
@@ -139,9 +159,9 @@ impl Elf {
         if entry >= USER_END {
             return Err(Errno::ENOEXEC);
         }
-        let file_start = self.loads[0].address.wrapping_sub(self.loads[0].offset);
-        let segments = file_start.wrapping_add(bias).wrapping_add(self.header.segments_offset);
-        let segments = (segments, self.header.segment_count.into());
+        let table =
+            self.loads.iter().rev().find_map(|it| it.address_of(self.header.segments_offset));
+        let segments = (table.unwrap_or(0).wrapping_add(bias), self.header.segment_count.into());
         Ok(Mapped { bias, entry, end: page_ceil(end.wrapping_add(bias)), segments })
     }
 

@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 
 use linux_raw_sys::auxvec::*;
 
+use super::delivery::MIN_SIGNAL_STACK;
 use super::elf::Elf;
 use crate::fs::{Follow, Kind, Node, Place};
 use crate::kernel::Kernel;
@@ -78,8 +79,11 @@ fn script_line(node: &Node) -> Result<Option<Vec<Vec<u8>>>> {
         let end = text.iter().rposition(|byte| !is_blank(byte)).map_or(start, |last| last + 1);
         text[start..end].into()
     };
-    let line = trim(rest.split(|byte| matches!(byte, b'\n' | 0)).next().unwrap_or_default());
-    if line.is_empty() {
+    let end = rest.iter().position(|byte| matches!(byte, b'\n' | 0));
+    // A long line may lose the end of its argument, but a part of a path could name another program.
+    let is_path_whole = end.is_some() || rest.iter().skip_while(|it| is_blank(it)).any(is_blank);
+    let line = trim(&rest[..end.unwrap_or(rest.len() - 1)]);
+    if line.is_empty() || !is_path_whole {
         return Err(Errno::ENOEXEC);
     }
     Ok(Some(line.splitn(2, is_blank).map(trim).collect()))
@@ -129,6 +133,7 @@ impl Kernel {
             (AT_EGID, GID as usize),
             (AT_SECURE, 0),
             (AT_HWCAP2, HWCAP2_FSGSBASE),
+            (AT_MINSIGSTKSZ, MIN_SIGNAL_STACK),
         ];
         let pointed =
             [(AT_RANDOM, &random[..]), (AT_PLATFORM, b"x86_64"), (AT_EXECFN, &command.path)];

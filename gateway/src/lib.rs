@@ -12,10 +12,12 @@
 //! |---|---|
 //! | `gateway` | Keeps one guest's flows, and holds it to the protocol |
 //! | `link` | Turns the packets of a guest that has a network card into flows |
+//! | `engine` | Drives smoltcp, for a link and for the packet path |
 //! | `policy`, `rule` | Decide where a flow may go |
 //! | `tcp`, `udp` | Move one flow's bytes, in a task of its own |
 //! | `supervisor` | Keeps a worker running, and gives it its `orders` |
 
+mod engine;
 mod gateway;
 mod link;
 mod news;

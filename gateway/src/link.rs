@@ -32,6 +32,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{Instant, Sleep, sleep};
 
 use self::router::Router;
+use crate::engine::Outbox;
 use crate::{Denial, Held, Policy};
 
 pub(crate) const ROUTER: Ipv4Addr = *RESOLVER.ip();

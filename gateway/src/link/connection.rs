@@ -1,62 +1,22 @@
 //! A guest's TCP connections, which smoltcp ends.
 
-use std::hash::{BuildHasher, RandomState};
 use std::mem::take;
 use std::time::Duration;
 
 use quickmatch_abi::flow::{Flow, MAX_DATA, WINDOW};
-use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
-use smoltcp::phy::{self, DeviceCapabilities, Medium};
+use smoltcp::iface::{SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{CongestionControl, Socket, SocketBuffer, State};
-use smoltcp::time::Instant;
-use smoltcp::wire::{EthernetProtocol, HardwareAddress};
 
+use super::GUEST;
 use super::inbound::Ends;
 use super::outbound::Outbound;
-use super::{GUEST, MTU};
+use crate::engine::{Engine, Outbox};
 
 /// A guest may forget a connection without a word. Asking it this often finds that out.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 
 /// How long a guest may leave unanswered a connection that is made to it.
 const SILENCE: Duration = Duration::from_secs(90);
-
-/// A TCP stack that answers to every address. Each connection has a socket set of its own, so a
-/// segment reaches only the socket that we chose for it.
-pub struct Stack {
-    interface: Interface,
-    /// Since the link was made.
-    pub now: Duration,
-}
-
-impl Stack {
-    pub fn new(outbound: &mut Outbound) -> Self {
-        let mut config = Config::new(HardwareAddress::Ip);
-        config.random_seed = RandomState::new().hash_one(());
-        let mut interface = Interface::new(config, &mut Wire(None, outbound), Instant::ZERO);
-        interface.set_any_ip(true);
-        Self { interface, now: Duration::ZERO }
-    }
-
-    /// Answers a segment that belongs to no connection, with a reset.
-    pub fn refuse(&mut self, packet: &[u8], outbound: &mut Outbound) {
-        self.deliver(packet, &mut SocketSet::new(Vec::new()), outbound);
-    }
-
-    fn deliver(&mut self, packet: &[u8], sockets: &mut SocketSet, outbound: &mut Outbound) {
-        let now = self.instant();
-        self.interface.poll_ingress_single(now, &mut Wire(Some(packet), outbound), sockets);
-    }
-
-    fn emit(&mut self, sockets: &mut SocketSet, outbound: &mut Outbound) {
-        let (now, mut wire) = (self.instant(), Wire(None, outbound));
-        while self.interface.poll_egress(now, &mut wire, sockets) != PollResult::None {}
-    }
-
-    fn instant(&self) -> Instant {
-        Instant::ZERO + self.now.into()
-    }
-}
 
 /// A connection whose flow has reached its peer.
 pub struct Connection {
@@ -82,19 +42,19 @@ pub struct Connection {
 
 impl Connection {
     /// Answers the guest's `syn`.
-    pub fn accept(ends: Ends, syn: &[u8], stack: &mut Stack, outbound: &mut Outbound) -> Self {
-        let mut connection = Self::closed(stack.now);
+    pub fn accept(ends: Ends, syn: &[u8], engine: &mut Engine, outbound: &mut Outbound) -> Self {
+        let mut connection = Self::closed(engine.now);
         // It fails only for port 0, and a socket that is left closed resets the guest.
         _ = connection.socket().listen(ends.peer);
-        stack.deliver(syn, &mut connection.sockets, outbound);
+        engine.deliver(syn, &mut connection.sockets, outbound);
         connection
     }
 
     /// Connects to the guest.
-    pub fn dial(ends: Ends, stack: &mut Stack) -> Self {
-        let mut connection = Self::closed(stack.now);
+    pub fn dial(ends: Ends, engine: &mut Engine) -> Self {
+        let mut connection = Self::closed(engine.now);
         connection.socket().set_timeout(Some(SILENCE.into()));
-        _ = connection.socket().connect(stack.interface.context(), (GUEST, ends.port), ends.peer);
+        _ = connection.socket().connect(engine.context(), (GUEST, ends.port), ends.peer);
         connection
     }
 
@@ -122,9 +82,9 @@ impl Connection {
     }
 
     /// Takes a segment from the guest, and says whether the socket is still connected.
-    pub fn receive(&mut self, packet: &[u8], stack: &mut Stack, outbound: &mut Outbound) -> bool {
-        stack.deliver(packet, &mut self.sockets, outbound);
-        self.wake(stack.now);
+    pub fn receive(&mut self, packet: &[u8], engine: &mut Engine, outbound: &mut Outbound) -> bool {
+        engine.deliver(packet, &mut self.sockets, outbound);
+        self.wake(engine.now);
         self.socket().is_active()
     }
 
@@ -143,28 +103,27 @@ impl Connection {
     /// Moves bytes in both directions, and says whether there may ever be more.
     pub fn run(
         &mut self,
-        stack: &mut Stack,
+        engine: &mut Engine,
         outbound: &mut Outbound,
         mut tell: impl FnMut(Flow),
     ) -> bool {
         self.upload(&mut tell);
         self.download(&mut tell);
         if !self.silent {
-            stack.emit(&mut self.sockets, outbound);
+            self.due = engine.emit(&mut self.sockets, outbound);
             // A peer that failed may have said why, so that goes first, unless the guest is writing.
             let has_said_all = self.early.is_empty() && self.socket().send_queue() == 0;
             if self.broken && (has_said_all || self.socket().can_recv()) {
                 self.socket().abort();
-                stack.emit(&mut self.sockets, outbound);
+                self.due = engine.emit(&mut self.sockets, outbound);
             }
             self.silent = outbound.has_room() && !self.socket().is_active();
         }
         // Waiting out TIME-WAIT would empty the buffer, and there are no old segments to wait for.
-        let delay = stack.interface.poll_delay(stack.instant(), &self.sockets);
-        self.due = match delay {
+        self.due = match self.due {
             _ if self.silent => None,
-            _ if !outbound.has_room() => Some(stack.now),
-            delay => delay.map(|delay| stack.now + Duration::from(delay)),
+            _ if !outbound.has_room() => Some(engine.now),
+            due => due,
         };
         !self.silent || !self.broken && !self.finished && self.socket().can_recv()
     }
@@ -210,47 +169,5 @@ impl Connection {
 
     fn socket(&mut self) -> &mut Socket<'static> {
         self.sockets.get_mut(self.handle)
-    }
-}
-
-/// A device with at most one packet to give.
-struct Wire<'a>(Option<&'a [u8]>, &'a mut Outbound);
-
-struct Arrival<'a>(&'a [u8]);
-
-impl phy::Device for Wire<'_> {
-    type RxToken<'a>
-        = Arrival<'a>
-    where
-        Self: 'a;
-    type TxToken<'a>
-        = &'a mut Outbound
-    where
-        Self: 'a;
-
-    fn receive(&mut self, _: Instant) -> Option<(Arrival<'_>, &mut Outbound)> {
-        Some((Arrival(self.0.take()?), self.1))
-    }
-
-    fn transmit(&mut self, _: Instant) -> Option<&mut Outbound> {
-        self.1.has_room().then_some(self.1)
-    }
-
-    fn capabilities(&self) -> DeviceCapabilities {
-        let mut capabilities = DeviceCapabilities::default();
-        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, MTU);
-        capabilities
-    }
-}
-
-impl phy::RxToken for Arrival<'_> {
-    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
-        read(self.0)
-    }
-}
-
-impl phy::TxToken for &mut Outbound {
-    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
-        self.push(EthernetProtocol::Ipv4, len, fill)
     }
 }

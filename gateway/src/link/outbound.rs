@@ -14,6 +14,7 @@ use smoltcp::wire::{
 
 use super::inbound::Ends;
 use super::{GUEST, MTU, ROUTER, ROUTER_MAC};
+use crate::engine::Outbox;
 
 /// With this many frames waiting, connections send no more.
 const ENOUGH: usize = WINDOW / MTU;
@@ -32,10 +33,6 @@ pub struct Outbound {
 impl Outbound {
     pub fn new(guest: EthernetAddress) -> Self {
         Self { frames: VecDeque::new(), guest, ident: 0 }
-    }
-
-    pub fn has_room(&self) -> bool {
-        self.frames.len() < ENOUGH
     }
 
     /// Adds a frame, whose payload `fill` writes.
@@ -127,6 +124,21 @@ impl Outbound {
                 packet.fill_checksum();
             });
         }
+    }
+}
+
+impl Outbox for Outbound {
+    fn has_room(&self) -> bool {
+        self.frames.len() < ENOUGH
+    }
+
+    fn add<T>(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> T) -> T {
+        self.push(EthernetProtocol::Ipv4, len, fill)
+    }
+
+    fn drop_repeat(&mut self) -> bool {
+        let mut newest = self.frames.iter().rev();
+        newest.next() == newest.next() && self.frames.pop_back().is_some()
     }
 }
 

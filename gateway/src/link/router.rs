@@ -10,10 +10,11 @@ use quickmatch_abi::flow::{Flow, FlowId, INBOUND, MAX_FLOWS, Transport};
 use smoltcp::wire::EthernetAddress;
 use tokio::net::TcpStream;
 
-use super::connection::{Connection, Stack};
+use super::connection::Connection;
 use super::inbound::{Ends, Inbound, Message, Segment};
 use super::outbound::Outbound;
-use super::{GUEST, ROUTER, dhcp};
+use super::{GUEST, MTU, ROUTER, dhcp};
+use crate::engine::{Engine, Outbox, contained};
 use crate::{Denial, Gateway, Held, Policy};
 
 /// A guest does not say when it closes a UDP socket, so a flow ends after this much silence.
@@ -28,7 +29,7 @@ const BATCH: usize = 64;
 pub struct Router {
     pub outbound: Outbound,
     inbound: Inbound,
-    stack: Stack,
+    engine: Engine,
     table: Table,
 }
 
@@ -65,11 +66,16 @@ impl Router {
         let mut outbound = Outbound::new(guest);
         let (entries, ids) = Default::default();
         let table = Table { gateway: Gateway::new(policy), entries, ids, last_id: 0 };
-        Self { stack: Stack::new(&mut outbound), outbound, inbound: Inbound::default(), table }
+        Self {
+            engine: Engine::new(MTU, 1, &mut outbound),
+            outbound,
+            inbound: Inbound::default(),
+            table,
+        }
     }
 
     pub fn set_time(&mut self, now: Duration) {
-        self.stack.now = now;
+        self.engine.now = now;
     }
 
     pub fn held(&self) -> impl Iterator<Item = Held> {
@@ -93,22 +99,22 @@ impl Router {
 
     /// Takes a frame from the guest.
     pub fn receive(&mut self, frame: &[u8]) -> Option<Denial> {
-        let Self { outbound, inbound, stack, table } = self;
+        let Self { outbound, inbound, engine, table } = self;
         match inbound.read(frame)? {
             Message::Arp(asker) => outbound.arp_reply(asker),
             Message::Dhcp(request) => dhcp::answer(request, outbound)?,
-            Message::Datagram(ends, bytes) => return table.datagram(ends, bytes, stack.now),
-            Message::Segment(segment) => return table.segment(&segment, stack, outbound),
+            Message::Datagram(ends, bytes) => return table.datagram(ends, bytes, engine.now),
+            Message::Segment(segment) => return table.segment(&segment, engine, outbound),
         }
         None
     }
 
     /// Takes the gateway's news, does what is due, and says when more will be.
     pub fn advance(&mut self, cx: &mut Context) -> Option<Duration> {
-        let Self { outbound, stack, table, .. } = self;
-        let has_more = (0..BATCH).all(|_| outbound.has_room() && table.hear(cx, stack, outbound));
-        let due = table.run(stack, outbound);
-        if has_more { Some(stack.now) } else { due }
+        let Self { outbound, engine, table, .. } = self;
+        let has_more = (0..BATCH).all(|_| outbound.has_room() && table.hear(cx, engine, outbound));
+        let due = table.run(engine, outbound);
+        if has_more { Some(engine.now) } else { due }
     }
 }
 
@@ -126,27 +132,29 @@ impl Table {
     fn segment(
         &mut self,
         segment: &Segment,
-        stack: &mut Stack,
+        engine: &mut Engine,
         outbound: &mut Outbound,
     ) -> Option<Denial> {
         let &Segment { ends, opens, resets, packet } = segment;
         let Some(&id) = self.ids.get(&Key::Tcp(ends)) else {
             let opened = opens.then(|| self.open(Key::Tcp(ends), State::Connecting(packet.into())));
             let Some((_, denial)) = opened.flatten() else {
-                stack.refuse(packet, outbound);
+                engine.refuse(packet, outbound);
                 return None;
             };
             return denial;
         };
         let is_connected = match &mut self.entries.get_mut(&id)?.state {
-            State::Connected(connection) => connection.receive(packet, stack, outbound),
+            State::Connected(connection) => {
+                contained(|| connection.receive(packet, engine, outbound))
+            }
             State::Connecting(syn) if opens => {
                 packet.clone_into(syn);
-                false
+                Some(false)
             }
-            _ => false,
+            _ => Some(false),
         };
-        if resets && !is_connected {
+        if is_connected.is_none_or(|is_connected| resets && !is_connected) {
             self.close(id);
         }
         None
@@ -179,7 +187,7 @@ impl Table {
     }
 
     /// Takes one piece of news, and says whether there was any.
-    fn hear(&mut self, cx: &mut Context, stack: &mut Stack, outbound: &mut Outbound) -> bool {
+    fn hear(&mut self, cx: &mut Context, engine: &mut Engine, outbound: &mut Outbound) -> bool {
         let (mut failed, mut opened) = (None, None);
         let heard = self.gateway.poll_news(cx, |id, news| {
             if let Flow::Connect(_, to) = news {
@@ -188,17 +196,17 @@ impl Table {
             let Some(Entry { key, state }) = self.entries.get_mut(&id) else { return };
             let (Key::Tcp(ends) | Key::Udp(ends)) = *key;
             match (&mut *state, news) {
-                (State::Connected(connection), _) => connection.hear(news, stack.now),
+                (State::Connected(connection), _) => connection.hear(news, engine.now),
                 (State::Connecting(syn), Flow::Connected) => {
                     *state =
-                        State::Connected(Connection::accept(ends, syn, stack, outbound).into());
+                        State::Connected(Connection::accept(ends, syn, engine, outbound).into());
                 }
                 (State::Connecting(syn), _) => {
-                    stack.refuse(syn, outbound);
+                    engine.refuse(syn, outbound);
                     failed = Some(id);
                 }
                 (State::Datagrams { used }, Flow::Data(bytes)) => {
-                    *used = stack.now;
+                    *used = engine.now;
                     outbound.datagram(ends.peer, SocketAddrV4::new(GUEST, ends.port), bytes);
                 }
                 (State::Datagrams { .. }, _) => {
@@ -208,23 +216,23 @@ impl Table {
             }
         });
         failed.inspect(|&id| self.close(id));
-        opened.inspect(|&(id, port)| self.dial(id, port, stack));
+        opened.inspect(|&(id, port)| self.dial(id, port, engine));
         heard.is_ready()
     }
 
     /// Begins a connection to the guest, for a flow that the host has opened.
-    fn dial(&mut self, id: FlowId, port: u16, stack: &mut Stack) {
+    fn dial(&mut self, id: FlowId, port: u16, engine: &mut Engine) {
         // Ports take turns, so that the guest has forgotten the last connection from each.
         let own = OWN_PORTS.cycle().skip(id as usize % OWN_PORTS.len()).take(OWN_PORTS.len());
         let mut all = own.map(|own| Ends { port, peer: SocketAddrV4::new(ROUTER, own) });
         let Some(ends) = all.find(|&ends| !self.ids.contains_key(&Key::Tcp(ends))) else { return };
-        let state = State::Connected(Connection::dial(ends, stack).into());
+        let state = State::Connected(Connection::dial(ends, engine).into());
         self.ids.insert(Key::Tcp(ends), id);
         self.entries.insert(id, Entry { key: Key::Tcp(ends), state });
     }
 
-    fn run(&mut self, stack: &mut Stack, outbound: &mut Outbound) -> Option<Duration> {
-        let (now, mut ended) = (stack.now, Vec::new());
+    fn run(&mut self, engine: &mut Engine, outbound: &mut Outbound) -> Option<Duration> {
+        let (now, mut ended) = (engine.now, Vec::new());
         // The longest overdue goes first, so that one busy connection cannot fill every turn.
         let due = self.entries.iter().filter_map(|(&id, entry)| Some((entry.due()?, id)));
         let mut due = Vec::from_iter(due.filter(|&(due, _)| due <= now));
@@ -233,7 +241,8 @@ impl Table {
             let goes_on = match self.entries.get_mut(&id).map(|entry| &mut entry.state) {
                 Some(State::Connected(_)) if !outbound.has_room() => true,
                 Some(State::Connected(connection)) => {
-                    connection.run(stack, outbound, |flow| _ = tell(&mut self.gateway, id, flow))
+                    let tell = |flow: Flow| _ = tell(&mut self.gateway, id, flow);
+                    contained(|| connection.run(engine, outbound, tell)) == Some(true)
                 }
                 _ => false,
             };

@@ -362,7 +362,34 @@ async fn datagram_flows_give_way_to_new_flows_and_end_when_idle() {
     assert_eq!(router.advance(&mut cx), None);
 }
 
+#[tokio::test]
+async fn a_window_that_stays_closed_past_the_last_byte_costs_one_segment_a_second() {
+    let (listener, address) = server().await;
+    let (mut router, to) = (Router::new(policy(&[address]), EthernetAddress(MAC)), v4(address));
+    router.receive(&segment(1, to, SYN, 0, 0, b""));
+    let origin = TcpPacket::new_unchecked(answers(&mut router).await.1).seq_number();
+    let acknowledging = |bytes, window: u16| {
+        let mut frame = segment(1, to, ACK, 1, (origin + bytes).0, b"");
+        (48..).zip(window.to_be_bytes()).for_each(|(at, byte)| corrupt(&mut frame, at, byte));
+        frame
+    };
+    router.receive(&acknowledging(1, 1000));
+    listener.accept().await.unwrap().0.write_all(&[0; 10]).await.unwrap();
+    // The bytes and the FIN may share a segment. Either way, each has 20 bytes of header.
+    let has_fin = |all: Vec<u8>| all[13] & 1 != 0 || all.len() > 30;
+    while !has_fin(answers(&mut router).await.1) {}
+    router.receive(&acknowledging(6, 0));
+    router.receive(&acknowledging(12, 0));
+    for second in 10..13 {
+        router.set_time(Duration::from_secs(second));
+        let due = router.advance(&mut Context::from_waker(Waker::noop()));
+        assert_eq!(router.outbound.frames.drain(..).count(), 1);
+        assert_eq!(due, Some(Duration::from_secs(second + 1)));
+    }
+}
+
 const SYN: u8 = 2;
+const ACK: u8 = 16;
 
 fn segment(port: u16, to: SocketAddrV4, flags: u8, seq: i32, ack: i32, data: &[u8]) -> Vec<u8> {
     let mut outbound = Outbound::new(ROUTER_MAC);

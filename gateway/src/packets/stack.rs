@@ -7,18 +7,18 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 
-use self::connection::{Connection, Engine};
+use self::connection::{Connection, HASTE, Via};
 use self::outlet::Outlet;
 use super::Table;
 use super::desk::Desk;
 use super::orders::{Id, Report};
 use super::packet::{Flow, Packet};
+use crate::engine::{Engine, contained};
 use crate::orders::Enclosures;
 
 /// The most connections of one domain.
@@ -32,6 +32,7 @@ const MAX_OPENING: usize = 512;
 
 pub struct Stack {
     engine: Engine,
+    outbox: Vec<Packet>,
     entries: Table<Id, Entry>,
     ids: Table<Flow, Id>,
     last_id: Id,
@@ -63,16 +64,17 @@ struct Entry {
 
 impl Stack {
     pub fn new(mtu: usize) -> Self {
-        let (entries, ids, shares, lively) = Default::default();
+        let (mut outbox, entries, ids, shares, lively) = Default::default();
+        let engine = Engine::new(mtu, HASTE, &mut Via(None, &mut outbox));
         // An eighth are left for queues, cards and network functions.
         let files = getrlimit(Resource::Nofile).current.unwrap_or(1 << 20) as usize;
         let room = ((files - files / 8) / DESCRIPTORS).cast_signed();
-        Self { engine: Engine::new(mtu), entries, ids, last_id: 0, shares, room, lively, due: None }
+        Self { engine, outbox, entries, ids, last_id: 0, shares, room, lively, due: None }
     }
 
     /// The packets that it has made.
     pub fn outbox(&mut self) -> &mut Vec<Packet> {
-        &mut self.engine.outbox
+        &mut self.outbox
     }
 
     pub fn set_time(&mut self, now: Duration) {
@@ -87,7 +89,9 @@ impl Stack {
             None => return self.refuse(packet),
         };
         let Some(entry) = self.entries.get_mut(&id) else { return };
-        if contained(|| entry.connection.receive(packet, &mut self.engine)).is_none() {
+        if contained(|| entry.connection.receive(packet, &mut self.engine, &mut self.outbox))
+            .is_none()
+        {
             return self.close(id, desk);
         }
         if !entry.is_counted && entry.connection.is_established() {
@@ -105,7 +109,7 @@ impl Stack {
     /// Answers a segment that is for no connection, with a reset.
     pub fn refuse(&mut self, packet: &Packet) {
         if packet.flow.is_tcp {
-            contained(|| self.engine.refuse(packet));
+            self.engine.refuse(packet.bytes(), &mut Via(packet.neighbour, &mut self.outbox));
         }
     }
 
@@ -134,7 +138,7 @@ impl Stack {
         {
             if let Some(Entry { connection, .. }) = self.entries.get_mut(&id) {
                 connection.abort();
-                contained(|| connection.run(&mut self.engine));
+                contained(|| connection.run(&mut self.engine, &mut self.outbox));
             }
             self.close(id, desk);
         }
@@ -158,7 +162,7 @@ impl Stack {
             };
             if std::mem::take(is_stirred) | connection.outlet.as_mut().is_some_and(Outlet::has_news)
             {
-                match contained(|| connection.run(&mut self.engine)) {
+                match contained(|| connection.run(&mut self.engine, &mut self.outbox)) {
                     Some(true) => self.due = earlier(self.due, connection.due),
                     _ => self.close(id, desk),
                 }
@@ -226,12 +230,6 @@ impl Entry {
             lively.push(id);
         }
     }
-}
-
-/// smoltcp asserts things of sequence numbers, which strangers choose. If one of those fails, it
-/// must cost that connection and not every account's.
-fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(work)).ok()
 }
 
 fn earlier(a: Option<Duration>, b: Option<Duration>) -> Option<Duration> {

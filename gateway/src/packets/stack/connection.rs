@@ -1,25 +1,22 @@
 //! A client's TCP connection, which smoltcp ends.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
-use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
+use smoltcp::iface::{SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{CongestionControl, RecvError, Socket, SocketBuffer, State};
-use smoltcp::time::Instant;
-use smoltcp::wire::HardwareAddress;
 
 use super::super::ether::Mac;
 use super::super::packet::{Packet, Way};
 use super::outlet::{Ending, Outlet};
+use crate::engine::{Engine, Outbox};
 
 /// In each direction.
 const BUFFER: usize = 128 << 10;
 
 /// smoltcp's clock runs this many times fast. It never retransmits in under a second, which this
 /// makes Linux's 200 ms.
-const HASTE: u32 = 5;
+pub const HASTE: u32 = 5;
 
 /// How long an acknowledgement waits for an answer to ride on.
 const ACK_DELAY: Duration = Duration::from_millis(5);
@@ -30,17 +27,6 @@ const SILENCE: Duration = Duration::from_secs(180);
 
 /// Once a guest has gone, how long its client has to take what it sent.
 const LINGER: Duration = Duration::from_secs(120);
-
-/// How soon a socket that only repeats itself is asked again.
-const STUTTER: Duration = Duration::from_secs(1);
-
-/// What all connections share. Each has a socket set of its own, so none is searched for.
-pub struct Engine {
-    interface: Interface,
-    mtu: usize,
-    pub now: Duration,
-    pub outbox: Vec<Packet>,
-}
 
 pub struct Connection {
     sockets: SocketSet<'static>,
@@ -54,49 +40,6 @@ pub struct Connection {
     /// The client has heard the last of it, and only bytes for the guest may be left.
     is_silent: bool,
     is_aborted: bool,
-}
-
-impl Engine {
-    pub fn new(mtu: usize) -> Self {
-        let (mut config, mut outbox) = (Config::new(HardwareAddress::Ip), Vec::new());
-        config.random_seed = RandomState::new().hash_one(());
-        let mut device = Device { arrival: None, outbox: &mut outbox, neighbour: None, mtu };
-        let mut interface = Interface::new(config, &mut device, Instant::ZERO);
-        interface.set_any_ip(true);
-        Self { interface, mtu, now: Duration::ZERO, outbox }
-    }
-
-    pub fn refuse(&mut self, packet: &Packet) {
-        self.deliver(packet, &mut SocketSet::new(Vec::new()), packet.neighbour);
-    }
-
-    fn deliver(&mut self, packet: &Packet, sockets: &mut SocketSet, neighbour: Option<Mac>) {
-        let (now, arrival) = (self.instant(), Some(packet.bytes()));
-        let mut device = Device { arrival, outbox: &mut self.outbox, neighbour, mtu: self.mtu };
-        self.interface.poll_ingress_single(now, &mut device, sockets);
-    }
-
-    /// Sends what is due, and says when more will be.
-    fn emit(&mut self, sockets: &mut SocketSet, neighbour: Option<Mac>) -> Option<Duration> {
-        let (now, before) = (self.instant(), self.outbox.len());
-        let mut device =
-            Device { arrival: None, outbox: &mut self.outbox, neighbour, mtu: self.mtu };
-        for _ in 0..BUFFER {
-            if self.interface.poll_egress(now, &mut device, sockets) == PollResult::None {
-                break;
-            }
-            // smoltcp probes a closed window without end, once its FIN has been acknowledged.
-            if matches!(&device.outbox[before..], [.., a, b] if a == b) {
-                device.outbox.pop();
-                return Some(self.now + STUTTER);
-            }
-        }
-        Some(self.now + Duration::from(self.interface.poll_delay(now, sockets)?) / HASTE)
-    }
-
-    fn instant(&self) -> Instant {
-        Instant::ZERO + (self.now * HASTE).into()
-    }
 }
 
 impl Connection {
@@ -126,11 +69,20 @@ impl Connection {
         }
     }
 
-    pub fn receive(&mut self, packet: &Packet, engine: &mut Engine) {
-        if !self.is_silent {
-            self.neighbour = packet.neighbour.or(self.neighbour);
-            engine.deliver(packet, &mut self.sockets, self.neighbour);
+    pub fn receive(&mut self, packet: &Packet, engine: &mut Engine, outbox: &mut Vec<Packet>) {
+        if self.is_silent {
+            return;
         }
+        let (has_finished, queued) = (self.has_heard_fin(), self.socket().recv_queue());
+        self.neighbour = packet.neighbour.or(self.neighbour);
+        engine.deliver(packet.bytes(), &mut self.sockets, &mut Via(self.neighbour, outbox));
+        // smoltcp joins bytes that follow a FIN to those before it, where a scanner has seen a gap.
+        self.is_aborted |= has_finished && self.socket().recv_queue() > queued;
+    }
+
+    fn has_heard_fin(&mut self) -> bool {
+        use State::{CloseWait, Closing, LastAck, TimeWait};
+        matches!(self.socket().state(), CloseWait | Closing | LastAck | TimeWait)
     }
 
     pub fn is_established(&mut self) -> bool {
@@ -147,7 +99,7 @@ impl Connection {
     }
 
     /// Moves bytes in both directions, and says whether there may ever be more.
-    pub fn run(&mut self, engine: &mut Engine) -> bool {
+    pub fn run(&mut self, engine: &mut Engine, outbox: &mut Vec<Packet>) -> bool {
         let socket = self.sockets.get_mut::<Socket>(self.handle);
         self.is_aborted |= self.deadline.is_some_and(|it| it <= engine.now);
         if let Some(outlet) = self.outlet.as_mut().filter(|_| !self.is_aborted) {
@@ -156,8 +108,8 @@ impl Connection {
         if self.is_aborted {
             socket.abort();
         }
-        let due =
-            if self.is_silent { None } else { engine.emit(&mut self.sockets, self.neighbour) };
+        let mut outbox = Via(self.neighbour, outbox);
+        let due = if self.is_silent { None } else { engine.emit(&mut self.sockets, &mut outbox) };
         // Waiting out TIME-WAIT would empty the buffer, so only the last acknowledgement is waited for.
         self.is_silent =
             !self.socket().is_active() && due.is_none_or(|it| it > engine.now + ACK_DELAY);
@@ -198,59 +150,25 @@ fn exchange(socket: &mut Socket, outlet: &mut Outlet) -> Option<()> {
     (!was_reset).then_some(())
 }
 
-/// A device with at most one packet to give.
-struct Device<'a> {
-    arrival: Option<&'a [u8]>,
-    outbox: &'a mut Vec<Packet>,
-    neighbour: Option<Mac>,
-    mtu: usize,
-}
+/// Packets for a client, and the neighbour through which they are to go.
+pub struct Via<'a>(pub Option<Mac>, pub &'a mut Vec<Packet>);
 
-struct Arrival<'a>(&'a [u8]);
-
-struct Departure<'a>(&'a mut Vec<Packet>, Option<Mac>);
-
-impl phy::Device for Device<'_> {
-    type RxToken<'a>
-        = Arrival<'a>
-    where
-        Self: 'a;
-    type TxToken<'a>
-        = Departure<'a>
-    where
-        Self: 'a;
-
-    fn receive(&mut self, _: Instant) -> Option<(Arrival<'_>, Departure<'_>)> {
-        Some((Arrival(self.arrival.take()?), Departure(self.outbox, self.neighbour)))
+impl Outbox for Via<'_> {
+    fn has_room(&self) -> bool {
+        true
     }
 
-    fn transmit(&mut self, _: Instant) -> Option<Departure<'_>> {
-        Some(Departure(self.outbox, self.neighbour))
-    }
-
-    fn capabilities(&self) -> DeviceCapabilities {
-        let mut capabilities = DeviceCapabilities::default();
-        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, self.mtu);
-        // Those of a `Packet` have been checked.
-        (capabilities.checksum.ipv4, capabilities.checksum.tcp) = (Checksum::Tx, Checksum::Tx);
-        capabilities
-    }
-}
-
-impl phy::RxToken for Arrival<'_> {
-    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
-        read(self.0)
-    }
-}
-
-impl phy::TxToken for Departure<'_> {
-    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
+    fn add<T>(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> T) -> T {
         let mut bytes = vec![0; len];
         let result = fill(&mut bytes);
         if let Some(mut packet) = Packet::parse(bytes, Way::ToNet) {
-            packet.neighbour = self.1;
-            self.0.push(packet);
+            packet.neighbour = self.0;
+            self.1.push(packet);
         }
         result
+    }
+
+    fn drop_repeat(&mut self) -> bool {
+        matches!(&self.1[..], [.., a, b] if a == b) && self.1.pop().is_some()
     }
 }

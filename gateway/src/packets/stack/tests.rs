@@ -10,6 +10,7 @@ use super::*;
 
 const FIN: u8 = 1;
 const SYN: u8 = 2;
+const RST: u8 = 4;
 const ACK: u8 = 16;
 
 struct Rig {
@@ -107,6 +108,16 @@ fn a_last_segment_that_has_data_is_acknowledged() {
         rig.send("a", Segment { flags: ACK | FIN, len: 5, ..acknowledging(12, 1000) });
     answers.extend(rig.wait(Duration::from_millis(10)));
     assert_eq!(answers, [ACK]);
+}
+
+#[test]
+fn bytes_that_follow_a_fin_reset_the_connection_and_a_repeat_does_not() {
+    let mut rig = Rig::new();
+    rig.connect("a", 0);
+    let last = Segment { flags: ACK | FIN, len: 2, ..acknowledging(1, 1000) };
+    rig.send("a", last);
+    assert_eq!(rig.send("a", last), [ACK]);
+    assert_eq!(rig.send("a", Segment { flags: ACK, seq: 4, ..last }), [RST | ACK]);
 }
 
 #[test]

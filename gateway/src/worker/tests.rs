@@ -128,13 +128,13 @@ fn sockets() -> [TcpStream; 2] {
     both
 }
 
-fn test(body: impl Future<Output = ()>) {
+pub fn test(body: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     LocalSet::new()
         .block_on(&runtime, async { timeout(Duration::from_secs(100), body).await.unwrap() });
 }
 
-async fn eventually<T>(look: impl Fn() -> Option<T>) -> T {
+pub async fn eventually<T>(look: impl Fn() -> Option<T>) -> T {
     loop {
         match look() {
             Some(found) => return found,

@@ -19,6 +19,21 @@ use crate::span::Spans;
 
 /// Its end resets the guest's connection, unless the peer had finished.
 pub async fn carry(line: &Rc<Line>, side: Side, stream: &Stream, keys: Option<Keys>) {
+    let out_of_time = async {
+        tokio::select! {
+            () = line.gone() => {}
+            () = stream.failed() => {}
+        }
+        sleep(LINGER).await;
+    };
+    tokio::select! {
+        biased;
+        () = converse(line, side, stream, keys) => {}
+        () = out_of_time => {}
+    }
+}
+
+async fn converse(line: &Rc<Line>, side: Side, stream: &Stream, keys: Option<Keys>) {
     // The node that dialled speaks first, to say that its server has stopped reading the socket.
     let mut greeting = [0];
     let greeted = match side {
@@ -39,18 +54,10 @@ pub async fn carry(line: &Rc<Line>, side: Side, stream: &Stream, keys: Option<Ke
             stream.drain().await;
         }
     };
-    let out_of_time = async {
-        tokio::select! {
-            () = line.gone() => {}
-            () = stream.failed() => {}
-        }
-        sleep(LINGER).await;
-    };
     tokio::select! {
         biased;
         () = down => {}
         () = async { up.await; sleep(LINGER).await } => {}
-        () = out_of_time => {}
     }
 }
 

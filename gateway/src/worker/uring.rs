@@ -25,6 +25,9 @@ const REGISTRATIONS: u16 = 128;
 
 const COMPLETIONS: u32 = 4096;
 
+/// How often an entry is offered to a kernel that has no memory for it.
+const TRIES: usize = 100;
+
 // From `linux/io_uring.h`.
 const REGISTER_BUFFERS_UPDATE: u8 = 16;
 const SEND_ZC_REPORT_USAGE: u16 = 1 << 3;
@@ -66,7 +69,7 @@ pub struct Piece<'a> {
 }
 
 impl Uring {
-    /// It fails on a kernel that lacks io_uring, or forbids it. Call it inside a `LocalSet`.
+    /// It fails before Linux 6.0, and where io_uring is forbidden. Call it inside a `LocalSet`.
     pub fn open() -> io::Result<Rc<Self>> {
         let ring = IoUring::builder().setup_r_disabled().setup_cqsize(COMPLETIONS).build(8)?;
         let codes = [
@@ -135,13 +138,16 @@ impl Uring {
     }
 
     fn submit(&self, entry: squeue::Entry) {
-        let mut ring = self.ring.borrow_mut();
         // SAFETY: any memory that it names is its slot's, until the kernel has said its last of it.
-        let pushed = unsafe { ring.submission().push(&entry) };
+        let pushed = unsafe { self.ring.borrow_mut().submission().push(&entry) };
+        // After `EAGAIN` or `EBUSY`, the kernel wants completions taken and then another try.
+        let is_taken = |_| {
+            _ = self.ring.borrow().submit();
+            self.reap();
+            self.ring.borrow_mut().submission().is_empty()
+        };
         // One that stayed in the queue would later act on whichever socket then had its number.
-        assert!(pushed.is_ok() && ring.submit().is_ok_and(|it| it == 1), "io_uring took no entry");
-        drop(ring);
-        self.reap();
+        assert!(pushed.is_ok() && (0..TRIES).any(is_taken), "io_uring took no entry");
     }
 
     fn reap(&self) {
@@ -156,8 +162,9 @@ impl Uring {
                     slots.remove(&completion.user_data());
                 }
             }
-            // The kernel keeps what did not fit until it is next entered.
-            if !ring.submission().cq_overflow() || ring.submit().is_err() {
+            // The kernel keeps what did not fit until it is next entered. `EBUSY` means that it has more.
+            let is_stuck = |error: io::Error| error.raw_os_error() != Some(libc::EBUSY);
+            if !ring.submission().cq_overflow() || ring.submit().is_err_and(is_stuck) {
                 return;
             }
         }
@@ -227,5 +234,50 @@ impl Drop for Registration {
     fn drop(&mut self) {
         _ = self.uring.update(self.index, std::ptr::null_mut(), 0);
         self.uring.unregistered.borrow_mut().push(self.index);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::os::fd::AsFd;
+    use std::os::unix::net::UnixStream;
+
+    use quickmatch_ivshmem_device::Monitor;
+
+    use super::super::tests::{eventually, test};
+    use super::*;
+
+    fn memory() -> Rc<Mapping> {
+        Mapping::new(Monitor::new(64 << 20).unwrap().allocate(1).unwrap(), 1).unwrap().into()
+    }
+
+    #[test]
+    fn more_completions_than_the_ring_holds_all_arrive() {
+        test(async {
+            let (uring, (ours, mut theirs)) = (Uring::open().unwrap(), UnixStream::pair().unwrap());
+            let piece = Piece { memory: &memory(), offsets: 0..1, registered: None };
+            let count = 2 * COMPLETIONS as usize + 1;
+            let all = Vec::from_iter((0..count).map(|_| uring.receive(ours.as_fd(), &piece)));
+            theirs.write_all(&vec![7; count]).unwrap();
+            for operation in all {
+                assert_eq!(operation.moved().await.unwrap(), 1);
+            }
+        });
+    }
+
+    #[test]
+    fn an_operation_that_is_dropped_lets_go_of_its_socket_and_its_memory() {
+        test(async {
+            let (uring, (ours, mut theirs)) = (Uring::open().unwrap(), UnixStream::pair().unwrap());
+            let memory = memory();
+            let piece = Piece { memory: &memory, offsets: 0..1, registered: None };
+            let operation = uring.receive(ours.as_fd(), &piece);
+            drop(ours);
+            assert_eq!(Rc::strong_count(&memory), 2);
+            drop(operation);
+            eventually(|| (Rc::strong_count(&memory) == 1).then_some(())).await;
+            assert_eq!(theirs.read(&mut [0]).unwrap(), 0);
+        });
     }
 }

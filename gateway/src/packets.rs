@@ -14,7 +14,7 @@
 //! | `wire`, `xsk`, `ether` | Send and receive frames, and answer for the path's addresses |
 //! | `packet` | Decides what is a packet. Nothing else gets further |
 //! | `route` | Knows whose a port is, and the way back to its clients |
-//! | `byway`, `station`, `tray` | Hold a network function to its rights |
+//! | `byway`, `station`, `tray` | Hold a network function to its `terms` |
 //! | `cell` | Turns a jailed process into a network function |
 //! | `stack` | Ends TCP, and carries its bytes to and from shared memory |
 //! | `card` | Readdresses packets for a guest that has a stack of its own |
@@ -35,14 +35,16 @@ mod route;
 mod slice;
 mod stack;
 mod station;
+mod terms;
 #[expect(unsafe_code)]
 mod tray;
 mod wire;
 #[expect(unsafe_code)]
 mod xsk;
 
-pub use self::host::{Chain, Event, Function, Interface, MAX_ADDRESSES, Path, Standing};
-pub use self::orders::{Id, Service, Tally, Terms};
+pub use self::host::{Chain, Event, Function, Interface, Path, Standing};
+pub use self::orders::{Id, Service, Tally};
+pub use self::terms::Terms;
 
 /// The argument that makes `quickmatch-gateway` the packet path.
 pub const PATH: &str = "--packets";

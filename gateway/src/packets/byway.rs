@@ -9,9 +9,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::desk::Desk;
-use super::orders::{Id, Report, Terms};
+use super::orders::{Id, Report};
 use super::packet::{Packet, Way};
 use super::station::{Outcome, Station};
+use super::terms::Terms;
 
 pub struct Byway {
     id: Id,

@@ -32,7 +32,7 @@ use tokio::time::timeout;
 
 use self::chain::Watch;
 pub use self::chain::{Chain, Function, Standing};
-pub use self::interface::{Interface, MAX_ADDRESSES};
+pub use self::interface::Interface;
 use super::orders::{Id, Order, Report, Service};
 use super::packet::{Packet, Way};
 use crate::Process;

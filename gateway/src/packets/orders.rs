@@ -2,8 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+
+use super::terms::Terms;
 
 /// The number of a byway, a card or a connection. None is used twice.
 pub type Id = u64;
@@ -18,6 +19,8 @@ pub struct Setup {
     pub mac: [u8; 6],
     pub mtu: usize,
     pub addresses: Vec<IpAddr>,
+    /// The driver does not run the XDP program, so its zero-copy mode would not work.
+    pub must_copy: bool,
 }
 
 /// What is behind a port.
@@ -27,19 +30,6 @@ pub enum Service {
     Stack,
     /// This port of the guest that has this card.
     Card(Id, u16),
-}
-
-/// What a network function may do.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Terms {
-    /// The bits of [`quickmatch_byway::layout::right`].
-    pub rights: u32,
-    /// If there are any, its own packets go nowhere else.
-    pub destinations: Vec<IpNet>,
-    /// How many of its own it may send.
-    pub packets_per_second: u32,
-    /// Whether a packet that it cannot judge goes on.
-    pub fails_open: bool,
 }
 
 /// To the path. Each names the descriptors that come with it.

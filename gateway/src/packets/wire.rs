@@ -22,7 +22,7 @@ impl Wire {
     pub fn open(setup: Setup, enclosed: Vec<OwnedFd>, desk: &Desk) -> io::Result<Self> {
         let (mut enclosed, mut queues) = (enclosed.into_iter(), Vec::new());
         while let Some((socket, memory)) = enclosed.next().zip(enclosed.next()) {
-            let xsk = Xsk::bind([socket, memory], setup.index, queues.len() as u32)?;
+            let xsk = Xsk::bind([socket, memory], &setup, queues.len() as u32)?;
             desk.watch(&xsk, Token::Wire)?;
             queues.push(xsk);
         }

@@ -12,8 +12,14 @@ use rustix::io::Errno;
 use rustix::net::xdp::*;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
-/// The kernel keeps 256 bytes of each for itself.
+use super::orders::Setup;
+use crate::link::MAX_FRAME;
+
+/// The least that the kernel allows.
 const FRAME: usize = 2048;
+
+/// What it keeps of each for itself.
+const HEADROOM: usize = 256;
 
 /// How many frames there are for each direction, and so how long each ring is.
 const FRAMES: u32 = 2048;
@@ -22,6 +28,8 @@ const MEMORY: usize = 2 * FRAMES as usize * FRAME;
 
 /// Where it copies, the kernel sends this many for each call.
 const SENT_AT_ONCE: u32 = 32;
+
+const _: () = assert!(FRAMES.is_power_of_two() && HEADROOM + MAX_FRAME <= FRAME);
 
 pub struct Xsk {
     socket: OwnedFd,
@@ -67,8 +75,7 @@ pub fn prepare() -> io::Result<[OwnedFd; 2]> {
 }
 
 impl Xsk {
-    /// The kernel chooses zero-copy, if the driver has it.
-    pub fn bind([socket, memory]: [OwnedFd; 2], interface: u32, queue: u32) -> io::Result<Self> {
+    pub fn bind([socket, memory]: [OwnedFd; 2], setup: &Setup, queue: u32) -> io::Result<Self> {
         let offsets = sockopt::xdp_mmap_offsets(&socket)?;
         let frame = |index| u64::from(index) * FRAME as u64;
         let mut xsk = Self {
@@ -82,8 +89,10 @@ impl Xsk {
         };
         (0..FRAMES).for_each(|index| xsk.fill.push(frame(index)));
         xsk.fill.publish();
-        let address = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP, interface, queue);
-        net::bind(&xsk.socket, &address)?;
+        // With no flag, the kernel chooses zero-copy whenever the driver has it.
+        let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+        flags.set(SocketAddrXdpFlags::XDP_COPY, setup.must_copy);
+        net::bind(&xsk.socket, &SocketAddrXdp::new(flags, setup.index, queue))?;
         Ok(xsk)
     }
 

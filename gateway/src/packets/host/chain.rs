@@ -18,7 +18,8 @@ use tokio::sync::{Notify, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::super::orders::{Id, Order, Post, Tally, Terms};
+use super::super::orders::{Id, Order, Post, Tally};
+use super::super::terms::Terms;
 use super::Path;
 use super::output::Output;
 use crate::{Process, watched};

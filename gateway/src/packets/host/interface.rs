@@ -13,7 +13,7 @@ use super::super::xsk;
 use super::steering::Steering;
 
 /// The most addresses that a path may have.
-pub const MAX_ADDRESSES: usize = 16;
+const MAX_ADDRESSES: usize = 16;
 
 /// Each takes 8 MiB, and two descriptors of one message.
 const MAX_QUEUES: u32 = 64;
@@ -65,13 +65,11 @@ impl Interface {
             raw(AddressFamily::INET6, addresses.iter().any(IpAddr::is_ipv6))?,
         ];
         let mtu = MAX_PACKET.min(u16::from_le_bytes([low, high]).into());
-        Ok(Self {
-            _groups: raw[1].as_ref().map(|_| join_groups(index, addresses)).transpose()?,
-            steering: Steering::attach(index, queues, addresses).map_err(unprivileged)?,
-            setup: Setup { index, mac, mtu, addresses: addresses.into() },
-            queues,
-            raw,
-        })
+        let _groups = raw[1].as_ref().map(|_| join_groups(index, addresses)).transpose()?;
+        let steering = Steering::attach(index, queues, addresses).map_err(unprivileged)?;
+        let (addresses, must_copy) = (addresses.into(), steering.is_generic);
+        let setup = Setup { index, mac, mtu, addresses, must_copy };
+        Ok(Self { setup, queues, steering, raw, _groups })
     }
 
     /// The path's.

@@ -40,6 +40,8 @@ type Pattern = Vec<(usize, Vec<u8>)>;
 /// The program stays attached until this is dropped, or the server dies.
 pub struct Steering {
     sockets: OwnedFd,
+    /// The driver refused the program, and the kernel runs it instead.
+    pub is_generic: bool,
     _link: OwnedFd,
 }
 
@@ -63,7 +65,9 @@ impl Steering {
             )
         };
         // A driver may refuse for its own reasons, such as its MTU. The kernel can then stand in.
-        Ok(Self { sockets, _link: link(0).or_else(|_| link(XDP_FLAGS_SKB_MODE))? })
+        let native = link(0);
+        let is_generic = native.is_err();
+        Ok(Self { sockets, is_generic, _link: native.or_else(|_| link(XDP_FLAGS_SKB_MODE))? })
     }
 
     pub fn insert(&self, queue: u32, socket: &OwnedFd) -> Result<()> {

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 use serde::{Deserialize, Serialize};
@@ -54,9 +54,13 @@ pub fn send(socket: &UnixStream, areas: &[Area], faults: BorrowedFd<'_>) -> io::
     let (mut space, fds) = ([MaybeUninit::uninit(); ANCILLARY], [faults]);
     let mut rights = SendAncillaryBuffer::new(&mut space);
     rights.push(SendAncillaryMessage::ScmRights(&fds));
-    let body = [IoSlice::new(&body)];
-    retry_on_intr(|| rustix::net::sendmsg(socket, &body, &mut rights, SendFlags::NOSIGNAL))?;
-    Ok(())
+    if body.len() > MAX_LEN {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "a greeting has too many areas"));
+    }
+    let (parts, flags) = ([IoSlice::new(&body)], SendFlags::NOSIGNAL);
+    let sent = retry_on_intr(|| rustix::net::sendmsg(socket, &parts, &mut rights, flags))?;
+    // A page server reads once, so the rest cannot follow.
+    (sent == body.len()).then_some(()).ok_or(ErrorKind::WriteZero.into())
 }
 
 /// Waits for a VMM's greeting. Nothing in it is checked but its form.
@@ -65,8 +69,8 @@ pub fn receive(socket: &UnixStream) -> io::Result<(Vec<Area>, OwnedFd)> {
     let mut rights = RecvAncillaryBuffer::new(&mut space);
     let mut body = [IoSliceMut::new(&mut bytes)];
     let flags = RecvFlags::CMSG_CLOEXEC;
-    let len = retry_on_intr(|| rustix::net::recvmsg(socket, &mut body, &mut rights, flags))?.bytes;
-    if len == 0 {
+    let heard = retry_on_intr(|| rustix::net::recvmsg(socket, &mut body, &mut rights, flags))?;
+    if heard.bytes == 0 {
         return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up with no greeting"));
     }
     let invalid = |why| io::Error::new(ErrorKind::InvalidData, format!("its greeting {why}"));
@@ -74,15 +78,19 @@ pub fn receive(socket: &UnixStream) -> io::Result<(Vec<Area>, OwnedFd)> {
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
         _ => None,
     });
-    let wire: Vec<Wire> =
-        serde_json::from_slice(&bytes[..len]).map_err(|_| invalid("is not a list of areas"))?;
+    let wire: Vec<Wire> = serde_json::from_slice(&bytes[..heard.bytes])
+        .map_err(|_| invalid("is not a list of areas"))?;
     let areas = wire.into_iter().map(|it| Area {
         address: it.base_host_virt_addr,
         size: it.size,
         offset: it.offset,
         page_size: it.page_size.or(it.page_size_kib).unwrap_or(4096),
     });
-    Ok((areas.collect(), faults.ok_or_else(|| invalid("has no descriptor"))?))
+    let lack = match heard.flags.contains(ReturnFlags::CTRUNC) {
+        true => "lost its descriptor: too many files are open",
+        false => "has no descriptor",
+    };
+    Ok((areas.collect(), faults.ok_or_else(|| invalid(lack))?))
 }
 
 /// A pidfd of the process at the far end. There is none before Linux 6.5.
@@ -95,5 +103,22 @@ pub fn peer(socket: &UnixStream) -> Option<OwnedFd> {
         let status =
             libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut fd).cast(), &mut len);
         (status == 0).then(|| OwnedFd::from_raw_fd(fd))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn a_greeting_that_could_not_be_read_whole_is_not_sent() {
+        let (vmm, server) = UnixStream::pair().unwrap();
+        let area = Area { address: u64::MAX, size: 1 << 30, offset: 0, page_size: 4096 };
+        let refused = send(&vmm, &[area; 200], vmm.as_fd()).unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::InvalidInput);
+        send(&vmm, &[area; 100], vmm.as_fd()).unwrap();
+        assert_eq!(receive(&server).unwrap().0, [area; 100]);
     }
 }

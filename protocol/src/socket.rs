@@ -252,6 +252,22 @@ mod tests {
     }
 
     #[test]
+    fn the_most_descriptors_that_linux_allows_all_arrive() {
+        let ((server, vmm), file) = (Socket::pair().unwrap(), blob::seal("test", b"").unwrap());
+        server.send(&0u8, &[file.as_fd(); MAX_DESCRIPTORS]).unwrap();
+        assert_eq!(vmm.recv_any::<u8>().unwrap().1.len(), 253);
+    }
+
+    #[test]
+    fn the_descriptors_of_a_refused_message_are_closed() {
+        let ((server, vmm), (kept, sent)) = (Socket::pair().unwrap(), Socket::pair().unwrap());
+        server.send(&u64::MAX, &[sent]).unwrap();
+        assert_eq!(vmm.recv_request().unwrap_err().kind(), ErrorKind::InvalidData);
+        kept.set_nonblocking(true).unwrap();
+        assert_eq!(kept.recv_report().unwrap_err().kind(), ErrorKind::UnexpectedEof);
+    }
+
+    #[test]
     fn the_longest_difference_fits_in_a_message() {
         let difference =
             Difference { count: u64::MAX, pages: vec![u64::MAX; Difference::MAX_LISTED] };

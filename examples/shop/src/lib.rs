@@ -64,29 +64,29 @@ pub fn run(service: &str) -> io::Result<()> {
 }
 
 impl Shop {
-    fn answer(self: &Rc<Self>, service: &'static str, path: &str) -> Reply {
+    fn answer(self: &Rc<Self>, service: &str, path: &str) -> Reply {
         // Each may end up in a page, or in another service's path.
         let is_plain = |it: &str| it.len() <= 32 && it.bytes().all(|it| it.is_ascii_alphanumeric());
         if !path.split('/').all(is_plain) {
             return Reply::Now(Err("a path has only short words of letters and digits".into()));
         }
         match service {
-            "frontend" | "checkout" | "recommendation" => {
-                let (shop, path) = (self.clone(), path.to_owned());
-                Reply::Later(Box::pin(async move { shop.ask_others(service, &words(&path)).await }))
-            }
+            "frontend" => self.later(path, Self::page),
+            "checkout" => self.later(path, Self::order),
+            "recommendation" => self.later(path, Self::recommend),
             "cart" => Reply::Now(self.carts.answer(&words(path))),
             _ => Reply::Now(backends::answer(service, &words(path))),
         }
     }
 
-    async fn ask_others(&self, service: &str, words: &[&str]) -> Answer {
-        match (service, words) {
-            ("frontend", _) => self.page(words).await,
-            ("checkout", [user, currency, card]) => self.order(user, currency, card).await,
-            ("recommendation", [shown]) => self.recommend(shown).await,
-            _ => Err(format!("{service} has no such call")),
-        }
+    /// For a service that calls others.
+    fn later(
+        self: &Rc<Self>,
+        path: &str,
+        service: impl AsyncFnOnce(&Self, &[&str]) -> Answer + 'static,
+    ) -> Reply {
+        let (shop, path) = (self.clone(), path.to_owned());
+        Reply::Later(Box::pin(async move { service(&shop, &words(&path)).await }))
     }
 }
 

@@ -81,7 +81,8 @@ impl Shop {
     }
 
     /// The checkout service.
-    pub async fn order(&self, user: &str, currency: &str, card: &str) -> Answer {
+    pub async fn order(&self, words: &[&str]) -> Answer {
+        let [user, currency, card] = words else { return Err("checkout has no such call".into()) };
         let (items, cents) = self.tally(user, currency).await?;
         let (total, receipt) = (
             self.price(cents, currency).await?,
@@ -94,7 +95,8 @@ impl Shop {
     }
 
     /// The recommendation service.
-    pub async fn recommend(&self, shown: &str) -> Answer {
+    pub async fn recommend(&self, words: &[&str]) -> Answer {
+        let &[shown] = words else { return Err("recommendation has no such call".into()) };
         let all = self.peers.call("catalog", "").await?;
         let ids = Vec::from_iter(
             all.lines().filter_map(|it| it.split(',').next()).filter(|&it| it != shown),

@@ -86,8 +86,9 @@ impl Cipher {
     fn syn(&mut self, key: Key, packet: &mut Packet<'_>, tcp: &mut Tcp) -> Result<Verdict, Error> {
         match (packet.direction(), tcp.has(Tcp::ACK)) {
             (Direction::ToVm, false) => {
-                let most = (MAX_PACKET - if key.client.is_ipv4() { 40 } else { 60 }) as u16;
-                edit_options(packet.tcp_options_mut()?, most);
+                let headers = if key.client.is_ipv4() { 40 } else { 60 };
+                // A SYN has lost its payload, so the rest is options.
+                edit_options(&mut packet.bytes_mut()?[headers..], (MAX_PACKET - headers) as u16);
                 tcp.seq = tcp.seq.wrapping_add(NONCE as u32);
             }
             (Direction::ToNet, true) => {

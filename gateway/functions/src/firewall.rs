@@ -90,6 +90,10 @@ fn network(text: &str) -> Result<IpNet, String> {
     let network = (text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from)))
         .filter(|network: &IpNet| network.addr().is_ipv6() == bracketed.is_some())
         .ok_or("expected all, an address or a range, such as 10.0.0.7, 10.0.0.0/8 or [fd00::/8]")?;
+    // No client has such an address, so a denial of one would deny nobody.
+    if network.addr() != network.addr().to_canonical() {
+        return Err("give an IPv4 address in its own form, such as 10.0.0.7".into());
+    }
     // A slip here could allow far more than was meant.
     match network.trunc() {
         range if range == network => Ok(range),

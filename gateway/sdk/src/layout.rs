@@ -17,6 +17,7 @@
 //!
 //! The gateway relies on nothing here: it reads each word once, and checks it.
 
+use std::mem::offset_of;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU32;
 
@@ -132,4 +133,9 @@ pub struct Control {
 /// The size of that memory.
 pub const CONTROL_SIZE: usize = size_of::<Control>() + REQUESTS * SLOT;
 
-const _: () = assert!(size_of::<Control>() == 4992);
+// Stored programs were built with these, so none may change within a version.
+const _: () = {
+    assert!(size_of::<Lane>() == 2176 && offset_of!(Lane, labels) == 128);
+    assert!(offset_of!(Control, lanes) == 256 && offset_of!(Control, requests) == 4608);
+    assert!(size_of::<Control>() == 4992 && CONTROL_SIZE == 107_392);
+};

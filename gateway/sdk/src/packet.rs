@@ -201,21 +201,12 @@ impl<'a> Packet<'a> {
 
     /// Writes back what [`tcp`](Self::tcp) gave.
     pub fn set_tcp(&mut self, tcp: Tcp) -> Result<(), Error> {
-        tcp.write(self.tcp_header_mut()?);
-        Ok(())
-    }
-
-    /// The options of its TCP header, as they are on the wire.
-    pub fn tcp_options_mut(&mut self) -> Result<&mut [u8], Error> {
-        Ok(&mut self.tcp_header_mut()?[TCP_HEADER..])
-    }
-
-    fn tcp_header_mut(&mut self) -> Result<&mut [u8], Error> {
         if self.protocol != Protocol::Tcp {
             return Err(Error::Unsuitable);
         }
-        let header = self.transport..self.payload;
-        Ok(&mut self.bytes_mut()?[header])
+        let start = self.transport;
+        tcp.write(&mut self.bytes_mut()?[start..]);
+        Ok(())
     }
 
     #[inline]

@@ -33,7 +33,8 @@ fn the_first_match_wins_and_the_rest_is_denied() {
 #[test]
 fn a_doubtful_rule_is_refused() {
     let rules = "all allow= allow=tcp allow=icmp:all allow=10.0.0.1/8 allow=10.0.0.0/33 \
-        allow=fd00::1:80 allow=[10.0.0.1] allow=[::1 allow=all: allow=all:0 allow=all:9-8";
+        allow=fd00::1:80 allow=[10.0.0.1] allow=[::1 allow=all: allow=all:0 allow=all:9-8 \
+        deny=[::ffff:10.0.0.1]";
     for rule in rules.split(' ') {
         assert!(rule.parse::<Rule>().is_err(), "{rule}");
     }

@@ -15,7 +15,7 @@ fn a_segment_shows_its_fields() {
     assert_eq!(packet.tcp(), Some(Tcp { seq: 256, ack: 512, flags: Tcp::SYN }));
     assert_eq!((packet.protocol(), packet.payload()), (Protocol::Tcp, &b"hi"[..]));
     assert!(!packet.changed);
-    assert_eq!(packet.tcp_options_mut().unwrap(), [2, 4, 5, 0xb4]);
+    assert_eq!(packet.bytes_mut().unwrap()[40..44], [2, 4, 5, 0xb4]);
     assert!(packet.changed);
 }
 
@@ -82,7 +82,7 @@ proptest! {
             prop_assert!(packet.payload().len() + 28 <= len);
             prop_assert_eq!(packet.source().is_ipv4(), packet.destination().is_ipv4());
             prop_assert_eq!(packet.tcp().is_some(), protocol == 6);
-            prop_assert_eq!(packet.tcp_options_mut().is_ok(), protocol == 6);
+            prop_assert_eq!(packet.set_tcp(Tcp { seq: 0, ack: 0, flags: 0 }).is_ok(), protocol == 6);
         }
     }
 }

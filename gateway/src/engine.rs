@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use smoltcp::iface::{Config, Context, Interface, PollResult, SocketSet};
 use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
+use smoltcp::socket::tcp::{Socket, SocketBuffer};
 use smoltcp::time::Instant;
 use smoltcp::wire::HardwareAddress;
 
@@ -82,6 +83,17 @@ impl Engine {
     fn instant(&self) -> Instant {
         Instant::ZERO + (self.now * self.haste).into()
     }
+}
+
+/// A socket whose buffers hold about so many bytes, of which `receiving` must be a power of two.
+pub fn socket(receiving: usize, sending: usize) -> Socket<'static> {
+    let buffer = |len| SocketBuffer::new(vec![0; len]);
+    // smoltcp scales the window of its SYN, as a peer does not, and accepts bytes that far ahead. At
+    // just this size, those still lie in the buffer.
+    let mut socket = Socket::new(buffer(receiving - 1), buffer(sending));
+    // The program has already chosen how to group its bytes.
+    socket.set_nagle_enabled(false);
+    socket
 }
 
 /// smoltcp asserts things of sequence numbers, which a hostile peer chooses. If one of those fails,

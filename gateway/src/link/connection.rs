@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use quickmatch_abi::flow::{Flow, MAX_DATA, WINDOW};
 use smoltcp::iface::{SocketHandle, SocketSet};
-use smoltcp::socket::tcp::{CongestionControl, Socket, SocketBuffer, State};
+use smoltcp::socket::tcp::{CongestionControl, Socket, State};
 
 use super::GUEST;
 use super::inbound::Ends;
 use super::outbound::Outbound;
-use crate::engine::{Engine, Outbox};
+use crate::engine::{self, Engine, Outbox};
 
 /// A guest may forget a connection without a word. Asking it this often finds that out.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
@@ -59,9 +59,7 @@ impl Connection {
     }
 
     fn closed(now: Duration) -> Self {
-        let buffer = |len| SocketBuffer::new(vec![0; len]);
-        let mut socket = Socket::new(buffer(MAX_DATA), buffer(WINDOW));
-        socket.set_nagle_enabled(false);
+        let mut socket = engine::socket(MAX_DATA, WINDOW);
         socket.set_congestion_control(CongestionControl::None);
         socket.set_ack_delay(None);
         socket.set_keep_alive(Some(KEEP_ALIVE.into()));

@@ -388,6 +388,20 @@ async fn a_window_that_stays_closed_past_the_last_byte_costs_one_segment_a_secon
     }
 }
 
+#[tokio::test]
+async fn bytes_beyond_a_connections_buffer_are_refused() {
+    let (_listener, address) = server().await;
+    let (mut router, to) = (Router::new(policy(&[address]), EthernetAddress(MAC)), v4(address));
+    // The payload becomes an option that asks for scaled windows.
+    let mut syn = segment(1, to, SYN, 0, 0, &[3, 3, 7, 1]);
+    corrupt(&mut syn, 46, 6 << 4);
+    router.receive(&syn);
+    let ack = (TcpPacket::new_unchecked(answers(&mut router).await.1).seq_number() + 1).0;
+    router.receive(&segment(1, to, ACK, 1, ack, b""));
+    router.receive(&segment(1, to, ACK, 100_000, ack, b"far"));
+    assert_eq!((router.held().count(), router.outbound.frames.len()), (1, 1));
+}
+
 const SYN: u8 = 2;
 const ACK: u8 = 16;
 

@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use smoltcp::iface::{SocketHandle, SocketSet};
-use smoltcp::socket::tcp::{CongestionControl, RecvError, Socket, SocketBuffer, State};
+use smoltcp::socket::tcp::{CongestionControl, RecvError, Socket, State};
 
 use super::super::ether::Mac;
 use super::super::packet::{Packet, Way};
 use super::outlet::{Ending, Outlet};
-use crate::engine::{Engine, Outbox};
+use crate::engine::{self, Engine, Outbox};
 
 /// In each direction.
 const BUFFER: usize = 128 << 10;
@@ -44,11 +44,9 @@ pub struct Connection {
 
 impl Connection {
     pub fn listen(port: SocketAddr) -> Self {
-        let buffer = || SocketBuffer::new(vec![0; BUFFER]);
         let (mut socket, mut sockets) =
-            (Socket::new(buffer(), buffer()), SocketSet::new(Vec::new()));
+            (engine::socket(BUFFER, BUFFER), SocketSet::new(Vec::new()));
         let hastened = |time: Duration| Some((time * HASTE).into());
-        socket.set_nagle_enabled(false);
         socket.set_congestion_control(CongestionControl::Reno);
         socket.set_ack_delay(hastened(ACK_DELAY));
         socket.set_keep_alive(hastened(KEEP_ALIVE));

@@ -1,3 +1,5 @@
 targets!(quickmatch_protocol {
-    // "name" => function, samples;
+    "control_request" => control_request, control_request_samples;
+    "control_report" => control_report, control_report_samples;
+    "greeting" => greeting, greeting_samples;
 });

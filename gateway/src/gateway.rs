@@ -1,5 +1,7 @@
 //! The flows of one guest.
 
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 #[cfg(test)]
 mod tests;
 

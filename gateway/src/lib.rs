@@ -18,6 +18,8 @@
 //! | `supervisor` | Keeps a worker running, and gives it its `orders` |
 
 mod engine;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod gateway;
 mod link;
 mod news;

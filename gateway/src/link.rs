@@ -7,6 +7,8 @@
 
 mod connection;
 mod dhcp;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod inbound;
 mod outbound;
 mod router;

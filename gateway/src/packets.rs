@@ -26,6 +26,8 @@ mod card;
 pub(crate) mod cell;
 mod desk;
 mod ether;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod host;
 mod orders;
 mod packet;

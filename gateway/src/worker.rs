@@ -15,6 +15,8 @@
 mod bridge;
 mod cipher;
 mod frame;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod inbound;
 mod line;
 mod office;

@@ -6,6 +6,8 @@
 //! opaque to it: they travel as sealed [`blob`]s, made once and sent many times.
 
 pub mod blob;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod grant;
 pub mod greeting;
 mod message;

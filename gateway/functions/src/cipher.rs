@@ -5,6 +5,8 @@
 //! every byte of data has the same sequence number on both sides, and SACK needs no translation.
 
 mod connection;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod keystream;
 #[cfg(test)]
 mod tests;

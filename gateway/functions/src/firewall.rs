@@ -10,11 +10,13 @@ use quickmatch_byway::{Direction, Error, Protocol, Right, Verdict};
 use crate::flows::Key;
 use crate::{Failure, open};
 
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 #[cfg(test)]
 mod tests;
 
 /// `ACTION=[PROTOCOL:]CLIENTS[:PORT[-PORT]]`. `None` matches all.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Rule {
     verdict: Verdict,
     protocol: Option<Protocol>,

@@ -6,8 +6,10 @@
 mod cipher;
 mod firewall;
 mod flows;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod monitor;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzz"))]
 mod samples;
 mod scanner;
 

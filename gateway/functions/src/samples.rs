@@ -32,6 +32,7 @@ impl Sample {
         Self { direction, room, len }
     }
 
+    #[cfg(test)]
     pub fn client_port(mut self, port: u16) -> Self {
         self.room[20 + 2 * self.direction as usize..][..2].copy_from_slice(&port.to_be_bytes());
         self

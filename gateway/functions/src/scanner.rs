@@ -1,5 +1,7 @@
 //! Looks for patterns in what clients send, however they cut it into segments.
 
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod patterns;
 mod stream;
 #[cfg(test)]

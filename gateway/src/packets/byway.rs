@@ -1,5 +1,9 @@
 //! A chain of network functions. Packets for the VM meet them in order, and its answers in reverse.
 
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
+#[cfg(any(test, feature = "fuzz"))]
+mod rig;
 #[cfg(test)]
 mod tests;
 

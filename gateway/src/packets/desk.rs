@@ -120,7 +120,7 @@ impl Desk {
         Ok(())
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fuzz"))]
     pub fn reports(&mut self) -> Vec<Report> {
         self.unsent.drain(..).collect()
     }

@@ -103,7 +103,7 @@ fn advertisement(request: &[u8], own: Mac, addresses: &[IpAddr]) -> Option<Vec<u
 
 #[cfg(test)]
 mod tests {
-    use super::super::packet::tests::datagram;
+    use super::super::packet::datagram;
     use super::*;
 
     #[test]

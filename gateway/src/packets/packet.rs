@@ -178,32 +178,34 @@ fn could_be_a_client(client: SocketAddr) -> bool {
     is_unicast && !is_special && ip == ip.to_canonical() && client.port() != 0
 }
 
-#[cfg(test)]
-pub mod tests {
-    use proptest::prelude::*;
+/// A datagram, as smoltcp makes one.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn datagram(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
     use smoltcp::phy::ChecksumCapabilities;
     use smoltcp::wire::{IpRepr, UdpRepr};
 
-    use super::*;
+    let [from, to] = [from, to].map(|it| it.parse::<SocketAddr>().unwrap());
+    let (source, target, checks) =
+        (from.ip().into(), to.ip().into(), ChecksumCapabilities::default());
+    let ip = IpRepr::new(source, target, IpProtocol::Udp, 8 + payload.len(), 64);
+    let mut bytes = vec![0; ip.buffer_len()];
+    ip.emit(&mut bytes, &checks);
+    UdpRepr { src_port: from.port(), dst_port: to.port() }.emit(
+        &mut UdpPacket::new_unchecked(&mut bytes[ip.header_len()..]),
+        &source,
+        &target,
+        payload.len(),
+        |room| room.copy_from_slice(payload),
+        &checks,
+    );
+    bytes
+}
 
-    /// A datagram, as smoltcp makes one.
-    pub fn datagram(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
-        let [from, to] = [from, to].map(|it| it.parse::<SocketAddr>().unwrap());
-        let (source, target, checks) =
-            (from.ip().into(), to.ip().into(), ChecksumCapabilities::default());
-        let ip = IpRepr::new(source, target, IpProtocol::Udp, 8 + payload.len(), 64);
-        let mut bytes = vec![0; ip.buffer_len()];
-        ip.emit(&mut bytes, &checks);
-        UdpRepr { src_port: from.port(), dst_port: to.port() }.emit(
-            &mut UdpPacket::new_unchecked(&mut bytes[ip.header_len()..]),
-            &source,
-            &target,
-            payload.len(),
-            |room| room.copy_from_slice(payload),
-            &checks,
-        );
-        bytes
-    }
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
 
     const ENDS: [[&str; 2]; 2] = [["10.0.0.1:9", "10.0.0.5:80"], ["[fd00::1]:9", "[fd00::5]:80"]];
 

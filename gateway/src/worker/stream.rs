@@ -33,7 +33,8 @@ pub struct Stream {
 impl Stream {
     pub fn new(socket: OwnedFd, office: Rc<Office>) -> io::Result<Self> {
         let socket = TcpStream::from_std(socket.into())?;
-        socket.set_nodelay(true)?;
+        // It fails only for a socket that is not TCP's, and so has no delay.
+        _ = socket.set_nodelay(true);
         Ok(Self { socket, office, sends_in_place: Rc::new(true.into()) })
     }
 

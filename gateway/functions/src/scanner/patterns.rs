@@ -45,7 +45,7 @@ impl Patterns {
     }
 }
 
-fn unescape(text: &str) -> Result<Vec<u8>, String> {
+pub fn unescape(text: &str) -> Result<Vec<u8>, String> {
     let (mut rest, mut pattern) = (text.as_bytes(), Vec::new());
     while let [first, after @ ..] = rest {
         let mut byte = [*first];

@@ -1,54 +1,15 @@
-//! Byways against functions that are played through their memory's descriptors.
-
-use std::fs::File;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 
 use proptest::prelude::*;
-use quickmatch_byway::layout::{Control, Lane, REQUESTS, SLOT, SLOTS, VERSION, request, right};
-use quickmatch_protocol::Socket;
+use quickmatch_byway::layout::{Control, Lane, REQUESTS, SLOT, SLOTS, request, right};
 
-use super::super::packet::tests::datagram;
+use super::rig::{NOW, Rig, lane, packet};
 use super::*;
 
-const CLIENT: &str = "10.0.0.1:9";
-const PORT: &str = "10.0.0.5:80";
-const NOW: Duration = Duration::ZERO;
 const INLINE: u32 = right::RX_NET | right::RX_VM | right::FILTER_VM | right::FILTER_NET;
 
-struct Rig {
-    byway: Byway,
-    desk: Desk,
-    /// Each function's bell, and its control and its lanes.
-    functions: Vec<(Socket, Vec<File>)>,
-    _server: Socket,
-}
-
 impl Rig {
-    fn new(rights: &[u32], fails_open: bool) -> Self {
-        let (control, _server) = Socket::pair().unwrap();
-        let terms =
-            |&rights| Terms { rights, fails_open, packets_per_second: 1000, ..Terms::default() };
-        let terms = rights.iter().map(terms).collect();
-        let mut byway = Byway::new(1, "a".into(), vec![PORT.parse().unwrap()], terms);
-        let mut desk = Desk::open(control).unwrap();
-        let start = |position| {
-            let (ours, theirs) = Socket::pair().unwrap();
-            byway.start(position, Some(theirs.into()), NOW, &mut desk);
-            let files =
-                Vec::from_iter(ours.recv_any::<u8>().unwrap().1.into_iter().map(File::from));
-            files[0].write_all_at(&VERSION.to_le_bytes(), 0).unwrap();
-            (ours, files)
-        };
-        let functions = (0..rights.len()).map(start).collect();
-        byway.collect(NOW, &mut desk, &mut Yield::default());
-        Self { byway, desk, functions, _server }
-    }
-
-    fn write(&self, position: usize, at: usize, word: u32) {
-        self.functions[position].1[0].write_all_at(&word.to_le_bytes(), at as u64).unwrap();
-    }
-
     /// Has a function answer all that it has been offered, with the labels as they are.
     fn answer(&mut self, position: usize, way: Way) -> Vec<Packet> {
         self.byway.publish(NOW);
@@ -57,21 +18,6 @@ impl Rig {
         self.write(position, lane(way) + offset_of!(Lane, answered), u32::from_le_bytes(offered));
         self.collect(NOW)
     }
-
-    fn collect(&mut self, now: Duration) -> Vec<Packet> {
-        let mut out = Yield::default();
-        self.byway.collect(now, &mut self.desk, &mut out);
-        out.packets
-    }
-}
-
-fn lane(way: Way) -> usize {
-    offset_of!(Control, lanes) + way as usize * size_of::<Lane>()
-}
-
-fn packet(way: Way, number: usize) -> Packet {
-    let (from, to) = if way == Way::ToVm { (CLIENT, PORT) } else { (PORT, CLIENT) };
-    Packet::parse(datagram(from, to, &number.to_le_bytes()), way).unwrap()
 }
 
 #[test]

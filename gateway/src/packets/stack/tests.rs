@@ -4,8 +4,7 @@ use proptest::prelude::*;
 use quickmatch_protocol::Socket;
 use smoltcp::wire::{TcpPacket, TcpSeqNumber};
 
-use super::super::packet::Way;
-use super::super::packet::tests::datagram;
+use super::super::packet::{Way, datagram};
 use super::*;
 
 const FIN: u8 = 1;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::MAX_PAGES;
+use crate::{MAX_PAGES, PageSet};
 
 /// The most extents that a layout may have.
 pub const MAX_EXTENTS: usize = 4096;
@@ -74,6 +74,11 @@ impl Layout {
             }
         }
         Ok(())
+    }
+
+    /// The pages that are in an extent.
+    pub(crate) fn backed(&self) -> PageSet {
+        self.extents.iter().map(|it| it.page..it.page + it.pages).collect()
     }
 
     /// The extents in `range`, cut to fit it.

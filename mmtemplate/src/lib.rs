@@ -11,6 +11,8 @@
 //! Nothing here knows of KVM, of the network, or of what the pages mean.
 
 mod contents;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod hash;
 mod heap;
 mod layout;

@@ -124,6 +124,12 @@ impl PageSet {
     }
 }
 
+impl From<Range<u32>> for PageSet {
+    fn from(run: Range<u32>) -> Self {
+        vec![run].into()
+    }
+}
+
 impl From<Vec<Range<u32>>> for PageSet {
     fn from(mut runs: Vec<Range<u32>>) -> Self {
         runs.sort_by_key(|run| run.start);
@@ -159,7 +165,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
         fn runs_behave_as_a_set_of_numbers(a in runs(), b in runs(), at in 0..70u32, len in 0..5u32) {

@@ -21,6 +21,7 @@ pub use self::delta::{Deltas, Own};
 pub use self::huge::HugePages;
 use self::mapping::Mapping;
 pub use self::observer::Observer;
+use self::pagemap::Found;
 pub use self::pagemap::Pagemap;
 pub use self::sparse::SparseSegment;
 use crate::{
@@ -95,7 +96,7 @@ impl Region {
             copied = huge::dense(hot, layout.pages);
             huge.spend(&self.memory, (&layout, &segments), &copied)?;
         }
-        let mapped = PageSet::from_iter(std::iter::once(0..layout.pages)).difference(&copied);
+        let mapped = PageSet::from(0..layout.pages).difference(&copied);
         for extent in mapped.runs().iter().flat_map(|run| layout.within(run.clone())) {
             self.memory.overlay(&extent, &segments[extent.segment as usize])?;
         }
@@ -118,7 +119,7 @@ impl Region {
 
     /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.memory.page(0)
+        self.memory.start()
     }
 
     /// The addresses of each extent.
@@ -145,8 +146,7 @@ impl Region {
 
     /// The pages that may be other than zero: the template's, and those that have been written.
     pub fn occupied(&self, pagemap: &Pagemap) -> io::Result<PageSet> {
-        let mapped = self.layout.extents.iter().map(|it| it.page..it.page + it.pages).collect();
-        Ok(self.private_pages(pagemap)?.union(&mapped))
+        Ok(self.private_pages(pagemap)?.union(&self.layout.backed()))
     }
 
     /// Those of `pages` that are other than zero.
@@ -210,7 +210,13 @@ impl Region {
     /// The pages of which this process has its own copy. Whoever wrote, guest or host, no other
     /// page can differ from the template, so a rewind needs no dirty log.
     pub fn private_pages(&self, pagemap: &Pagemap) -> io::Result<PageSet> {
-        pagemap.private(self.as_ptr().addr(), self.pages())
+        let Found { pages, zeros } = pagemap.anonymous(self.as_ptr().addr(), self.pages())?;
+        if zeros.is_empty() {
+            return Ok(pages);
+        }
+        // Linux puts its page of zeros in place of a copy that holds nothing else, as when it splits
+        // a huge page. Over a page of the template, that is still a change.
+        Ok(pages.union(&zeros.intersection(&self.layout.backed())))
     }
 
     /// Copies the template back over `pages`, which stay mapped. Returns those that differed.
@@ -236,7 +242,7 @@ impl Region {
 
     /// Every page.
     pub fn all(&self) -> PageSet {
-        std::iter::once(0..self.pages()).collect()
+        (0..self.pages()).into()
     }
 
     /// Maps the template afresh over `pages`.

@@ -52,7 +52,7 @@ impl Split {
         // A host with no huge pages is only slower.
         pooled.segments().iter().for_each(|segment| _ = segment.use_huge_pages());
 
-        let rest = PageSet::from_iter(std::iter::once(0..cold.layout.pages)).difference(&hot);
+        let rest = PageSet::from(0..cold.layout.pages).difference(&hot);
         let mut extents =
             Vec::from_iter(rest.runs().iter().flat_map(|run| cold.layout.within(run.clone())));
         let mut first = 0;
@@ -106,7 +106,7 @@ impl Split {
     }
 
     fn hot_for(&self, used: &PageSet) -> PageSet {
-        let whole = PageSet::from_iter(std::iter::once(0..self.layout.pages)).whole_huge_pages();
+        let whole = PageSet::from(0..self.layout.pages).whole_huge_pages();
         used.huge_pages().intersection(&whole).runs().iter().take(MAX_RUNS).cloned().collect()
     }
 }

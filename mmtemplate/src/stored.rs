@@ -61,9 +61,7 @@ impl Stored {
                 && self.segments[it.segment as usize].is_huge()
         };
         let extents = self.layout.extents.iter().filter(is_in_place);
-        let whole = extents.map(|it| {
-            PageSet::from_iter(std::iter::once(it.page..it.page + it.pages)).whole_huge_pages()
-        });
+        let whole = extents.map(|it| PageSet::from(it.page..it.page + it.pages).whole_huge_pages());
         whole.fold(PageSet::default(), |all, more| all.union(&more))
     }
 

@@ -65,28 +65,34 @@ impl Userfaults {
             // SAFETY: it can only fill pages that nobody has seen yet.
             Err(_) => Self(unsafe { userfaultfd(FLAGS) }?),
         };
-        faults.register([addresses], FEATURE_EVENT_REMOVE, MODE_MISSING)
+        faults.agree(FEATURE_EVENT_REMOVE)?;
+        faults.register([addresses], MODE_MISSING)
     }
 
     /// Holds back every touch of a hole in the memory files that `extents` map, until someone has
-    /// filled it. If it is `exact`, the neighbours of a page are not mapped with it.
+    /// filled it. If it is `exact`, and the host can, a page's neighbours are not mapped with it.
     pub fn of_holes(
         device: BorrowedFd<'_>,
         extents: impl IntoIterator<Item = Range<u64>>,
         exact: bool,
     ) -> io::Result<Self> {
-        let (features, mode) = if exact { (FEATURE_WP_SHMEM, MODE_WP) } else { (0, 0) };
-        Self::from_device(device)?.register(extents, features, MODE_MISSING | mode)
+        // A kernel that lacks a feature refuses it, and then takes another handshake.
+        let faults = Self::from_device(device)?;
+        if exact && faults.agree(FEATURE_WP_SHMEM).is_ok() {
+            return faults.register(extents, MODE_MISSING | MODE_WP);
+        }
+        faults.agree(0)?;
+        faults.register(extents, MODE_MISSING)
     }
 
     /// Makes `addresses` ones that could be write-protected. This needs no privilege.
     pub(crate) fn of_protected_pages(addresses: Range<u64>) -> io::Result<Self> {
-        Self::unprivileged()?.register([addresses], FEATURE_WP_SHMEM, MODE_WP)
+        Self::unprivileged(FEATURE_WP_SHMEM)?.register([addresses], MODE_WP)
     }
 
     /// Makes `addresses`, which nothing touches, ones that can be supplied. Nor does this.
     pub(crate) fn of_idle_pages(addresses: Range<u64>) -> io::Result<Self> {
-        Self::unprivileged()?.register([addresses], 0, MODE_MISSING)
+        Self::unprivileged(0)?.register([addresses], MODE_MISSING)
     }
 
     /// Takes one that another process has sent.
@@ -129,14 +135,16 @@ impl Userfaults {
     /// waits for them. Gives how many bytes that was. If it was none, the error is
     /// [`io::ErrorKind::AlreadyExists`], or [`io::ErrorKind::WouldBlock`] while an event is unread.
     pub fn supply(&self, address: u64, bytes: &[u8]) -> io::Result<usize> {
-        let source = bytes.as_ptr().expose_provenance() as u64;
-        self.fill(COPY, &mut [address, source, bytes.len() as u64, 0, 0])
+        self.copy(address, bytes, 0)
     }
 
     /// Puts all of `bytes` at `address`, where no page may be yet, and wakes nobody.
     pub fn supply_quietly(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
-        let source = bytes.as_ptr().expose_provenance() as u64;
-        self.control(COPY, &mut [address, source, bytes.len() as u64, COPY_DONT_WAKE, 0])
+        let mut done = 0;
+        while done < bytes.len() {
+            done += self.copy(address + done as u64, &bytes[done..], COPY_DONT_WAKE)?;
+        }
+        Ok(())
     }
 
     /// As [`Self::supply`], for zeros, which take no memory. Reserved huge pages have none such.
@@ -158,22 +166,26 @@ impl Userfaults {
         }
     }
 
-    fn unprivileged() -> io::Result<Self> {
+    fn unprivileged(features: u64) -> io::Result<Self> {
         // SAFETY: no page is ever protected, and none that is missing is touched, so nothing waits.
-        Ok(Self(unsafe { userfaultfd(FLAGS | USER_MODE_ONLY)? }))
+        let faults = Self(unsafe { userfaultfd(FLAGS | USER_MODE_ONLY)? });
+        faults.agree(features).and(Ok(faults))
     }
 
-    fn register(
-        self,
-        ranges: impl IntoIterator<Item = Range<u64>>,
-        features: u64,
-        mode: u64,
-    ) -> io::Result<Self> {
-        self.control(Self::API, &mut [API_VERSION, features, 0])?;
+    fn agree(&self, features: u64) -> io::Result<()> {
+        self.control(Self::API, &mut [API_VERSION, features, 0])
+    }
+
+    fn register(self, ranges: impl IntoIterator<Item = Range<u64>>, mode: u64) -> io::Result<Self> {
         for Range { start, end } in ranges {
             self.control(Self::REGISTER, &mut [start, end - start, mode, 0])?;
         }
         Ok(self)
+    }
+
+    fn copy(&self, address: u64, bytes: &[u8], mode: u64) -> io::Result<usize> {
+        let source = bytes.as_ptr().expose_provenance() as u64;
+        self.fill(COPY, &mut [address, source, bytes.len() as u64, mode, 0])
     }
 
     /// Makes a request whose last word becomes the bytes done, or an error's negated number.
@@ -199,5 +211,35 @@ impl Userfaults {
 impl AsFd for Userfaults {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{PAGE_SIZE, Region};
+
+    #[test]
+    fn a_copy_stops_at_a_page_that_is_there_and_fails_only_if_it_starts_at_one() {
+        let region = Region::reserve(4).unwrap();
+        let page = |number: usize| (region.as_ptr().addr() + number * PAGE_SIZE) as u64;
+        let (faults, bytes) =
+            (Userfaults::of_idle_pages(page(0)..page(3)).unwrap(), [1; 3 * PAGE_SIZE]);
+        assert_eq!(faults.supply_zeros(page(2), PAGE_SIZE).unwrap(), PAGE_SIZE);
+        assert_eq!(faults.supply(page(1), &bytes[PAGE_SIZE..]).unwrap(), PAGE_SIZE);
+        let refusals = [
+            faults.supply_quietly(page(0), &bytes).unwrap_err(),
+            faults.supply(page(0), &bytes).unwrap_err(),
+            faults.supply(page(3), &bytes[..PAGE_SIZE]).unwrap_err(),
+        ];
+        let (there, unregistered) = (io::ErrorKind::AlreadyExists, io::ErrorKind::NotFound);
+        assert_eq!(refusals.map(|it| it.kind()), [there, there, unregistered]);
+    }
+
+    #[test]
+    fn a_feature_that_the_host_lacks_leaves_room_for_another_handshake() {
+        // SAFETY: no range is registered.
+        let faults = Userfaults(unsafe { userfaultfd(FLAGS | USER_MODE_ONLY) }.unwrap());
+        assert!(faults.agree(1 << 62).is_err() && faults.agree(0).is_ok());
     }
 }

@@ -237,6 +237,23 @@ fn packing_leaves_what_does_not_shrink_and_stops_once_the_region_is_wanted() {
 }
 
 #[test]
+fn a_page_that_was_cleared_stays_so_through_a_sleep_after_the_host_has_split_its_huge_page() {
+    let stored = Pools::default().public().intern(&file(&[7; 512]), 8).unwrap();
+    let mut region = Region::reserve(512).unwrap();
+    let copied = attach_hot(&mut region, &stored, (0..100).collect(), HugePages::default());
+    // SAFETY: the pages are in the region, which only this thread uses. The advice changes no byte.
+    unsafe {
+        region.as_ptr().add(5 * PAGE_SIZE).write_bytes(0, PAGE_SIZE);
+        // Advice for a part of a huge page splits it, as the host does when memory is short.
+        assert_eq!(libc::madvise(region.as_ptr().cast(), PAGE_SIZE, libc::MADV_COLD), 0);
+    }
+    let private = region.private_pages(&Pagemap::open().unwrap()).unwrap();
+    let own = Own { private: &private, copied: &copied, spare: &set([]) };
+    region.unpack(&region.pack(own, || false).unwrap()).unwrap();
+    assert_eq!([4, 5].map(|page| peek(&region, page)), [7, 0]);
+}
+
+#[test]
 fn a_split_image_reads_as_its_file_and_pools_only_the_huge_pages_that_are_used() {
     let pool = Pools::default().domain("a");
     let split = Split::new(file(&motley(7)).into(), &set([600, 1600, 2099]), &pool).unwrap();

@@ -48,9 +48,8 @@ impl Region {
     pub fn pack(&self, own: Own<'_>, mut wanted: impl FnMut() -> bool) -> io::Result<Deltas> {
         self.check(own.private)?;
         // What it takes from now on, it takes by small pages. This fails only where all are.
-        let mapped = self.layout.extents.iter().map(|it| it.page..it.page + it.pages).collect();
         _ = self.memory.advise(
-            &self.all().difference(&mapped).difference(own.copied),
+            &self.all().difference(&self.layout.backed()).difference(own.copied),
             Advice::LinuxNoHugepage,
         );
         // Mappings, since the allocator would keep what it was given back.
@@ -58,7 +57,7 @@ impl Region {
             (Mapping::zeros(HUGE_PAGES)?, Mapping::zeros(2 * HUGE_PAGES)?);
         let (mut deltas, mut count) = (Deltas::default(), 0);
         for piece in self.pieces(own.private) {
-            let whole = PageSet::from_iter([piece.clone()]);
+            let whole = PageSet::from(piece.clone());
             if wanted() || count >= MAX_PACKED {
                 deltas.left.push(piece);
                 continue;
@@ -103,8 +102,7 @@ impl Region {
         self.check(private)?;
         let (mut scratch, mut changed) = (Mapping::zeros(HUGE_PAGES)?, PageSet::default());
         for piece in self.pieces(private) {
-            let pages = self
-                .differences(&private.intersection(&[piece].into_iter().collect()), &mut scratch)?;
+            let pages = self.differences(&private.intersection(&piece.into()), &mut scratch)?;
             pages.runs().iter().for_each(|run| changed.push(run.clone()));
         }
         Ok(changed)

@@ -30,7 +30,7 @@ impl HugePages {
     /// Faults in `count` of them.
     pub fn new(count: u8) -> io::Result<Self> {
         let pages = untouched(u32::from(count) * HUGE_PAGES)?;
-        pages.advise(&std::iter::once(0..pages.pages()).collect(), Advice::LinuxPopulateWrite)?;
+        pages.advise(&(0..pages.pages()).into(), Advice::LinuxPopulateWrite)?;
         Ok(Self { spare: vec![pages], are_used: false })
     }
 
@@ -72,10 +72,7 @@ impl HugePages {
                     )?;
                 }
                 // If nothing was read into it, it would take a fault of its own.
-                copy.advise(
-                    &std::iter::once(0..copy.pages()).collect(),
-                    Advice::LinuxPopulateWrite,
-                )?;
+                copy.advise(&(0..copy.pages()).into(), Advice::LinuxPopulateWrite)?;
                 memory.adopt(part.start, copy)?;
                 rest.start = part.end;
             }
@@ -96,14 +93,14 @@ impl HugePages {
 fn clear_unread(copy: &mut Mapping, read: impl Iterator<Item = (u32, u32)>) {
     // A file may end within its last page.
     let read = PageSet::from_iter(read.map(|(first, count)| first..first + count - 1));
-    for gap in PageSet::from_iter(std::iter::once(0..copy.pages())).difference(&read).runs() {
+    for gap in PageSet::from(0..copy.pages()).difference(&read).runs() {
         copy.as_mut_slice()[bytes(gap.start)..bytes(gap.end)].fill(0);
     }
 }
 
 fn untouched(pages: u32) -> io::Result<Mapping> {
     let zeros = Mapping::zeros(pages)?;
-    let _ = zeros.advise(&std::iter::once(0..pages).collect(), Advice::LinuxHugepage);
+    let _ = zeros.advise(&(0..pages).into(), Advice::LinuxHugepage);
     Ok(zeros)
 }
 

@@ -86,7 +86,7 @@ impl Mapping {
             // SAFETY: the span lies in this mapping, into which there are no references.
             unsafe { mm::mmap_anonymous(start, len, WRITABLE, PRIVATE | MapFlags::FIXED)? };
             // As in `zeros`.
-            let _ = self.advise(&std::iter::once(pages).collect(), Advice::LinuxNoHugepage);
+            let _ = self.advise(&pages.into(), Advice::LinuxNoHugepage);
         }
         Ok(())
     }
@@ -114,6 +114,7 @@ impl Mapping {
             match unsafe { libc::pwrite(file.as_raw_fd(), rest, span.iov_len - done, offset as _) }
             {
                 written @ 1.. => done += written as usize,
+                0 => return Err(io::ErrorKind::WriteZero.into()),
                 _ => return Err(io::Error::last_os_error()),
             }
         }
@@ -163,6 +164,10 @@ impl Mapping {
         // SAFETY: the addresses are this mapping's, and there are no references into it.
         unsafe { mm::mmap_anonymous(self.start.cast(), bytes(self.pages), WRITABLE, flags)? };
         Ok(())
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start
     }
 
     pub fn pages(&self) -> u32 {

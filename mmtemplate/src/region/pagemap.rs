@@ -10,7 +10,6 @@ use rustix::mm::Advice;
 use super::mapping::Mapping;
 use crate::{PAGE_SIZE, PageSet, bytes};
 
-const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<ScanRequest>(b'f' as u32, 16);
 const IS_FILE: u64 = 1 << 2;
 const IS_PRESENT: u64 = 1 << 3;
 const IS_SWAPPED: u64 = 1 << 4;
@@ -40,6 +39,14 @@ struct ScanRequest {
 
 const _: () = assert!(size_of::<ScanRequest>() == 96);
 
+/// Pages that are mapped.
+#[derive(Default)]
+pub(super) struct Found {
+    pub pages: PageSet,
+    /// Those that are the host's one page of zeros. Without scanning, they are among the others.
+    pub zeros: PageSet,
+}
+
 /// This process's page tables.
 #[derive(Debug)]
 pub struct Pagemap {
@@ -49,6 +56,9 @@ pub struct Pagemap {
 }
 
 impl Pagemap {
+    /// The one request that is made of it, `PAGEMAP_SCAN`.
+    pub const SCAN: libc::Ioctl = libc::_IOWR::<ScanRequest>(b'f' as u32, 16);
+
     /// Opens `/proc/self/pagemap`.
     pub fn open() -> io::Result<Self> {
         File::open("/proc/self/pagemap").and_then(Self::new)
@@ -62,26 +72,29 @@ impl Pagemap {
         let probe = Mapping::zeros(2)?;
         let written = PageSet::from_iter([1]);
         probe.advise(&written, Advice::LinuxPopulateWrite)?;
-        if pagemap.private(probe.page(0).addr(), 2)? != written {
+        if pagemap.anonymous(probe.page(0).addr(), 2)?.pages != written {
             return Err(io::Error::other("it is not this process's"));
         }
         Ok(pagemap)
     }
 
     pub(super) fn mapped(&self, start: usize, pages: u32) -> io::Result<PageSet> {
-        if self.can_scan { self.scan(start, pages, 0) } else { self.read(start, pages, 0) }
+        self.find(start, pages, 0, 0).map(|found| found.pages.union(&found.zeros))
     }
 
-    /// Without scanning, this also counts zero pages that were only read.
-    pub(super) fn private(&self, start: usize, pages: u32) -> io::Result<PageSet> {
+    /// The pages that are mapped, and are no file's.
+    pub(super) fn anonymous(&self, start: usize, pages: u32) -> io::Result<Found> {
+        self.find(start, pages, IS_FILE, ENTRY_FILE)
+    }
+
+    fn find(&self, start: usize, pages: u32, unless: u64, unless_entry: u64) -> io::Result<Found> {
         if self.can_scan {
-            self.scan(start, pages, IS_FILE | IS_ZERO_PAGE)
-        } else {
-            self.read(start, pages, ENTRY_FILE)
+            return self.scan(start, pages, unless);
         }
+        self.read(start, pages, unless_entry).map(|pages| Found { pages, ..Found::default() })
     }
 
-    fn scan(&self, start: usize, pages: u32, except: u64) -> io::Result<PageSet> {
+    fn scan(&self, start: usize, pages: u32, except: u64) -> io::Result<Found> {
         let number = |address: u64| ((address - start as u64) / PAGE_SIZE as u64) as u32;
         // Each is a `struct page_region`: start, end, categories.
         let mut runs = [[0u64; 3]; 512];
@@ -93,15 +106,19 @@ impl Pagemap {
             category_inverted: except,
             category_mask: except,
             category_anyof_mask: IS_PRESENT | IS_SWAPPED,
+            return_mask: IS_ZERO_PAGE,
             ..ScanRequest::default()
         };
-        let mut found = PageSet::default();
+        let mut found = Found::default();
         while request.start < request.end {
             request.vec = runs.as_mut_ptr().expose_provenance() as u64;
             // SAFETY: the kernel writes only the request, and at most `vec_len` runs at `vec`.
-            let count = unsafe { libc::ioctl(self.file.as_raw_fd(), PAGEMAP_SCAN, &mut request) };
+            let count = unsafe { libc::ioctl(self.file.as_raw_fd(), Self::SCAN, &mut request) };
             let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
-            runs[..count].iter().for_each(|run| found.push(number(run[0])..number(run[1])));
+            for &[first, end, categories] in &runs[..count] {
+                let set = if categories == 0 { &mut found.pages } else { &mut found.zeros };
+                set.push(number(first)..number(end));
+            }
             request.start = request.walk_end;
         }
         Ok(found)

@@ -33,13 +33,9 @@ impl SparseSegment {
 
     /// Fills the holes from page `first` on. Panics unless the segment is that long.
     pub fn fill(&self, first: u32, pages: &[Page]) -> io::Result<()> {
-        let (start, bytes) =
-            (self.own.addresses(first, pages.len() as u32).start, pages.as_flattened());
-        let mut done = 0;
-        while done < bytes.len() {
-            done += self.faults.supply(start + done as u64, &bytes[done..])?;
-        }
-        Ok(())
+        // Nothing waits on this mapping. A VMM's faults are its own to be woken from.
+        let start = self.own.addresses(first, pages.len() as u32).start;
+        self.faults.supply_quietly(start, pages.as_flattened())
     }
 }
 

@@ -1,3 +1,3 @@
 targets!(quickmatch_ivshmem_device {
-    // "name" => function, samples;
+    "ivshmem_line" => ivshmem_line, ivshmem_line_samples;
 });

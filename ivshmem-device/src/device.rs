@@ -24,7 +24,7 @@ const BELL: u64 = 1 << Line::BITS;
 
 /// One VM's way to its peers.
 pub struct Device {
-    aperture: Aperture,
+    pub(crate) aperture: Aperture,
     /// An `epoll` set of the lines whose peers are there.
     events: OwnedFd,
     lines: BTreeMap<Line, Attached>,

@@ -7,6 +7,8 @@
 //! A device trusts neither its guest nor its peers. This crate knows nothing of KVM or of functions.
 
 mod device;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod lobby;
 mod mapping;
 mod monitor;

@@ -21,7 +21,7 @@ pub struct Lobby {
 
 impl Lobby {
     /// The most peers at once.
-    pub const MAX_PEERS: usize = 64;
+    const MAX_PEERS: usize = 64;
 
     /// Ids are given in turn, from 1 to this.
     const LAST_ID: Line = 255;

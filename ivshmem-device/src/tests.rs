@@ -1,6 +1,9 @@
 //! Devices that are driven as a guest would drive them.
 
 use std::fs::File;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
 use proptest::prelude::*;
@@ -154,6 +157,27 @@ fn a_peer_that_floods_its_line_with_regions_is_cut_off() {
         sender.command(Command::Share(7, FIRST)).unwrap();
     }
     assert!(!receiver.has(PRESENT, 7));
+}
+
+#[test]
+fn a_peer_that_sends_more_than_a_region_is_cut_off() {
+    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+
+    for (len, count, is_taken) in [(1, 2, true), (2, 2, false), (1, 9, false)] {
+        let [ours, theirs] = Wire::pair().unwrap();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(9))];
+        let (rights, mut ancillary) =
+            ([theirs.own_bell.as_fd(); 9], SendAncillaryBuffer::new(&mut space));
+        ancillary.push(SendAncillaryMessage::ScmRights(&rights[..count]));
+        sendmsg(
+            &theirs.socket,
+            &[IoSlice::new(&[0; 2][..len])],
+            &mut ancillary,
+            SendFlags::empty(),
+        )
+        .unwrap();
+        assert_eq!(matches!(Wire(ours).hear(), Heard::Region(_)), is_taken);
+    }
 }
 
 #[test]

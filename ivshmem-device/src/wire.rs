@@ -9,11 +9,12 @@ use quickmatch_protocol::{self as protocol, Share, Socket};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(2));
+const CUT_SHORT: ReturnFlags = ReturnFlags::TRUNC.union(ReturnFlags::CTRUNC);
 const SENDING: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// One end of it.
@@ -68,7 +69,7 @@ impl Wire {
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         match net::recvmsg(&self.0.socket, &mut [IoSliceMut::new(&mut [0])], &mut ancillary, flags)
         {
-            Ok(message) if message.bytes == 1 => {}
+            Ok(message) if message.bytes == 1 && !message.flags.intersects(CUT_SHORT) => {}
             Err(Errno::AGAIN | Errno::INTR) => return Heard::Nothing,
             // A peer that closes with regions unread leaves one reset in front of its last words.
             Err(Errno::CONNRESET) => return self.hear(),

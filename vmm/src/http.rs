@@ -59,8 +59,7 @@ pub fn parse(bytes: &mut Vec<u8>, max_body: usize) -> Result<Parsed, String> {
     if request.header("transfer-encoding").is_some() && !is("transfer-encoding", "identity") {
         return Err("A body must come with a Content-Length, and not in chunks.".into());
     }
-    let len = request.header("content-length").map_or(Ok(0), str::parse::<usize>);
-    let len = len.or(Err("The Content-Length is not a number."))?;
+    let len = body_len(&request)?;
     if len > max_body {
         return Err(format!(
             "Request payload with size {len} is larger than the limit of {max_body} allowed by server."
@@ -72,6 +71,20 @@ pub fn parse(bytes: &mut Vec<u8>, max_body: usize) -> Result<Parsed, String> {
     request.is_last |= closes;
     request.body = bytes.drain(..start + len).skip(start).collect();
     Ok(Parsed::Whole(request))
+}
+
+/// Lengths that differ are refused, since a proxy in front may have believed another.
+fn body_len(request: &Request) -> Result<usize, &'static str> {
+    let mut lengths = request.headers.iter().filter(|it| it.0 == "content-length").map(|it| &it.1);
+    let Some(first) = lengths.next() else { return Ok(0) };
+    if lengths.any(|other| other != first) {
+        return Err("The request has more than one Content-Length.");
+    }
+    first
+        .parse()
+        .ok()
+        .filter(|_| !first.starts_with('+'))
+        .ok_or("The Content-Length is not a number.")
 }
 
 pub struct Response {
@@ -112,6 +125,16 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_length_that_could_be_read_in_two_ways_is_refused() {
+        let is_taken = |lengths: &[&str]| {
+            let headers =
+                String::from_iter(lengths.iter().map(|it| format!("Content-Length: {it}\r\n")));
+            parse(&mut format!("PUT / HTTP/1.1\r\n{headers}\r\nab").into_bytes(), 9).is_ok()
+        };
+        assert_eq!([&["2", "2"][..], &["2", "1"], &["+2"]].map(is_taken), [true, false, false]);
+    }
 
     proptest! {
         #![proptest_config(crate::tests::seeded(256))]

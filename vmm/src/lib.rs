@@ -16,7 +16,11 @@ mod arguments;
 mod boot;
 mod control;
 mod devices;
+#[cfg(any(test, feature = "fuzz"))]
+mod driver;
 mod function;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod host;
 mod http;
 mod kvm;

@@ -5,7 +5,7 @@ use std::io;
 
 use kvm_bindings::*;
 use libc::*;
-use quickmatch_mmtemplate::Userfaults;
+use quickmatch_mmtemplate::{Pagemap, Userfaults};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, TargetArch,
@@ -68,24 +68,24 @@ const GET_REGS: Ioctl = _IOR::<kvm_regs>(KVM, 0x81);
 /// To pause, save and count.
 const SAVING: &[Ioctl] = &[
     FIONBIO,
-    _IOWR::<[u64; 12]>(b'f' as u32, 16), // PAGEMAP_SCAN
-    _IO(KVM, 0x03),                      // CHECK_EXTENSION
-    _IOWR::<kvm_cpuid2>(KVM, 0x05),      // GET_SUPPORTED_CPUID
-    _IOW::<kvm_dirty_log>(KVM, 0x42),    // GET_DIRTY_LOG
-    _IOWR::<kvm_irqchip>(KVM, 0x62),     // GET_IRQCHIP
-    _IOR::<kvm_clock_data>(KVM, 0x7c),   // GET_CLOCK
-    _IOR::<kvm_sregs>(KVM, 0x83),        // GET_SREGS
-    _IOWR::<kvm_msrs>(KVM, 0x88),        // GET_MSRS
-    _IOR::<kvm_lapic_state>(KVM, 0x8e),  // GET_LAPIC
-    _IOR::<kvm_mp_state>(KVM, 0x98),     // GET_MP_STATE
-    _IOR::<kvm_vcpu_events>(KVM, 0x9f),  // GET_VCPU_EVENTS
-    _IOR::<kvm_pit_state2>(KVM, 0x9f),   // GET_PIT2
-    _IOR::<kvm_debugregs>(KVM, 0xa1),    // GET_DEBUGREGS
-    _IO(KVM, 0xa3),                      // GET_TSC_KHZ
-    _IOR::<[u32; 1024]>(KVM, 0xa4),      // GET_XSAVE
-    _IOR::<kvm_xcrs>(KVM, 0xa6),         // GET_XCRS
-    _IO(KVM, 0xad),                      // KVMCLOCK_CTRL
-    _IO(KVM, 0xce),                      // GET_STATS_FD
+    Pagemap::SCAN,
+    _IO(KVM, 0x03),                     // CHECK_EXTENSION
+    _IOWR::<kvm_cpuid2>(KVM, 0x05),     // GET_SUPPORTED_CPUID
+    _IOW::<kvm_dirty_log>(KVM, 0x42),   // GET_DIRTY_LOG
+    _IOWR::<kvm_irqchip>(KVM, 0x62),    // GET_IRQCHIP
+    _IOR::<kvm_clock_data>(KVM, 0x7c),  // GET_CLOCK
+    _IOR::<kvm_sregs>(KVM, 0x83),       // GET_SREGS
+    _IOWR::<kvm_msrs>(KVM, 0x88),       // GET_MSRS
+    _IOR::<kvm_lapic_state>(KVM, 0x8e), // GET_LAPIC
+    _IOR::<kvm_mp_state>(KVM, 0x98),    // GET_MP_STATE
+    _IOR::<kvm_vcpu_events>(KVM, 0x9f), // GET_VCPU_EVENTS
+    _IOR::<kvm_pit_state2>(KVM, 0x9f),  // GET_PIT2
+    _IOR::<kvm_debugregs>(KVM, 0xa1),   // GET_DEBUGREGS
+    _IO(KVM, 0xa3),                     // GET_TSC_KHZ
+    _IOR::<[u32; 1024]>(KVM, 0xa4),     // GET_XSAVE
+    _IOR::<kvm_xcrs>(KVM, 0xa6),        // GET_XCRS
+    _IO(KVM, 0xad),                     // KVMCLOCK_CTRL
+    _IO(KVM, 0xce),                     // GET_STATS_FD
 ];
 
 /// To boot, restore and rewind.

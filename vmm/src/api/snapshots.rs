@@ -251,7 +251,7 @@ mod tests {
     /// The format is made of other crates' types too, so an upgrade could change it unseen.
     #[test]
     fn a_stored_snapshot_of_version_1_opens_whole() {
-        let stored = include_bytes!("../tests/version-1.snapshot");
+        let stored = include_bytes!("../../fixtures/v1/vm.snapshot");
         let saved = Snapshot::read(blob::seal("snapshot", stored).unwrap()).unwrap();
         assert!(saved.to_file().unwrap() == stored);
         let config: Config = serde_json::from_str(&saved.configuration).unwrap();

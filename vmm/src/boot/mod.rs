@@ -3,6 +3,7 @@
 
 mod acpi;
 mod cpu;
+mod elf;
 mod lent;
 mod mptable;
 mod parameters;
@@ -32,6 +33,8 @@ const KERNEL_FLOOR: u64 = MIB;
 pub enum BootError {
     #[error("the kernel is not an ELF file or a bzImage that fits in RAM above 1 MiB: {0}")]
     Kernel(#[from] linux_loader::loader::Error),
+    #[error("the kernel is not an ELF file whose segments fit in RAM together")]
+    Segments,
     #[error("the bzImage has no 64-bit entry")]
     NoEntry,
     #[error("the kernel and its initrd need {0} MiB of RAM, below 3 GiB")]
@@ -55,7 +58,7 @@ pub struct Kernel<F> {
 
 /// Where and how a kernel is entered.
 #[derive(Clone, Copy)]
-enum Entry {
+pub enum Entry {
     Linux(u64),
     Pvh(u64),
 }
@@ -93,8 +96,17 @@ pub fn describe(
 pub fn load(
     ram: &Ram,
     vcpu: &Vcpu,
-    mut kernel: Kernel<impl Read + ReadVolatile + Seek>,
+    kernel: Kernel<impl Read + ReadVolatile + Seek>,
 ) -> Result<(), BootError> {
+    cpu::enter(ram, vcpu, place(ram, kernel)?)?;
+    Ok(set_up_as_firmware_would(vcpu)?)
+}
+
+/// Puts `kernel` in RAM, with all that it is told as it starts.
+pub fn place(
+    ram: &Ram,
+    mut kernel: Kernel<impl Read + ReadVolatile + Seek>,
+) -> Result<Entry, BootError> {
     check_cmdline(&kernel.cmdline)?;
     let (entry, header, end) = load_image(ram, &mut kernel.image)?;
     let initrd = load_initrd(ram, kernel.initrd, end, header)?;
@@ -103,8 +115,7 @@ pub fn load(
         Entry::Linux(_) => parameters::write_zero_page(ram, header, initrd, kernel.cmdline.len()),
         Entry::Pvh(_) => parameters::write_start_info(ram, initrd),
     }?;
-    cpu::enter(ram, vcpu, entry)?;
-    Ok(set_up_as_firmware_would(vcpu)?)
+    Ok(entry)
 }
 
 /// Also gives a bzImage's header, and the end of the RAM that the kernel needs.
@@ -113,15 +124,19 @@ fn load_image(
     image: &mut (impl Read + ReadVolatile + Seek),
 ) -> Result<(Entry, Option<setup_header>, u64), BootError> {
     const ENTRY_64: u64 = 0x200;
+    /// The first version of the header that has `xloadflags`.
+    const FLAGGED: u16 = 0x20c;
     let (floor, mut magic) = (Some(GuestAddress(KERNEL_FLOOR)), [0; 4]);
     image.rewind().and_then(|()| image.read(&mut magic)).to("read the kernel")?;
-    let loaded = match &magic {
-        b"\x7fELF" => Elf::load(ram, None, image, floor),
-        _ => BzImage::load(ram, None, image, floor),
-    }?;
-    let (start, end) = (loaded.kernel_load.0, loaded.kernel_end);
+    let (end, loaded) = match &magic {
+        b"\x7fELF" => (elf::end(ram, image)?, Elf::load(ram, None, image, floor)?),
+        _ => (0, BzImage::load(ram, None, image, floor)?),
+    };
+    let (start, end) = (loaded.kernel_load.0, loaded.kernel_end.max(end));
     match (loaded.setup_header, loaded.pvh_boot_cap) {
-        (Some(header), _) if header.xloadflags & XLF_KERNEL_64 == 0 => Err(BootError::NoEntry),
+        (Some(header), _) if header.version < FLAGGED || header.xloadflags & XLF_KERNEL_64 == 0 => {
+            Err(BootError::NoEntry)
+        }
         (Some(header), _) => {
             let unpacked = start.max(header.pref_address).saturating_add(header.init_size.into());
             Ok((Entry::Linux(start + ENTRY_64), Some(header), end.max(unpacked)))
@@ -140,14 +155,15 @@ fn load_initrd(
 ) -> Result<Range<u64>, BootError> {
     let reach = header.map_or(u64::MAX, |header| u64::from(header.initrd_addr_max) + 1);
     let top = ram.iter().next().map_or(0, GuestMemoryRegion::len).min(reach);
-    let fit = |len: u64| match kernel_end.saturating_add(len) {
+    let floor = kernel_end.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);
+    let fit = |len: u64| match floor.saturating_add(len) {
         needed if needed > top => Err(BootError::TooLarge(needed.div_ceil(MIB))),
         _ => Ok((top - len) / PAGE * PAGE),
     };
     let Some(mut initrd) = initrd else { return fit(0).and(Ok(0..0)) };
     let measured = initrd.seek(std::io::SeekFrom::End(0));
     let len = measured.and_then(|len| initrd.rewind().and(Ok(len))).to("read the initrd")?;
-    let start = fit(len.saturating_add(PAGE))?;
+    let start = fit(len)?;
     ram.read_exact_volatile_from(GuestAddress(start), &mut initrd, len as usize)?;
     Ok(start..start + len)
 }

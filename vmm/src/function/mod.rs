@@ -9,7 +9,7 @@ mod clone_memory;
 mod console;
 mod instance;
 mod machine;
-mod rings;
+pub mod rings;
 mod shared;
 mod start;
 pub mod state;

@@ -13,6 +13,7 @@ pub const SVM: u32 = 1 << 2;
 
 const PKU: u32 = 1 << 3;
 const VMX: u32 = 1 << 5;
+const SHADOW_STACKS: u32 = 1 << 7;
 const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
 const MULTI_THREADED: u32 = 1 << 28;
@@ -63,13 +64,15 @@ impl Package {
     pub const SINGLE: Self = Self { cpus: 1, smt: false };
 }
 
-/// What KVM supports, less the means to run guests of one's own.
+/// What KVM supports, less the means to run guests of one's own, and what a saved state would lose.
 fn supported(kvm: &Kvm) -> Result<CpuId, HostError> {
     let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).to("read CPUID")?;
     let deadline = if kvm.check_extension(Cap::TscDeadlineTimer) { TSC_DEADLINE } else { 0 };
     for leaf in cpuid.as_mut_slice() {
         match leaf.function {
             1 => leaf.ecx = leaf.ecx & !VMX | HYPERVISOR | deadline,
+            // Their pointer is neither a register nor an MSR of those that are saved.
+            7 if leaf.index == 0 => leaf.ecx &= !SHADOW_STACKS,
             0xa => (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (0, 0, 0, 0),
             0x8000_0001 => leaf.ecx &= !SVM,
             _ => {}
@@ -171,5 +174,21 @@ impl Features {
             }
         };
         missing.take(8).map(name).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_guest_is_offered_what_its_saved_state_would_lose() {
+        let words = Features::of(&Kvm::new().unwrap()).unwrap().words;
+        for (place, bit) in
+            [((1, 0, 2), 5), ((7, 0, 2), 7), ((0x8000_0001, 0, 2), 2), ((0xd, 0, 0), 18)]
+        {
+            let (_, word) = words.iter().find(|it| it.0 == place).unwrap();
+            assert_eq!(word >> bit & 1, 0, "{place:x?}");
+        }
     }
 }

@@ -34,6 +34,13 @@ const MTRRS: [Range<u32>; 5] =
 /// What KVM lists but no guest of ours can write: VMX capabilities, and Hyper-V.
 const FOREIGN_MSRS: [Range<u32>; 2] = [0x480..0x4a0, 0x4000_0000..0x4000_0200];
 
+/// MSRs that describe the host, and so change with its microcode or its kernel: `PLATFORM_INFO`,
+/// `ARCH_CAPABILITIES` and `PERF_CAPABILITIES`. KVM fixes them at a vCPU's first run.
+const HOST_MSRS: [u32; 3] = [0xce, 0x10a, 0x345];
+
+/// More runs than signals could cut short before a vCPU's first instruction.
+const MAX_WARM_UP_RUNS: usize = 1000;
+
 /// The APIC timer's registers, from its initial count to its current count.
 const TIMER: Range<usize> = 0x380..0x394;
 type Timer = [libc::c_char; TIMER.end - TIMER.start];
@@ -106,8 +113,13 @@ impl Vcpu {
     /// Runs the port write at the reset vector. The first run starts KVM's worker task and fills
     /// its caches, which no invocation should wait for.
     pub fn warm_up(&mut self) -> Result<(), HostError> {
-        while self.run()?.is_none() {}
-        self.settle().map(drop)
+        for _ in 0..MAX_WARM_UP_RUNS {
+            if self.run()?.is_some() {
+                return self.settle().map(drop);
+            }
+        }
+        // Each run gives this for as long as a limit on threads keeps that task from starting.
+        Err(io::Error::from_raw_os_error(libc::EAGAIN)).to("start KVM's worker task")
     }
 
     /// The means to take it out of its guest.
@@ -206,7 +218,7 @@ impl Vcpu {
         }
         self.fd.set_mp_state(state.mp_state).to("restore the run state")?;
         self.fd.set_xcrs(&state.xcrs).to("restore XCR0")?;
-        // SAFETY: KVM reads past 4 KiB only for a process that has asked for AMX, and we never do.
+        // SAFETY: `Vm::new` has seen that KVM reads no more than the structure holds.
         unsafe { self.fd.set_xsave(&state.xsave) }.to("restore the vector registers")?;
         self.fd.set_debug_regs(&state.debug).to("restore the debug registers")?;
         let mut lapic = state.lapic;
@@ -283,6 +295,7 @@ impl Vcpu {
         };
         let changed: Vec<_> = (saved.iter().enumerate())
             .filter(|&(place, &(index, data))| index == MSR_TSC || present(place, index) != data)
+            .filter(|(_, (index, _))| !HOST_MSRS.contains(index))
             .map(|(_, &(index, data))| kvm_msr_entry { index, data, ..Default::default() })
             .collect();
         if !new && changed.iter().all(|msr| msr.index == MSR_TSC) {
@@ -320,7 +333,7 @@ impl Vcpu {
             if unsafe { ioctl_with_mut_ref(&self.fd, KVM_PRE_FAULT_MEMORY(), &mut request) } < 0 {
                 let error = io::Error::last_os_error();
                 match error.raw_os_error() {
-                    Some(libc::EINTR) => {}
+                    Some(libc::EINTR | libc::EAGAIN) => {}
                     Some(libc::EOPNOTSUPP) => self.can_pre_fault = false,
                     _ => return Err(error).to("map the working set"),
                 }
@@ -383,4 +396,39 @@ fn readable_msrs(kvm: &Kvm, fd: &VcpuFd) -> Result<Msrs, HostError> {
         }
     };
     find().to("list the MSRs")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kvm::Vm;
+
+    const LSTAR: u32 = 0xc000_0082;
+
+    /// A vCPU that has run, as a sandbox's has, and its state.
+    fn warm() -> (Vm, Vcpu, VcpuState) {
+        let vm = Vm::new(std::fs::File::open("/dev/kvm").unwrap().into()).unwrap();
+        let mut vcpu = vm.add_vcpu(0, Package::SINGLE).unwrap();
+        vcpu.warm_up().unwrap();
+        let state = vcpu.save().unwrap();
+        (vm, vcpu, state)
+    }
+
+    #[test]
+    fn a_state_from_a_host_with_other_microcode_is_restored() {
+        let (_vm, mut vcpu, mut state) = warm();
+        state.msrs.retain(|msr| ![0xce, 0x10a, 0x345, LSTAR].contains(&msr.0));
+        state.msrs.extend([(0xce, 1), (0x10a, 1 << 63), (0x345, 1 << 63), (LSTAR, 0x1000)]);
+        vcpu.restore_now(&state).unwrap();
+        assert!(vcpu.save().unwrap().msrs.contains(&(LSTAR, 0x1000)));
+    }
+
+    #[test]
+    fn an_msr_that_kvm_refuses_after_taking_others_is_named() {
+        let (_vm, mut vcpu, mut state) = warm();
+        // The memory types have no such value.
+        state.msrs = vec![(LSTAR, 0x1000), (0x2ff, u64::MAX)];
+        let refusal = vcpu.restore_now(&state).unwrap_err().to_string();
+        assert!(refusal.ends_with("KVM refuses MSR 0x2ff"), "{refusal}");
+    }
 }

@@ -2,13 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use std::io;
 use std::ops::Range;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
 use kvm_bindings::{
-    KVM_CAP_PMU_CAPABILITY, KVM_MEM_READONLY, KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap,
-    kvm_irqchip, kvm_userspace_memory_region,
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_XSAVE2, KVM_MEM_READONLY, KVM_PMU_CAP_DISABLE, kvm_clock_data,
+    kvm_enable_cap, kvm_irqchip, kvm_userspace_memory_region, kvm_xsave,
 };
 use kvm_ioctls::{Kvm, VmFd};
 use serde::{Deserialize, Serialize};
@@ -68,6 +69,10 @@ impl Vm {
                 other => break other.to("create a VM")?,
             }
         };
+        // They take more only in a process that has asked for AMX, which this one never does.
+        if fd.check_extension_raw(KVM_CAP_XSAVE2.into()) > size_of::<kvm_xsave>() as i32 {
+            return Err(io::ErrorKind::Unsupported).to("save vector registers of over 4 KiB");
+        }
         // Performance counters would be one more thing that outlives a rewind.
         if fd.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
             let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
@@ -168,7 +173,7 @@ impl Vm {
 
     /// A device's interrupt line.
     pub fn irq(&self, line: u32) -> Irq {
-        Irq { vm: Arc::clone(&self.fd), line }
+        Irq { vm: Some(Arc::clone(&self.fd)), line }
     }
 
     /// Reads the state that belongs to no vCPU.
@@ -196,17 +201,20 @@ impl Vm {
 
 /// An edge-triggered interrupt line. Unlike an irqfd it costs nothing to set up.
 #[derive(Clone)]
+#[cfg_attr(any(test, feature = "fuzz"), derive(Default))]
 pub struct Irq {
-    vm: Arc<VmFd>,
+    /// Absent only for a device that is tried out with no VM.
+    vm: Option<Arc<VmFd>>,
     line: u32,
 }
 
 impl Irq {
     /// Sends one edge.
     pub fn raise(&self) -> Result<(), HostError> {
+        let Some(vm) = &self.vm else { return Ok(()) };
         [true, false]
             .into_iter()
-            .try_for_each(|level| self.vm.set_irq_line(self.line, level))
+            .try_for_each(|level| vm.set_irq_line(self.line, level))
             .to("raise an interrupt")
     }
 }

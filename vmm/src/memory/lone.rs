@@ -10,7 +10,7 @@ use quickmatch_mmtemplate::{Layout, Region};
 use rustix::mm::{MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
-use super::{Memory, MemoryError, Reservation, describe, show};
+use super::{Memory, MemoryError, Reservation, Window, describe, show};
 use crate::host::{Attempt, HostError};
 use crate::kvm::Vm;
 use crate::map::{self, MIB, PAGE, PMEM_ALIGN};
@@ -74,6 +74,7 @@ impl Memory {
 /// A file that a guest sees as memory, padded with zeros.
 pub struct MappedFile {
     pub addresses: Range<u64>,
+    pub window: Window,
     _region: Region,
 }
 
@@ -97,6 +98,7 @@ impl MappedFile {
         let flags = if writable { 0 } else { KVM_MEM_READONLY };
         // SAFETY: the region keeps its addresses, and the machine keeps it until its vCPUs end.
         unsafe { vm.add(addresses.clone(), region.as_ptr(), flags) }?;
-        Ok(Self { addresses, _region: region })
+        let window = Window::new(&region, addresses.clone(), writable)?;
+        Ok(Self { addresses, window, _region: region })
     }
 }

@@ -35,6 +35,22 @@ use crate::map::{self, MAX_IMAGES, MIB, PAGE, PMEM_ALIGN, PMEM_START, PMEM_STRID
 /// writes are tracked, its bitmaps hold the pages that differ from the last snapshot.
 pub type Ram = GuestMemoryMmap<Option<AtomicBitmap>>;
 
+/// A pmem file, as other devices reach it: a guest may give one a buffer that it has mapped from
+/// there. It must not outlive that mapping.
+#[derive(Clone)]
+pub struct Window {
+    pub memory: Ram,
+    pub is_writable: bool,
+}
+
+impl Window {
+    /// The start of `region`, which the guest sees at `addresses`.
+    fn new(region: &Region, addresses: Range<u64>, is_writable: bool) -> Result<Self, HostError> {
+        let piece = piece(region, 0..addresses.end - addresses.start, addresses.start, false);
+        Ok(Self { memory: join([piece].into_iter())?, is_writable })
+    }
+}
+
 /// How much of RAM, of the runtime image and of the code image has a slot before a function is
 /// known. Slots cost about 2.5 KiB of kernel memory for each MiB, used or not.
 const PREPARED: [u64; 3] = [quickmatch_abi::ram_mib(128) as u64 * MIB, 128 * MIB, 8 * MIB];
@@ -210,25 +226,40 @@ impl Memory {
         images.map(|(index, region)| address(index, 0)..address(index, end(region))).collect()
     }
 
+    /// The images, for devices to read.
+    pub fn windows(&self) -> Result<Vec<Window>, HostError> {
+        let images = self.regions()[1..].iter().zip(self.images());
+        let images = images.filter(|(_, addresses)| !addresses.is_empty());
+        images.map(|(region, addresses)| Window::new(region, addresses, false)).collect()
+    }
+
     pub fn ram(&self) -> &Ram {
         &self.ram
     }
 }
 
 fn describe(ram: &Region, tracked: bool) -> Result<Ram, HostError> {
-    let piece = |piece: Range<u64>| {
-        let start = ram.as_ptr().wrapping_add(piece.start as usize);
-        let (len, page) = ((piece.end - piece.start) as usize, NonZero::new(PAGE as usize)?);
-        let bitmap = tracked.then(|| AtomicBitmap::new(len, page));
-        let builder = MmapRegionBuilder::new_with_bitmap(len, bitmap);
-        // SAFETY: the piece lies in the region, and a machine drops its memory after its devices.
-        let mapping = unsafe { builder.with_raw_mmap_pointer(start) }.build().ok()?;
-        GuestRegionMmap::new(mapping, GuestAddress(address(0, piece.start)))
-    };
-    let pieces = map::ram_pieces(0..size(ram)).map(piece).collect::<Option<_>>();
-    (pieces.and_then(|pieces| Ram::from_regions(pieces).ok()))
+    let pieces = map::ram_pieces(0..size(ram));
+    join(pieces.map(|offsets| piece(ram, offsets.clone(), address(0, offsets.start), tracked)))
+}
+
+type Piece = GuestRegionMmap<Option<AtomicBitmap>>;
+
+/// The bytes at `offsets` of a region's reservation, which the guest sees from `address` on.
+fn piece(region: &Region, offsets: Range<u64>, address: u64, tracked: bool) -> Option<Piece> {
+    let start = region.as_ptr().wrapping_add(offsets.start as usize);
+    let (len, page) = ((offsets.end - offsets.start) as usize, NonZero::new(PAGE as usize)?);
+    let bitmap = tracked.then(|| AtomicBitmap::new(len, page));
+    let builder = MmapRegionBuilder::new_with_bitmap(len, bitmap);
+    // SAFETY: the piece lies in the reservation, and a machine drops its memory after its devices.
+    let mapping = unsafe { builder.with_raw_mmap_pointer(start) }.build().ok()?;
+    GuestRegionMmap::new(mapping, GuestAddress(address))
+}
+
+fn join(pieces: impl Iterator<Item = Option<Piece>>) -> Result<Ram, HostError> {
+    (pieces.collect::<Option<_>>().and_then(|pieces| Ram::from_regions(pieces).ok()))
         .ok_or(io::ErrorKind::InvalidInput)
-        .to("describe the guest's RAM")
+        .to("describe the guest's memory")
 }
 
 /// The guest-physical address of the byte at `offset` in a region.

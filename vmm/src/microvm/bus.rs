@@ -24,7 +24,7 @@ use crate::devices::{Counts, Fault, I8042, Uart, Watch};
 use crate::host::{Attempt, HostError};
 use crate::kvm::Vm;
 use crate::map::*;
-use crate::memory::Ram;
+use crate::memory::{Ram, Window};
 
 /// An event's number is its device's, times this, plus that of the queue that was notified.
 const CUES: u64 = 8;
@@ -85,6 +85,7 @@ impl Bus {
     pub fn new(
         vm: &Vm,
         ram: &Ram,
+        windows: &[Window],
         devices: Vec<Named>,
         console: &Console,
         boot_timer: Option<Instant>,
@@ -94,7 +95,8 @@ impl Bus {
         let places = virtio_places(devices.len()).zip((0..).step_by(CUES as usize));
         let attach = |((name, device), ((address, irq), first)): (_, ((u64, u32), u64))| {
             let watch = Watch::Event(events.clone(), first + NEWS);
-            let mmio = Mmio::new(device, ram.clone(), vm.irq(irq), watch)?;
+            let mut mmio = Mmio::new(device, ram.clone(), vm.irq(irq), watch)?;
+            mmio.windows = windows.into();
             let register = IoEventAddress::Mmio(address + u64::from(VIRTIO_MMIO_QUEUE_NOTIFY));
             let queues = (0..mmio.queue_count() as u32).map(|queue| {
                 let bell = bell(first + u64::from(queue))?;

@@ -97,7 +97,10 @@ impl MicroVm {
         let timer = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
         vm.fd().create_pit2(timer).to("create the interval timer")?;
         let due = vec![None; devices.len()];
-        let bus = Arc::new(Bus::new(&vm, memory.ram(), devices, &console, parts.boot_timer)?);
+        let mut windows = memory.windows()?;
+        windows.extend(files.iter().map(|file| file.window.clone()));
+        let bus =
+            Arc::new(Bus::new(&vm, memory.ram(), &windows, devices, &console, parts.boot_timer)?);
         let shared = parts.shared.map(|it| it.wire(&vm, &bus)).transpose()?;
         let cpus = Cpus::spawn(vcpus, &bus, parts.confinement)?;
         Ok(Self { cpus, bus, console, package, due, vm, memory, _files: files, shared })

@@ -1,15 +1,17 @@
 //! The saved form of a general VM, all but its memory and its disks. Users keep these, so each
 //! version must stay readable. A BLAKE3 hash of all that comes before it ends the file.
 
+use std::fmt;
 use std::os::fd::AsFd;
 use std::time::{Duration, SystemTime};
 
 use kvm_bindings::kvm_pit_state2;
 use quickmatch_protocol::blob;
-use serde::{Deserialize, Serialize};
+use serde::de::{Error, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::MicroVm;
+use super::{MAX_CPUS, MicroVm};
 use crate::Failure;
 use crate::devices::virtio::MmioState;
 use crate::devices::{Fault, I8042State, UartState};
@@ -28,6 +30,7 @@ pub struct Snapshot {
     pub configuration: String,
     pub features: Features,
     pub package: Package,
+    #[serde(deserialize_with = "few_vcpus")]
     pub vcpus: Vec<VcpuState>,
     /// The size of RAM, then of each image, in bytes.
     regions: Vec<u64>,
@@ -38,6 +41,32 @@ pub struct Snapshot {
     uart: UartState,
     keyboard: I8042State,
     devices: Vec<MmioState>,
+}
+
+/// KVM's structures are padded out as they are read, so nine bytes could take 6 KiB of memory.
+fn few_vcpus<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<VcpuState>, D::Error> {
+    struct Few;
+
+    impl<'a> Visitor<'a> for Few {
+        type Value = Vec<VcpuState>;
+
+        fn expecting(&self, to: &mut fmt::Formatter<'_>) -> fmt::Result {
+            write!(to, "at most {MAX_CPUS} vCPUs")
+        }
+
+        fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+            let mut vcpus = Vec::new();
+            while let Some(vcpu) = list.next_element()? {
+                if vcpus.len() == usize::from(MAX_CPUS) {
+                    return Err(A::Error::invalid_length(vcpus.len() + 1, &self));
+                }
+                vcpus.push(vcpu);
+            }
+            Ok(vcpus)
+        }
+    }
+
+    from.deserialize_seq(Few)
 }
 
 impl Format for Snapshot {
@@ -137,4 +166,28 @@ pub(super) fn renew_generation(ram: &Ram) -> Result<(), Fault> {
 
 fn unix_time() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STORED: &[u8] = include_bytes!("../../fixtures/v1/vm.snapshot");
+
+    fn read(bytes: &[u8]) -> Result<Snapshot, Failure> {
+        Snapshot::read(blob::seal("snapshot", bytes).unwrap())
+    }
+
+    #[test]
+    fn more_vcpus_than_a_vm_can_have_are_refused_as_they_are_read() {
+        let mut saved = read(STORED).unwrap();
+        let another = || read(STORED).unwrap().vcpus.remove(0);
+        saved.vcpus.resize_with(MAX_CPUS.into(), another);
+        assert!(read(&saved.to_file().unwrap()).is_ok());
+        saved.vcpus.push(another());
+        assert!(matches!(
+            read(&saved.to_file().unwrap()),
+            Err(Failure::State(StateError::Malformed))
+        ));
+    }
 }

@@ -1,13 +1,20 @@
 //! The boot protocol, the serial port, and the ways in which a VM ends.
 
+use std::io::Cursor;
+use std::mem::offset_of;
 use std::os::fd::AsFd;
 
+use linux_loader::elf::{Elf64_Ehdr, Elf64_Phdr, PT_LOAD};
+use linux_loader::loader::bootparam::setup_header;
 use quickmatch_protocol::{Carrier, Request};
+use vm_memory::ByteValued;
 
 use super::harness::{Channel, Pooled, RAM_MIB, Vmm};
 use super::puppet::Command::{self, *};
 use super::puppet::{DATA, FREE, Puppet};
-use crate::map::MIB;
+use crate::boot::Kernel;
+use crate::driver;
+use crate::map::{MIB, PAGE};
 
 const EXIT: Command = Out8(0x64, 0xfe);
 const ZERO_PAGE: u64 = 0x7000;
@@ -116,4 +123,51 @@ fn the_vmms_words_go_to_the_kernel_and_never_to_init() {
     ] {
         assert_eq!(crate::boot::extend_cmdline(given, "ours"), expected);
     }
+}
+
+/// Why a kernel and an initrd of so many bytes cannot be put in 8 MiB, if they cannot.
+fn refusal(image: &[u8], initrd_len: u64) -> Option<String> {
+    let [image, initrd] = [image.into(), vec![1; initrd_len as usize]].map(Cursor::new);
+    let kernel = Kernel { image, initrd: Some(initrd), cmdline: String::new() };
+    crate::boot::place(&driver::ram(), kernel).err().map(|why| why.to_string())
+}
+
+/// An ELF file with `count` segments at 1 MiB, each of these sizes in the file and in memory.
+fn elf(count: u16, p_filesz: u64, p_memsz: u64) -> Vec<u8> {
+    let mut header = Puppet::bare().elf()[..size_of::<Elf64_Ehdr>()].to_vec();
+    header[offset_of!(Elf64_Ehdr, e_phnum)..][..2].copy_from_slice(&count.to_le_bytes());
+    let segment =
+        Elf64_Phdr { p_type: PT_LOAD, p_paddr: MIB, p_filesz, p_memsz, ..Default::default() };
+    [header, segment.as_slice().repeat(count.into()), vec![0; p_filesz as usize]].concat()
+}
+
+#[test]
+fn an_initrd_lies_over_no_page_of_the_kernel() {
+    for elf in [elf(1, 1, 1), elf(1, 0, PAGE), elf(1, PAGE, 0)] {
+        let room = 7 * MIB - PAGE;
+        assert_eq!([room, room + 1].map(|len| refusal(&elf, len).is_none()), [true, false]);
+    }
+}
+
+#[test]
+fn segments_that_together_are_larger_than_ram_are_not_read() {
+    assert_eq!(refusal(&elf(8, MIB, MIB), 0), None);
+    assert!(refusal(&elf(9, MIB, MIB), 0).unwrap().ends_with("fit in RAM together"));
+}
+
+#[test]
+fn a_bzimage_from_before_the_flag_for_64_bits_has_no_such_entry() {
+    let refusal = |version| {
+        let header = setup_header {
+            header: u32::from_le_bytes(*b"HdrS"),
+            version,
+            loadflags: 1,
+            code32_start: MIB as u32,
+            initrd_addr_max: u32::MAX,
+            xloadflags: u16::MAX,
+            ..Default::default()
+        };
+        refusal(&[&[0; 0x1f1], header.as_slice(), &[0; 4096]].concat(), 0)
+    };
+    assert_eq!([0x20b, 0x20c].map(refusal), [Some("the bzImage has no 64-bit entry".into()), None]);
 }

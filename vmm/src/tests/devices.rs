@@ -2,20 +2,23 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixDatagram;
 
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 use tempfile::tempfile;
-use vm_memory::bitmap::Bitmap;
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use virtio_bindings::virtio_mmio::*;
 
-use super::driver::{BUFFERS, Driver, NEXT, WRITABLE, available, descriptor};
+use super::harness::{Pooled, kvm};
 use super::virtio::survives_a_hostile_driver;
 use crate::devices::virtio::*;
 use crate::devices::{Bucket, Limits};
-use crate::map::PAGE;
+use crate::driver::{BUFFERS, Driver, NEXT, WRITABLE, available, descriptor, is_dirty};
+use crate::kvm::Vm;
+use crate::map::{MIB, PAGE, PMEM_START};
+use crate::memory::{MappedFile, Reservation};
 
 const READ: u32 = 0;
 const WRITE: u32 = 1;
@@ -50,10 +53,6 @@ fn ask(driver: &mut Driver, kind: u32, sector: u64, len: u32) -> Option<u8> {
     driver.collect(0).map(|_| driver.get(STATUS, 1)[0])
 }
 
-fn is_dirty(driver: &Driver, address: u64) -> bool {
-    GuestMemoryRegion::bitmap(driver.ram.iter().next().unwrap()).dirty_at(address as usize)
-}
-
 #[test]
 fn a_request_outside_the_disk_or_against_its_rules_fails_and_changes_nothing() {
     let disk = file(&[7; 2048]);
@@ -76,7 +75,10 @@ fn a_request_outside_the_disk_or_against_its_rules_fails_and_changes_nothing() {
 fn what_a_disk_reads_into_ram_counts_as_written() {
     let mut driver = block(Disk::plain(file(&[7; 8192])).unwrap());
     assert_eq!(ask(&mut driver, READ, 0, 8192), Some(OK));
-    assert_eq!([0, 1, 2].map(|page| is_dirty(&driver, DATA + page * PAGE)), [true, true, false]);
+    assert_eq!(
+        [0, 1, 2].map(|page| is_dirty(&driver.ram, DATA + page * PAGE)),
+        [true, true, false]
+    );
 }
 
 #[test]
@@ -139,7 +141,97 @@ fn a_layer_of_another_disk_is_refused() {
             .is_err_and(|why| why.to_string().contains("another disk"))
     );
     saved.write_all_at(&[2], 4096 + 4).unwrap();
-    assert!(layered(4096, Some(saved)).is_err());
+    assert!(layered(4096, Some(saved)).is_err_and(|why| why.to_string().contains("has version 2")));
+}
+
+#[test]
+fn a_stored_layer_of_version_1_reads_over_its_base() {
+    let layer = file(include_bytes!("../../fixtures/v1/disk.layer"));
+    let disk = Disk::layered(file(&[1; 19 * 512]), Some(layer), tempfile().unwrap());
+    let mut driver = block(disk.unwrap());
+    assert_eq!(ask(&mut driver, READ, 0, 19 * 512), Some(OK));
+    let sectors = [1, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 3];
+    assert!(driver.get(DATA, 19 * 512) == sectors.map(|fill| [fill; 512]).concat());
+}
+
+#[test]
+fn a_request_counts_no_byte_as_written_that_was_not() {
+    let mut driver = block(Disk::plain(file(&[7; 512])).unwrap());
+    let chain = [descriptor(REQUEST, 16, NEXT, 1), descriptor(DATA, 513, WRITABLE, 0)].concat();
+    for (kind, sector, written) in [(READ, 0, 513), (READ, 1, 0), (8, 0, 20)] {
+        driver.put(REQUEST, &[kind, 0, sector, 0].map(u32::to_le_bytes).concat());
+        driver.offer(0, 0, &chain).unwrap();
+        assert_eq!(driver.collect(0), Some((0, written)));
+    }
+}
+
+#[test]
+fn each_write_is_synced_for_a_driver_that_declines_to_flush() {
+    // This takes writes, and refuses to be synced.
+    let disk = Disk::plain(File::options().write(true).open("/dev/null").unwrap()).unwrap();
+    let mut driver =
+        Driver::new(Block::new(disk, BlockOptions { flushes: true, ..Default::default() }));
+    assert_eq!(ask(&mut driver, WRITE, 0, 0), Some(OK));
+    driver.restart_with(0);
+    assert_eq!(ask(&mut driver, WRITE, 0, 0), Some(FAILED));
+}
+
+#[test]
+fn a_disk_of_another_size_is_another_generation_of_the_configuration() {
+    let mut driver = block(Disk::plain(file(&[0; 512])).unwrap());
+    let mut replace = |len| {
+        let disk = Disk::plain(file(&vec![0; len])).unwrap();
+        driver.mmio.change(|block: &mut Block| block.disk = disk).unwrap();
+        driver.read(VIRTIO_MMIO_CONFIG_GENERATION)
+    };
+    assert_eq!([512, 1024, 1024, 512].map(&mut replace), [0, 1, 1, 2]);
+}
+
+/// Moves a sector between a disk of sevens and `address`, and gives what the disk then starts with.
+fn transfer(windows: Vec<crate::memory::Window>, kind: u32, address: u64) -> Option<u8> {
+    let disk = file(&[7; 512]);
+    let mut driver = block(Disk::plain(disk.try_clone().unwrap()).unwrap());
+    driver.mmio.windows = windows;
+    driver.put(REQUEST, &kind.to_le_bytes());
+    let data = descriptor(address, 512, if kind == READ { NEXT | WRITABLE } else { NEXT }, 2);
+    let chain = [descriptor(REQUEST, 16, NEXT, 1), data, descriptor(STATUS, 1, WRITABLE, 0)];
+    driver.offer(0, 0, &chain.concat()).ok().map(|()| first_byte(&disk))
+}
+
+fn first_byte(file: &File) -> u8 {
+    let mut byte = [0];
+    file.read_exact_at(&mut byte, 0).unwrap();
+    byte[0]
+}
+
+#[test]
+fn a_buffer_may_lie_in_a_pmem_file_and_is_written_only_if_that_can_be() {
+    for is_writable in [false, true] {
+        let (mut vm, pmem) = (Vm::new(kvm()).unwrap(), file(&[5; 4096]));
+        let mapped = MappedFile::new(&mut vm, PMEM_START, &pmem, is_writable).unwrap();
+        let transfer = |kind, address| transfer(vec![mapped.window.clone()], kind, address);
+        assert_eq!(transfer(WRITE, PMEM_START), Some(5));
+        assert_eq!(transfer(WRITE, PMEM_START + 2 * MIB - 512), Some(0));
+        assert_eq!(transfer(WRITE, PMEM_START + 2 * MIB - 511), None);
+        assert_eq!(transfer(READ, PMEM_START).is_some(), is_writable);
+        assert_eq!(first_byte(&pmem), if is_writable { 7 } else { 5 });
+    }
+}
+
+#[test]
+fn a_buffer_may_lie_in_an_image_but_is_never_written_there() {
+    let (mut vm, images) = (Vm::new(kvm()).unwrap(), Pooled::images(&[&[4], &[], &[5]]));
+    let (lent, own) = (images.lend(), |fd: BorrowedFd| fd.try_clone_to_owned().unwrap());
+    let (layout, segments) = (own(lent.layout), lent.segments.into_iter().map(own).collect());
+    let images = quickmatch_protocol::Memory { layout, segments, tether: None };
+    let memory = Reservation::new(&mut vm, None).unwrap().boot(&mut vm, 2 * MIB, images).unwrap();
+    let transfer = |kind| transfer(memory.windows().unwrap(), kind, memory.images()[2].start);
+    assert_eq!([WRITE, READ].map(transfer), [Some(5), None]);
+}
+
+#[test]
+fn a_pmem_file_that_has_been_emptied_is_refused() {
+    assert!(MappedFile::new(&mut Vm::new(kvm()).unwrap(), PMEM_START, &file(&[]), true).is_err());
 }
 
 fn card() -> (Net, UnixDatagram) {
@@ -229,6 +321,30 @@ fn a_balloon_frees_the_pages_that_are_given_reported_or_hinted_at_and_no_others(
         [0, 1, 2, 3, 4, 5].map(|index| driver.get(page(index) + 9, 1)[0]),
         [0, 1, 0, 1, 1, 0]
     );
+}
+
+#[test]
+fn a_driver_that_asks_for_no_interrupt_gets_none() {
+    let mut driver = Driver::new(Entropy::new(None));
+    for (flags, causes) in [(1, 0), (0, 1)] {
+        driver.put(available(0), &[flags]);
+        driver.offer(0, 0, &descriptor(DATA, 8, WRITABLE, 0)).unwrap();
+        assert_eq!(
+            (driver.collect(0), driver.read(VIRTIO_MMIO_INTERRUPT_STATUS)),
+            (Some((0, 8)), causes)
+        );
+    }
+}
+
+#[test]
+fn a_request_that_was_held_is_not_returned_to_a_queue_that_has_been_taken_down() {
+    let mut driver = balloon();
+    driver.offer(2, 0, &descriptor(REQUEST, 10, 0, 0)).unwrap();
+    driver.write(VIRTIO_MMIO_QUEUE_SEL, 2).unwrap();
+    driver.write(VIRTIO_MMIO_QUEUE_READY, 0).unwrap();
+    driver.mmio.change(|it: &mut Balloon| it.options.stats_polling_interval_s = 0).unwrap();
+    driver.mmio.process(None).unwrap();
+    assert_eq!(driver.collect(2), None);
 }
 
 #[test]

@@ -4,7 +4,7 @@ mod boot;
 mod clones;
 mod devices;
 mod diffs;
-mod driver;
+mod fixtures;
 mod general;
 mod harness;
 mod pauses;

@@ -23,6 +23,7 @@ const SCRIPT: u64 = CODE + 0x2_0000;
 
 /// Sixteen pages that a test may fill in the ELF file.
 pub const DATA: u64 = CODE + 0x3_0000;
+const _: () = assert!(DATA == crate::driver::QUEUES);
 /// The ring area.
 pub const AREA: u64 = 2 * MIB;
 /// RAM that the puppet itself never touches starts here.

@@ -6,12 +6,12 @@ use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 use virtio_bindings::virtio_mmio::*;
 
-use super::driver::{BUFFERS, Driver, ENTRIES, NEXT, WRITABLE, available, descriptor};
 use super::harness::{Pooled, RAM_MIB, Template, Vmm};
 use super::puppet::Command::*;
 use super::puppet::Puppet;
 use super::vsock::Listener;
 use crate::devices::virtio::{Pmem, Vsock};
+use crate::driver::{BUFFERS, Driver, ENTRIES, NEXT, WRITABLE, available, descriptor};
 use crate::map::{MIB, PAGE, VIRTIO_START};
 
 fn pmem() -> Driver {
@@ -48,11 +48,11 @@ fn a_flush_succeeds_and_any_other_request_fails() {
     let mut driver = pmem();
     let (request, response) = (BUFFERS.start, BUFFERS.start + 4);
     let chain = [descriptor(request, 4, NEXT, 1), descriptor(response, 4, WRITABLE, 0)].concat();
-    for (kind, status) in [(0, 0), (5, 1)] {
+    for (kind, status) in [(0, 0), (5, 0xff)] {
         driver.put(request, &[kind, 0, 0, 0, 0xff, 0xff, 0xff, 0xff]);
         driver.offer(0, 0, &chain).unwrap();
         assert_eq!(driver.collect(0), Some((0, 4)));
-        assert_eq!(driver.get(response, 4), [status, 0, 0, 0]);
+        assert_eq!(driver.get(response, 4), [status; 4]);
         assert_eq!(driver.read(VIRTIO_MMIO_INTERRUPT_STATUS), 1);
         driver.write(VIRTIO_MMIO_INTERRUPT_ACK, 1).unwrap();
         assert_eq!(driver.read(VIRTIO_MMIO_INTERRUPT_STATUS), 0);

@@ -8,11 +8,11 @@ use quickmatch_protocol::{Carrier, Difference, Request};
 use tempfile::TempDir;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 
-use super::driver::{self, BUFFERS, Driver, ENTRIES, WRITABLE, descriptor};
 use super::harness::{PATIENCE, Pooled, RAM_MIB, Vmm};
 use super::puppet::Command::*;
 use super::puppet::{DATA, Puppet};
 use crate::devices::virtio::Vsock;
+use crate::driver::{self, BUFFERS, Driver, ENTRIES, WRITABLE, descriptor};
 use crate::map::{PAGE, VIRTIO_START};
 
 const RX: u64 = 0;

@@ -18,7 +18,7 @@ use super::{Device, QUEUE_SIZE, Queues};
 use crate::devices::{Fault, Watch};
 use crate::host::{Attempt, HostError};
 use crate::kvm::Irq;
-use crate::memory::Ram;
+use crate::memory::{Ram, Window};
 use crate::state::StateError;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -96,7 +96,11 @@ pub struct Mmio {
     features: u64,
     registers: Registers,
     queues: Vec<Queue>,
+    /// It changes with the configuration, so that a driver can tell that it read parts of two.
+    generation: u32,
     ram: Ram,
+    /// Where else a request's buffers may lie.
+    pub windows: Vec<Window>,
     pub interrupts: Arc<Interrupts>,
     pub device: Box<dyn Device>,
 }
@@ -120,7 +124,9 @@ impl Mmio {
             queues: (0..identity.queues)
                 .map(|_| Queue::new(QUEUE_SIZE))
                 .collect::<Result<_, _>>()?,
+            generation: 0,
             ram,
+            windows: Vec::new(),
             interrupts: Arc::new(Interrupts { causes: AtomicU32::new(0), irq }),
             device,
         })
@@ -142,8 +148,11 @@ impl Mmio {
     ) -> Result<Option<T>, HostError> {
         let before = self.device.config();
         let result = (&mut *self.device as &mut dyn Any).downcast_mut().map(change);
-        if self.is_running() && self.device.config() != before {
-            self.interrupts.raise(VIRTIO_MMIO_INT_CONFIG)?;
+        if self.device.config() != before {
+            self.generation = self.generation.wrapping_add(1);
+            if self.is_running() {
+                self.interrupts.raise(VIRTIO_MMIO_INT_CONFIG)?;
+            }
         }
         Ok(result)
     }
@@ -181,6 +190,7 @@ impl Mmio {
             VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size().into()),
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(Queue::ready).into(),
             VIRTIO_MMIO_STATUS => registers.status,
+            VIRTIO_MMIO_CONFIG_GENERATION => self.generation,
             // A length of all ones says that there is no such shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW | VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,
             _ => 0,
@@ -266,7 +276,7 @@ impl Mmio {
             return Err(Fault::Buffer("a virtio queue"));
         }
         let features = self.agreed();
-        let mut queues = Queues::new(&mut self.queues, &self.ram, features);
+        let mut queues = Queues::new(&mut self.queues, &self.ram, &self.windows, features);
         self.device.process(&mut queues, notified)?;
         let (causes, next_turn) = queues.end()?;
         self.interrupts.raise(causes)?;

@@ -8,7 +8,7 @@ mod mmio;
 mod net;
 mod pmem;
 mod queues;
-mod vsock;
+pub mod vsock;
 
 use std::any::Any;
 use std::io;

@@ -49,7 +49,7 @@ impl Device for Pmem {
                 && self.sync().is_ok();
             self.limiter.spend((self.addresses.end - self.addresses.start) as usize);
             self.counts.add(if flushed { "queue_event_count" } else { "event_fails" }, 1);
-            let written = chain.writable.copy_from(&u32::from(!flushed).to_le_bytes());
+            let written = chain.writable.copy_from(&(-i32::from(!flushed)).to_le_bytes());
             queues.finish(REQUESTS, chain.head, written)?;
         }
         Ok(())

@@ -1,15 +1,17 @@
 //! A device's queues for one turn, which is bounded however fast the driver refills them.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_INT_CONFIG, VIRTIO_MMIO_INT_VRING};
+use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
-use vm_memory::{GuestAddress, GuestMemoryBackend};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use super::QUEUE_SIZE;
 use super::buffers::Buffers;
 use crate::devices::{Fault, Limiter};
-use crate::memory::Ram;
+use crate::memory::{Ram, Window};
 
 /// The most chains that one queue gives in a turn. It is more than a queue holds, so a driver that
 /// is not running is always served to the end.
@@ -31,6 +33,7 @@ pub struct Chain<'a> {
 pub struct Queues<'a> {
     queues: &'a mut [Queue],
     pub ram: &'a Ram,
+    windows: &'a [Window],
     /// Set by a device that has changed its own configuration.
     pub config_changed: bool,
     features: u64,
@@ -41,9 +44,24 @@ pub struct Queues<'a> {
 }
 
 impl<'a> Queues<'a> {
-    pub(super) fn new(queues: &'a mut [Queue], ram: &'a Ram, features: u64) -> Self {
+    pub(super) fn new(
+        queues: &'a mut [Queue],
+        ram: &'a Ram,
+        windows: &'a [Window],
+        features: u64,
+    ) -> Self {
         let (taken, bytes, used) = Default::default();
-        Self { queues, ram, config_changed: false, features, taken, bytes, used, next_turn: None }
+        Self {
+            queues,
+            ram,
+            windows,
+            config_changed: false,
+            features,
+            taken,
+            bytes,
+            used,
+            next_turn: None,
+        }
     }
 
     /// Whether the driver took the feature with this bit.
@@ -86,10 +104,14 @@ impl<'a> Queues<'a> {
         let (readable, writable) = Default::default();
         let mut chain = Chain { head: descriptors.head_index(), readable, writable };
         for descriptor in descriptors.take(QUEUE_SIZE.into()) {
-            let side =
-                if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
+            let is_written = descriptor.is_write_only();
+            let side = if is_written { &mut chain.writable } else { &mut chain.readable };
             if let (GuestAddress(address), len @ 1..) = (descriptor.addr(), descriptor.len()) {
-                side.push(address, self.ram.get_slice(descriptor.addr(), len as usize)?);
+                let slice = |memory: &'a Ram| memory.get_slice(descriptor.addr(), len as usize);
+                let mut windows = self.windows.iter().filter(|it| it.is_writable || !is_written);
+                let piece = slice(self.ram)
+                    .or_else(|error| windows.find_map(|it| slice(&it.memory).ok()).ok_or(error));
+                side.push(address, piece?);
                 self.bytes += len as usize;
             }
             if !descriptor.has_next() {
@@ -106,6 +128,10 @@ impl<'a> Queues<'a> {
 
     /// Returns the request that starts at `head`, with `written` bytes in it.
     pub fn finish(&mut self, index: usize, head: u16, written: usize) -> Result<(), Fault> {
+        // A request may have been held while its driver took the queue down.
+        if !self.queues[index].ready() {
+            return Ok(());
+        }
         self.used[index] = true;
         Ok(self.queues[index].add_used(self.ram, head, written as u32)?)
     }
@@ -119,10 +145,20 @@ impl<'a> Queues<'a> {
     pub(super) fn end(self) -> Result<(u32, Option<Instant>), Fault> {
         let mut causes = if self.config_changed { VIRTIO_MMIO_INT_CONFIG } else { 0 };
         for (queue, used) in self.queues.iter_mut().zip(self.used) {
-            if used && queue.needs_notification(self.ram)? {
+            if used && wants_interrupt(queue, self.ram)? {
                 causes |= VIRTIO_MMIO_INT_VRING;
             }
         }
         Ok((causes, self.next_turn))
     }
+}
+
+fn wants_interrupt(queue: &mut Queue, ram: &Ram) -> Result<bool, Fault> {
+    // This reads only the event index. It also orders what follows after the writes to the ring.
+    let is_due = queue.needs_notification(ram)?;
+    if queue.event_idx_enabled() {
+        return Ok(is_due);
+    }
+    let flags: u16 = ram.load(GuestAddress(queue.avail_ring()), Relaxed)?;
+    Ok(u32::from(flags) & VRING_AVAIL_F_NO_INTERRUPT == 0)
 }

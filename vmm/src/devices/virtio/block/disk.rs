@@ -11,7 +11,8 @@ use crate::devices::virtio::buffers::Buffers;
 use crate::host;
 
 const BLOCK: u64 = 4096;
-const HEADER: [u8; 8] = *b"QMDL\x01\0\0\0";
+const MAGIC: [u8; 4] = *b"QMDL";
+const VERSION: u32 = 1;
 
 /// The largest disk with layers, each of which then has 8 MiB of bits.
 const MAX_LAYERED: u64 = 256 << 30;
@@ -50,16 +51,7 @@ impl Disk {
             return Err(io::Error::other("it is over 256 GiB"));
         }
         if let Some(file) = inherited {
-            let (mut header, mut layer) = ([0; HEADER.len()], disk.layer(file));
-            let read = layer.file.read_exact_at(&mut header, disk.end()).and_then(|()| {
-                layer.file.read_exact_at(&mut layer.held, disk.end() + HEADER.len() as u64)
-            });
-            if read.is_err() || header != HEADER {
-                return Err(io::Error::other(
-                    "its layer is damaged, or of another disk or version",
-                ));
-            }
-            disk.layers.push(layer);
+            disk.layers.push(disk.saved_layer(file)?);
         }
         disk.layers.push(disk.layer(own));
         Ok(disk)
@@ -67,6 +59,24 @@ impl Disk {
 
     fn layer(&self, file: File) -> Layer {
         Layer { file, held: vec![0; self.len.div_ceil(8 * BLOCK) as usize] }
+    }
+
+    fn saved_layer(&self, file: File) -> io::Result<Layer> {
+        let damaged = || io::Error::other("its layer is damaged, or of another disk");
+        let (mut header, mut layer) = ([[0; 4]; 2], self.layer(file));
+        layer.file.read_exact_at(header.as_flattened_mut(), self.end()).map_err(|_| damaged())?;
+        match (header[0], u32::from_le_bytes(header[1])) {
+            (MAGIC, VERSION) => {}
+            (MAGIC, other) => {
+                let why =
+                    format!("its layer has version {other}, and this VMM reads version {VERSION}");
+                return Err(io::Error::other(why));
+            }
+            _ => return Err(damaged()),
+        }
+        let bits = self.end() + size_of_val(&header) as u64;
+        layer.file.read_exact_at(&mut layer.held, bits).map_err(|_| damaged())?;
+        Ok(layer)
     }
 
     pub fn len(&self) -> u64 {
@@ -135,7 +145,9 @@ impl Disk {
             self.copy(block, &merged.file)?;
             merged.hold(block);
         }
-        merged.file.write_all_at(&[&HEADER[..], &merged.held].concat(), self.end())
+        merged
+            .file
+            .write_all_at(&[&MAGIC[..], &VERSION.to_le_bytes(), &merged.held].concat(), self.end())
     }
 }
 

@@ -49,6 +49,7 @@ impl Block {
         sector: u64,
         input: &Buffers,
         output: &Buffers,
+        writes_through: bool,
     ) -> io::Result<usize> {
         match kind {
             VIRTIO_BLK_T_IN => {
@@ -62,6 +63,9 @@ impl Block {
             }
             VIRTIO_BLK_T_OUT => {
                 self.disk.write(self.locate(sector, input)?, input)?;
+                if writes_through {
+                    self.disk.sync()?;
+                }
                 self.counts.add("write_count", 1);
                 self.counts.add("write_bytes", input.len());
                 Ok(0)
@@ -104,6 +108,8 @@ impl Device for Block {
     }
 
     fn process(&mut self, queues: &mut Queues<'_>, _: Option<usize>) -> Result<(), Fault> {
+        // A driver that declines to flush takes each write for stable once it has ended.
+        let writes_through = self.options.flushes && !queues.has(VIRTIO_BLK_F_FLUSH);
         while let Some(chain) = queues.pop_within(REQUESTS, &mut self.limiter)? {
             let (Some(header), Some(room)) =
                 (chain.readable.first::<HEADER>(), chain.writable.len().checked_sub(1))
@@ -114,8 +120,9 @@ impl Device for Block {
             let (input, output) =
                 (chain.readable.part(HEADER, usize::MAX), chain.writable.part(0, room));
             self.limiter.spend(input.len() + room);
+            let (kind, sector) = (header as u32, (header >> 64) as u64);
             let (status, written) =
-                match self.execute(header as u32, (header >> 64) as u64, &input, &output) {
+                match self.execute(kind, sector, &input, &output, writes_through) {
                     Ok(written) => (VIRTIO_BLK_S_OK, written),
                     Err(error) if error.kind() == io::ErrorKind::Unsupported => {
                         (VIRTIO_BLK_S_UNSUPP, 0)
@@ -126,7 +133,8 @@ impl Device for Block {
                     }
                 };
             chain.writable.part(room, 1).copy_from(&[status as u8]);
-            queues.finish(REQUESTS, chain.head, written + 1)?;
+            // The length counts from the first byte, so the status is in it only if all before is.
+            queues.finish(REQUESTS, chain.head, written + usize::from(written == room))?;
         }
         Ok(())
     }

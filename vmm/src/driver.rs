@@ -1,15 +1,16 @@
-//! A virtio driver that works a device's registers and queues directly, with no vCPU.
+//! A virtio driver that works a device's registers and queues directly, with no VM.
 
 use std::ops::Range;
 
+use rustix::event::epoll;
 use virtio_bindings::virtio_mmio::*;
-use vm_memory::bitmap::AtomicBitmap;
+use vm_memory::bitmap::{AtomicBitmap, Bitmap};
 use vm_memory::mmap::MmapRegionBuilder;
-use vm_memory::{Bytes, GuestAddress, GuestRegionMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 
 use crate::devices::virtio::{Device, Mmio};
 use crate::devices::{Fault, Watch};
-use crate::kvm::{Kicks, Package, Vm};
+use crate::kvm::Irq;
 use crate::map::{MIB, PAGE};
 use crate::memory::Ram;
 
@@ -17,7 +18,7 @@ pub const ENTRIES: u16 = 16;
 pub const NEXT: u16 = 1;
 pub const WRITABLE: u16 = 2;
 
-const QUEUES: u64 = super::puppet::DATA;
+pub const QUEUES: u64 = MIB + 0x3_0000;
 pub const BUFFERS: Range<u64> = 2 * MIB..8 * MIB;
 
 /// Where a queue's parts lie. Each queue has a page.
@@ -62,7 +63,7 @@ pub fn start_up(queues: u64) -> Vec<(u32, u32)> {
 }
 
 /// RAM whose writes are tracked.
-fn ram() -> Ram {
+pub fn ram() -> Ram {
     let (len, page) = (BUFFERS.end as usize, (PAGE as usize).try_into().unwrap());
     let mapping = MmapRegionBuilder::new_with_bitmap(len, Some(AtomicBitmap::new(len, page)))
         .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE)
@@ -71,34 +72,40 @@ fn ram() -> Ram {
     Ram::from_regions(vec![region.unwrap()]).unwrap()
 }
 
+pub fn is_dirty(ram: &Ram, address: u64) -> bool {
+    GuestMemoryRegion::bitmap(ram.iter().next().unwrap()).dirty_at(address as usize)
+}
+
 /// A started device.
 pub struct Driver {
     pub mmio: Mmio,
     pub ram: Ram,
     /// How many used buffers of each queue have been collected.
     collected: [u16; 5],
-    /// It handles the signals that the device's sockets send.
-    _kicks: Kicks,
 }
 
 impl Driver {
     pub fn new(device: impl Device) -> Self {
-        let vm = Vm::new(super::harness::kvm()).unwrap();
-        let kicks = Kicks::new(vm.add_vcpu(0, Package::SINGLE).unwrap().exit_flag().unwrap());
-        let ram = ram();
-        let mmio = Mmio::new(Box::new(device), ram.clone(), vm.irq(5), Watch::Signal).unwrap();
-        let mut driver = Self { mmio, ram, collected: [0; 5], _kicks: kicks.unwrap() };
+        let (ram, events) = (ram(), epoll::create(epoll::CreateFlags::CLOEXEC).unwrap());
+        let watch = Watch::Event(events.into(), 0);
+        let mmio = Mmio::new(Box::new(device), ram.clone(), Irq::default(), watch).unwrap();
+        let mut driver = Self { mmio, ram, collected: [0; 5] };
         driver.restart();
         driver
     }
 
+    /// Takes every feature of the device's own, and none of the rings'.
     pub fn restart(&mut self) {
+        self.restart_with(0xff_ffff);
+    }
+
+    /// Takes those of the first 32 `features` that are offered.
+    pub fn restart_with(&mut self, features: u32) {
         self.write(VIRTIO_MMIO_STATUS, 0).unwrap();
         self.put(QUEUES, &[0; 5 * PAGE as usize]);
         self.collected = [0; 5];
-        // It takes every feature of the device's own, and none of the rings'.
-        self.write(VIRTIO_MMIO_DRIVER_FEATURES, self.read(VIRTIO_MMIO_DEVICE_FEATURES) & 0xff_ffff)
-            .unwrap();
+        let features = features & self.read(VIRTIO_MMIO_DEVICE_FEATURES);
+        self.write(VIRTIO_MMIO_DRIVER_FEATURES, features).unwrap();
         for (register, value) in start_up(self.mmio.queue_count() as u64) {
             self.write(register, value).unwrap();
         }

@@ -28,14 +28,18 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// How long a signature is good for. It allows for clocks that differ, as S3 does.
 const VALIDITY: Duration = Duration::from_mins(15);
 
-/// The waits before a request is made again, after a failure that tends to pass.
+/// The longest waits before a request is made again, after a failure that tends to pass.
 pub const RETRIES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(500)];
 
 /// More than any error, or a page of a listing.
 const MAX_XML: u64 = 4 << 20;
 
-/// The most pages of a listing. Each has up to 1,000 keys.
-const MAX_LISTING: usize = 256;
+/// The most keys in a listing, and the most pages. A page has up to 1,000 keys, but may have none.
+const MAX_KEYS: usize = 256_000;
+const MAX_PAGES: usize = 2560;
+
+/// With two names after it, a key is still within S3's 1,024 bytes.
+const MAX_PREFIX: usize = 512;
 
 /// Where an S3 tier is.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -62,7 +66,18 @@ pub struct Http {
 
 struct Reply {
     status: StatusCode,
+    /// Where the store says that the bucket is.
+    region: Option<String>,
     body: Vec<u8>,
+}
+
+/// What the body of a good answer is.
+#[derive(Clone, Copy)]
+enum Body {
+    /// An object's own bytes, of which so many are wanted.
+    Object(u64),
+    /// XML, or nothing.
+    Report,
 }
 
 /// The first whole pair of keys. Ours come first, since `quickmatch env` sets the usual ones.
@@ -93,11 +108,12 @@ impl Http {
         check_word("region", &region)?;
         steps.iter().try_for_each(|step| check_word("step of a prefix", step))?;
         let prefix = String::from_iter(steps.iter().flat_map(|step| [step, "/"]));
+        if prefix.len() > MAX_PREFIX {
+            return Err(invalid(format!("a prefix has under {MAX_PREFIX} characters")));
+        }
 
-        // AWS's certificates do not cover a name with a dot.
-        let is_by_host = endpoint.is_none() && !bucket.contains('.');
-        let style = if is_by_host { UrlStyle::VirtualHost } else { UrlStyle::Path };
-        let endpoint = endpoint.unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com"));
+        let (endpoint, style) =
+            endpoint.map_or_else(|| at_aws(&bucket, &region), |url| (url, UrlStyle::Path));
         let bucket = (endpoint.parse().ok())
             .and_then(|url| rusty_s3::Bucket::new(url, style, bucket, region).ok())
             .ok_or_else(|| {
@@ -107,20 +123,21 @@ impl Http {
         Ok(Self { agent, bucket, prefix, credentials, silence: SILENCE, received: 0.into() })
     }
 
-    /// Makes a request, again if that may help. It reads at most `limit` bytes of a good answer.
-    fn call(&self, request: &Request<&[u8]>, limit: u64) -> io::Result<Reply> {
-        let mut outcome = self.call_once(request, limit);
+    /// Makes a request, again if that may help.
+    fn call(&self, request: &Request<&[u8]>, expected: Body) -> io::Result<Reply> {
+        let mut outcome = self.call_once(request, expected);
         for wait in RETRIES {
             let may_pass = match &outcome {
-                Ok(Reply { status, .. }) => matches!(status.as_u16(), 429 | 500 | 502..=504),
+                Ok(reply) => reply.may_pass(),
                 Err(error) => matches!(
                     error.kind(),
                     ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof
                 ),
             };
             if may_pass {
-                std::thread::sleep(wait);
-                outcome = self.call_once(request, limit);
+                // So that requests that were refused together do not come back together.
+                std::thread::sleep(wait / 2 + wait / 512 * (getrandom::u32()? % 256));
+                outcome = self.call_once(request, expected);
             }
         }
         outcome.map_err(|error| match error.kind() {
@@ -129,7 +146,7 @@ impl Http {
         })
     }
 
-    fn call_once(&self, request: &Request<&[u8]>, limit: u64) -> io::Result<Reply> {
+    fn call_once(&self, request: &Request<&[u8]>, expected: Body) -> io::Result<Reply> {
         let silence = if request.body().len() > 1 << 20 { UPLOAD_SILENCE } else { self.silence };
         let config = self.agent.configure_request(request.clone());
         let request =
@@ -139,8 +156,11 @@ impl Http {
             _ => self.agent.run(request.map(drop)),
         };
         let (head, body) = response.map_err(plainly)?.into_parts();
-        let (mut bytes, limit) =
-            (Vec::new(), if head.status.is_success() { limit } else { MAX_XML });
+        let limit = match expected {
+            Body::Object(len) if head.status.is_success() => len,
+            _ => MAX_XML,
+        };
+        let mut bytes = Vec::new();
         // To ask for a byte more finds the end, which lets the connection be used again.
         let read = body.into_reader().take(limit + 1).read_to_end(&mut bytes);
         read.map_err(|error| plainly(error.into()))?;
@@ -148,7 +168,13 @@ impl Http {
             head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
         self.received.fetch_add((headers.sum::<usize>() + bytes.len()) as u64, Relaxed);
         bytes.truncate(limit as usize);
-        Ok(Reply { status: head.status, body: bytes })
+        let region = head.headers.get("x-amz-bucket-region").and_then(|it| it.to_str().ok());
+        let mut reply = Reply { status: head.status, region: region.map(Into::into), body: bytes };
+        // S3 may send its status before it finds that it has failed.
+        if matches!(expected, Body::Report) && reply.status.is_success() && reply.is_error() {
+            reply.status = StatusCode::INTERNAL_SERVER_ERROR;
+        }
+        Ok(reply)
     }
 
     /// The body of an answer that must be good.
@@ -158,11 +184,16 @@ impl Http {
         }
         let kind = match reply.status {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => ErrorKind::PermissionDenied,
+            _ if reply.has_code(&["ExpiredToken", "InvalidToken"]) => ErrorKind::PermissionDenied,
+            StatusCode::CONFLICT => ErrorKind::ResourceBusy,
             StatusCode::INSUFFICIENT_STORAGE => ErrorKind::StorageFull,
             _ => ErrorKind::Other,
         };
         let said = ["Code", "Message"].into_iter().filter_map(|tag| reply.element(tag));
-        let said = String::from_iter(said.map(|text| format!(": {text}")));
+        let mut said = String::from_iter(said.map(|text| format!(": {text}")));
+        if let Some(region) = reply.region.filter(|it| it != self.bucket.region()) {
+            said += &format!(". Its URL needs region={region:.64}");
+        }
         Err(self.blame(kind, &format!("answers {}{said}", reply.status)))
     }
 
@@ -181,11 +212,10 @@ impl Bucket for Http {
         let url = self.bucket.get_object(Some(&self.credentials), &key).sign(VALIDITY);
         let bytes = format!("bytes={}-{}", range.start, range.end - 1);
         let request = Request::get(url.as_str()).header(header::RANGE, bytes).body(&[][..]);
-        let reply = self.call(&request.map_err(io::Error::other)?, range.end - range.start)?;
+        let expected = Body::Object(range.end - range.start);
+        let reply = self.call(&request.map_err(io::Error::other)?, expected)?;
         match reply.status {
-            StatusCode::NOT_FOUND if reply.element("Code").is_some_and(|it| it == "NoSuchKey") => {
-                Ok(None)
-            }
+            StatusCode::NOT_FOUND if reply.has_code(&["NoSuchKey"]) => Ok(None),
             StatusCode::RANGE_NOT_SATISFIABLE => Ok(Some(Vec::new())),
             StatusCode::OK if range.start > 0 => {
                 Err(self.blame(ErrorKind::Unsupported, "does not read ranges"))
@@ -198,7 +228,7 @@ impl Bucket for Http {
         let key = self.full_key(key);
         let url = self.bucket.put_object(Some(&self.credentials), &key).sign(VALIDITY);
         let request = Request::put(url.as_str()).body(bytes).map_err(io::Error::other)?;
-        self.expect_success(self.call(&request, MAX_XML)?).map(drop)
+        self.expect_success(self.call(&request, Body::Report)?).map(drop)
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> io::Result<bool> {
@@ -207,9 +237,9 @@ impl Bucket for Http {
         action.headers_mut().insert(header::IF_NONE_MATCH.as_str(), "*");
         let request =
             Request::put(action.sign(VALIDITY).as_str()).header(header::IF_NONE_MATCH, "*");
-        let reply = self.call(&request.body(bytes).map_err(io::Error::other)?, MAX_XML)?;
+        let reply = self.call(&request.body(bytes).map_err(io::Error::other)?, Body::Report)?;
         match reply.status {
-            StatusCode::PRECONDITION_FAILED | StatusCode::CONFLICT => Ok(false),
+            StatusCode::PRECONDITION_FAILED => Ok(false),
             StatusCode::NOT_IMPLEMENTED => self.put(key, bytes).and(Ok(true)),
             _ => self.expect_success(reply).and(Ok(true)),
         }
@@ -219,7 +249,7 @@ impl Bucket for Http {
         let key = self.full_key(key);
         let url = self.bucket.delete_object(Some(&self.credentials), &key).sign(VALIDITY);
         let request = Request::delete(url.as_str()).body(&[][..]).map_err(io::Error::other)?;
-        self.expect_success(self.call(&request, MAX_XML)?).map(drop)
+        self.expect_success(self.call(&request, Body::Report)?).map(drop)
     }
 
     fn list(&self, folder: &str) -> io::Result<Listing> {
@@ -228,10 +258,10 @@ impl Bucket for Http {
         let mut action = self.bucket.list_objects_v2(Some(&self.credentials));
         action.with_prefix(&folder);
         action.with_delimiter("/");
-        for _ in 0..MAX_LISTING {
+        for _ in 0..MAX_PAGES {
             let request = Request::get(action.sign(VALIDITY).as_str()).body(&[][..]);
             let xml =
-                self.expect_success(self.call(&request.map_err(io::Error::other)?, MAX_XML)?)?;
+                self.expect_success(self.call(&request.map_err(io::Error::other)?, Body::Report)?)?;
             let page = ListObjectsV2::parse_response(&String::from_utf8_lossy(&xml));
             let page = page.map_err(|_| nonsense())?;
             for it in page.contents {
@@ -249,7 +279,7 @@ impl Bucket for Http {
                 let name = it.prefix.strip_prefix(&folder).ok_or_else(nonsense)?;
                 listing.folders.push(name.trim_end_matches('/').into());
             }
-            if listing.objects.len() + listing.folders.len() > 1000 * MAX_LISTING {
+            if listing.objects.len() + listing.folders.len() > MAX_KEYS {
                 break;
             }
             match page.next_continuation_token.filter(|token| !token.is_empty()) {
@@ -257,7 +287,8 @@ impl Bucket for Http {
                 None => return Ok(listing),
             }
         }
-        Err(self.blame(ErrorKind::Other, &format!("lists over {MAX_LISTING},000 keys in {folder}")))
+        let why = format!("lists over {MAX_KEYS} keys or {MAX_PAGES} pages in {folder}");
+        Err(self.blame(ErrorKind::Other, &why))
     }
 
     fn received_bytes(&self) -> u64 {
@@ -266,12 +297,45 @@ impl Bucket for Http {
 }
 
 impl Reply {
+    /// Whether the same request may fare better soon. A conflict is with a request under way, and
+    /// does not say that the key exists.
+    fn may_pass(&self) -> bool {
+        match self.status.as_u16() {
+            400 => self.has_code(&["RequestTimeout"]),
+            status => matches!(status, 409 | 429 | 500 | 502..=504),
+        }
+    }
+
+    /// Whether its XML is that of an error. No key can pose as one, since a listing escapes them.
+    fn is_error(&self) -> bool {
+        self.element("Error").is_some()
+    }
+
+    fn has_code(&self, codes: &[&str]) -> bool {
+        self.element("Code").is_some_and(|code| codes.contains(&code.as_str()))
+    }
+
     /// The text of an element of an error, fit for a log.
     fn element(&self, tag: &str) -> Option<String> {
         let xml = String::from_utf8_lossy(&self.body);
         let text = xml.split_once(&format!("<{tag}>"))?.1.split_once('<')?.0;
         Some(text.chars().filter(|it| !it.is_control()).take(200).collect())
     }
+}
+
+/// AWS's endpoint for `region`, and where the bucket's name goes in a URL.
+pub(super) fn at_aws(bucket: &str, region: &str) -> (String, UrlStyle) {
+    let suffix = match region.split('-').next() {
+        Some("cn") => "amazonaws.com.cn",
+        Some("eusc") => "amazonaws.eu",
+        _ => "amazonaws.com",
+    };
+    // The certificates do not cover a name with a dot, and the oldest buckets' names fit no host.
+    let is_label = (3..=63).contains(&bucket.len())
+        && bucket.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && bucket.trim_matches('-') == bucket;
+    let style = if is_label { UrlStyle::VirtualHost } else { UrlStyle::Path };
+    (format!("https://s3.{region}.{suffix}"), style)
 }
 
 fn agent(base: &Uri) -> io::Result<Agent> {

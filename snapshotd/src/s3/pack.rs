@@ -81,7 +81,8 @@ impl Pack {
             );
             return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
-        if table.len() != label.table_len() || blake3::hash(table) != label.table {
+        let is_ours = table.starts_with(&MAGIC) && table.get(MAGIC.len()) == Some(&VERSION);
+        if !is_ours || table.len() != label.table_len() || blake3::hash(table) != label.table {
             return Err(damaged(format!("the table of the pack {key} is damaged")));
         }
         let (lengths, hashes) = table[PREAMBLE..].split_at(label.pages.div_ceil(FRAME_PAGES) * 4);

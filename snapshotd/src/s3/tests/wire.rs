@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
-use rusty_s3::Credentials;
+use rusty_s3::{Credentials, UrlStyle};
 
 use super::*;
 
@@ -23,9 +23,10 @@ fn scripted(answers: Vec<(u16, String)>) -> Http {
     std::thread::spawn(move || {
         for ((status, body), stream) in answers.into_iter().zip(listener.incoming()) {
             let (mut stream, len) = (stream.unwrap(), body.len());
+            let region = if status == 301 { "eu-west-1" } else { "us-east-1" };
             BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
             let head = format!("HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {len}");
-            let _ = write!(stream, "{head}\r\n\r\n{body}");
+            let _ = write!(stream, "{head}\r\nx-amz-bucket-region: {region}\r\n\r\n{body}");
         }
     });
     http
@@ -56,6 +57,45 @@ fn a_busy_store_is_asked_three_times() {
 }
 
 #[test]
+fn a_conflict_is_tried_again_and_never_taken_for_an_object() {
+    let conflict = refusal(409, "ConditionalRequestConflict");
+    let then = |last| scripted(vec![conflict.clone(), conflict.clone(), last]).create("k", b"");
+    assert!(then((200, String::new())).unwrap());
+    assert!(!then(refusal(412, "PreconditionFailed")).unwrap());
+    assert_fails(then(conflict.clone()), ResourceBusy, "ConditionalRequestConflict");
+}
+
+#[test]
+fn of_bad_requests_only_one_that_timed_out_is_tried_again() {
+    let http = scripted(vec![refusal(400, "RequestTimeout"), refusal(400, "ExpiredToken")]);
+    assert_fails(http.put("k", b""), PermissionDenied, "ExpiredToken");
+}
+
+#[test]
+fn an_error_under_a_good_status_is_an_error_unless_it_is_an_object() {
+    let late = refusal(200, "InternalError");
+    let http = scripted([vec![late.clone(); 5], vec![page("p/f/one", "")]].concat());
+    assert_fails(http.put("k", b""), Other, "InternalError");
+    assert_eq!(http.get("k", 0..999).unwrap().unwrap(), late.1.as_bytes());
+    assert_eq!(http.list("f/").unwrap().objects.len(), 1);
+}
+
+#[test]
+fn a_bucket_at_aws_is_a_host_only_if_its_name_can_be() {
+    let by_host =
+        |bucket: &str| matches!(http::at_aws(bucket, "us-east-1").1, UrlStyle::VirtualHost);
+    assert!(by_host("a-1"));
+    assert!(!["a.b", "Old", "a_b", "ab", "ab-", &"a".repeat(64)].into_iter().any(by_host));
+    for (region, url) in [
+        ("us-gov-west-1", "https://s3.us-gov-west-1.amazonaws.com"),
+        ("cn-north-1", "https://s3.cn-north-1.amazonaws.com.cn"),
+        ("eusc-de-east-1", "https://s3.eusc-de-east-1.amazonaws.eu"),
+    ] {
+        assert_eq!(http::at_aws("abc", region).0, url);
+    }
+}
+
+#[test]
 fn only_a_missing_key_counts_as_nothing() {
     let answers =
         [(404, "NoSuchKey"), (404, "NoSuchBucket"), (403, "Denied"), (301, ""), (200, "")];
@@ -63,7 +103,7 @@ fn only_a_missing_key_counts_as_nothing() {
     assert_eq!(http.get("k", 0..1).unwrap(), None);
     assert_fails(http.get("k", 0..1), Other, "NoSuchBucket");
     assert_fails(http.get("k", 0..1), PermissionDenied, "403");
-    assert_fails(http.get("k", 0..1), Other, "301");
+    assert_fails(http.get("k", 0..1), Other, "Sorry. Its URL needs region=eu-west-1");
     assert_fails(http.get("k", 1..2), Unsupported, "does not read ranges");
 }
 
@@ -72,7 +112,9 @@ fn a_listing_is_followed_to_its_end_if_it_has_one() {
     let names = |http: Http| http.list("f/").map(|it| it.objects.into_iter().map(|it| it.name));
     let both = names(scripted(vec![page("p/f/one", "more"), page("p/f/two", "")]));
     assert!(both.unwrap().eq(["one", "two"]));
-    assert_fails(names(scripted(vec![page("p/f/one", "more"); 256])), Other, "over 256,000 keys");
+    let short = [vec![page("p/f/one", "more"); 300], vec![page("p/f/two", "")]].concat();
+    assert_eq!(names(scripted(short)).unwrap().count(), 301);
+    assert_fails(names(scripted(vec![page("p/f/one", "more"); 2560])), Other, "or 2560 pages");
     assert_fails(names(scripted(vec![page("elsewhere", "")])), InvalidData, "not S3's");
     assert_fails(names(scripted(vec![(200, "<html>".into())])), InvalidData, "not S3's");
 }
@@ -96,6 +138,7 @@ fn bad_settings_are_refused_by_name() {
     };
     assert_fails(with("", "", "http://127.0.0.1"), InvalidInput, "a bucket has");
     assert_fails(with("b", "a/../c", "http://127.0.0.1"), InvalidInput, "step of a prefix");
+    assert_fails(with("b", &"a/".repeat(257), "http://127.0.0.1"), InvalidInput, "under 512");
     assert_fails(with("b", "", "127.0.0.1:9"), InvalidInput, "an http or https URL");
     assert_fails(with("b", "", "ftp://127.0.0.1"), InvalidInput, "an http or https URL");
 }

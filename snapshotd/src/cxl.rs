@@ -7,6 +7,8 @@
 
 mod catalog;
 mod draft;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod head;
 mod pool;
 mod segment;

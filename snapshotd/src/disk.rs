@@ -141,7 +141,12 @@ impl Disk {
     /// Keeps a template's pages for as long as anyone holds it.
     fn admit(&self, template: &Template) {
         let mut claims = self.claims.lock();
-        claims.retain(|claim| claim.strong_count() > 0);
+        // Only when it would grow, so that to open a folder costs the same for each template.
+        if claims.len() == claims.capacity() {
+            claims.retain(|claim| claim.strong_count() > 0);
+            let live = claims.len();
+            claims.reserve(live);
+        }
         claims.push(Arc::downgrade(&template.claim));
         self.admitted.fetch_add(1, Relaxed);
     }

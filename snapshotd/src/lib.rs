@@ -17,6 +17,10 @@ mod address;
 mod blob;
 mod cxl;
 mod disk;
+#[cfg(test)]
+mod fixtures;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod manifest;
 mod memory;
 mod name;
@@ -27,7 +31,7 @@ mod s3;
 mod sources;
 mod store;
 mod template;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzz"))]
 mod testing;
 mod tier;
 

@@ -109,10 +109,10 @@ impl Manifest {
 
     /// The most pages in a VM's working set: 64 MiB. A clone that touches more is a poor guide to
     /// the next, and to fetch that much would slow every small one.
-    pub const MAX_HOT_PAGES: usize = 16_384;
+    pub(crate) const MAX_HOT_PAGES: usize = 16_384;
 
     /// The most in a function's, whose invocations are more alike: 256 MiB.
-    pub const MAX_FUNCTION_HOT_PAGES: usize = 4 * Self::MAX_HOT_PAGES;
+    pub(crate) const MAX_FUNCTION_HOT_PAGES: usize = 4 * Self::MAX_HOT_PAGES;
 
     /// The length of all its parts.
     pub fn bytes(&self) -> u64 {
@@ -188,8 +188,10 @@ pub(crate) fn unseal<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> io::Result
         return Err(invalid("is damaged".into()));
     }
     // A stranger's error could quote all of a stranger's text.
-    let malformed =
-        |error: serde_json::Error| invalid(format!("is malformed: {:.200}", error.to_string()));
+    let malformed = |error: serde_json::Error| {
+        let said = error.to_string().replace(char::is_control, "?");
+        invalid(format!("is malformed: {said:.200}"))
+    };
     match serde_json::from_slice::<Envelope<Unread>>(json).map_err(malformed)?.format {
         FORMAT => Ok(serde_json::from_slice::<Envelope<T>>(json).map_err(malformed)?.body),
         other => Err(io::Error::new(
@@ -264,6 +266,8 @@ mod tests {
         assert!(refusal(|ram| ram.blob.bytes = u64::MAX).ends_with("ram over 64 GiB"));
         assert!(refusal(|ram| ram.blob.bytes = 4096).ends_with("an impossible working set"));
         assert!(refusal(|ram| ram.public = true).ends_with("calls ram public"));
+        let odd = seal(&serde_json::json!({"parts": {"\x1b[2J": 0}})).unwrap();
+        assert!(Manifest::decode(&odd).unwrap_err().to_string().contains("`?[2J`"));
         let newer = "{\"format\":2,\"parts\":7}";
         let newer = format!("{}\n{newer}", blake3::hash(newer.as_bytes()));
         assert!(

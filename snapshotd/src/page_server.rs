@@ -1,7 +1,7 @@
 //! Serving a template's RAM to Firecracker, or to any VMM with its userfaultfd backend.
 
 mod areas;
-mod session;
+pub(crate) mod session;
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -13,6 +13,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
+use quickmatch_protocol::greeting;
 use serde::Serialize;
 use tempfile::{NamedTempFile, TempDir};
 use utoipa::ToSchema;
@@ -105,7 +106,8 @@ fn accept(
         }
         let (seat, sources, teacher) = (seats.clone(), sources.clone(), teacher.clone());
         let serve = move || {
-            if let Err(error) = session::serve(&socket, &template, &sources, &teacher) {
+            let process = greeting::peer(&socket);
+            if let Err(error) = session::serve(&socket, process, &template, &sources, &teacher) {
                 tracing::warn!(
                     "Stopped serving pages to a VMM: {}",
                     error.to_string().escape_debug()

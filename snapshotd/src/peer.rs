@@ -5,6 +5,8 @@
 
 mod admission;
 mod dialer;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod grant;
 mod key;
 mod link;
@@ -47,7 +49,7 @@ impl Peer {
     }
 
     /// The same, but the pages of a start come by RDMA. It fails if this host has none.
-    pub fn rdma(address: &str, key: impl AsRef<Path>) -> io::Result<Self> {
+    pub(crate) fn rdma(address: &str, key: impl AsRef<Path>) -> io::Result<Self> {
         let peer = Self::tcp(address, key)?;
         verbs::check()?;
         Ok(Self { readers: Some(Readers::default()), ..peer })

@@ -12,6 +12,8 @@
 mod bucket;
 mod collect;
 mod fetch;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod http;
 mod lock;
 mod pack;

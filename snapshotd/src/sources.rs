@@ -150,7 +150,7 @@ impl Pages for Reader {
     }
 }
 
-/// A domain's pages in a tier that is not one of the store's. Each has been checked.
+/// A domain's pages in one tier alone. Each has been checked.
 pub(crate) struct Visitor<'a>(pub &'a dyn Tier, pub &'a Domain);
 
 impl Pages for Visitor<'_> {

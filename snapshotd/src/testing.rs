@@ -1,15 +1,18 @@
-//! Files and pages for this crate's tests.
+//! Files and pages for this crate's tests and fuzz targets.
 
 use std::collections::HashMap;
 use std::io;
 
+#[cfg(test)]
 use proptest::test_runner::{Config, RngSeed};
 use quickmatch_mmtemplate::{Hash, PAGE_SIZE, Page, ZERO, ZERO_PAGE, hash_pages};
 
 use crate::blob::Builder;
+pub(crate) use crate::sources::Visitor;
 use crate::{Blob, Clash, Domain, Manifest, Name, Pages, Part, Progress, Tier};
 
 /// Property tests are seeded, so that a failure repeats.
+#[cfg(test)]
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
@@ -43,6 +46,7 @@ pub fn bytes_of(blob: &Blob, source: &dyn Pages) -> io::Result<Vec<u8>> {
 pub struct Heap(HashMap<Hash, Page>);
 
 impl Heap {
+    #[cfg(test)]
     pub fn len(&self) -> usize {
         self.0.len()
     }
@@ -83,18 +87,6 @@ impl Pages for Heap {
     }
 }
 
-/// What one tier gives to one domain.
-pub struct View<'a>(pub &'a dyn Tier, pub &'a Domain);
-
-impl Pages for View<'_> {
-    fn read(&self, hashes: &[Hash], pages: &mut [Page]) -> io::Result<()> {
-        if self.0.read(self.1, hashes, pages)?.contains(&false) {
-            return Err(io::ErrorKind::NotFound.into());
-        }
-        if hash_pages(pages) == hashes { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
-    }
-}
-
 /// Pushes a template of one part, which is public if it is a runtime. Gives the pages moved.
 pub fn push(
     tier: &dyn Tier,
@@ -115,11 +107,26 @@ pub fn push(
 pub fn pull(tier: &dyn Tier, owner: &str, template: &str) -> io::Result<Vec<u8>> {
     let owner = domain(owner);
     let manifest = tier.manifest(&owner, &name(template))?.ok_or(io::ErrorKind::NotFound)?;
-    bytes_of(&manifest.parts.values().next().unwrap().blob, &View(tier, &owner))
+    bytes_of(&manifest.parts.values().next().unwrap().blob, &Visitor(tier, &owner))
 }
 
+#[cfg(test)]
 #[track_caller]
 pub fn assert_fails<T>(outcome: io::Result<T>, kind: io::ErrorKind, text: &str) {
     let error = outcome.err().expect("it succeeded");
     assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
+}
+
+/// What a guest would see.
+#[cfg(test)]
+pub fn mapped(crate::InPlace { layout, segments, .. }: &crate::InPlace) -> Vec<u8> {
+    use std::os::unix::fs::FileExt;
+
+    let mut pages = vec![ZERO_PAGE; layout.pages as usize];
+    for (number, page) in (0..).zip(&mut pages) {
+        if let Some((segment, at)) = layout.locate(number) {
+            segments[segment].read_exact_at(page, u64::from(at) * PAGE_SIZE as u64).unwrap();
+        }
+    }
+    pages.into_flattened()
 }

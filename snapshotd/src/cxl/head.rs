@@ -221,7 +221,7 @@ pub(super) fn slot(word: u64) -> usize {
     PAGE_SIZE + (word >> 32 & 1) as usize * SLOT
 }
 
-fn checksum(word: u64, catalog: &[u8]) -> Hash {
+pub(super) fn checksum(word: u64, catalog: &[u8]) -> Hash {
     blake3::Hasher::new().update(&word.to_le_bytes()).update(catalog).finalize()
 }
 

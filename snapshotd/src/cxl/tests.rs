@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::head::{GENERATION, HEAD, slot};
 use super::*;
 use crate::Part;
-use crate::testing::{Heap, assert_fails, domain, file, name, pull, push, seeded};
+use crate::testing::{Heap, assert_fails, domain, file, mapped, name, pull, push, seeded};
 
 const DEVICE_BYTES: u64 = 2 * HEAD as u64;
 
@@ -65,17 +65,6 @@ impl Rack {
 
 fn open(path: &Path, node: &str) -> Cxl {
     Cxl { grace: Duration::ZERO, ..Cxl::open(path, node).unwrap() }
-}
-
-/// What a guest would see.
-fn mapped(InPlace { layout, segments, .. }: &InPlace) -> Vec<u8> {
-    let mut pages = vec![ZERO_PAGE; layout.pages as usize];
-    for (number, page) in (0..).zip(&mut pages) {
-        if let Some((segment, at)) = layout.locate(number) {
-            segments[segment].read_exact_at(page, u64::from(at) * PAGE_SIZE as u64).unwrap();
-        }
-    }
-    pages.into_flattened()
 }
 
 fn flip(path: &Path, at: u64, bit: u8) {

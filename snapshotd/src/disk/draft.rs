@@ -50,7 +50,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Adds a file, without reading its holes.
-    pub fn add_file(&mut self, file: &File) -> io::Result<Blob> {
+    pub(crate) fn add_file(&mut self, file: &File) -> io::Result<Blob> {
         let (mut file, mut builder) = (super::files::reopen(file)?, Builder::default());
         let (bytes, page, mut end) = (file.metadata()?.len(), PAGE_SIZE as u64, 0);
         if bytes > MAX_BYTES {
@@ -73,7 +73,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Adds a region that is in memory, whose hashes are known.
-    pub fn add_region(&mut self, region: &Stored, public: bool) -> io::Result<Entry> {
+    pub(crate) fn add_region(&mut self, region: &Stored, public: bool) -> io::Result<Entry> {
         let mut builder = Builder::default();
         for batch in region.contents().nonzero().chunks(BATCH) {
             self.take(&Vec::from_iter(batch.iter().map(|it| it.1)), public, |lacking, pages| {

@@ -2,7 +2,8 @@
 //!
 //! `ID.pages` is up to 65,536 pages, and nothing else. It is synced before it has that name, and
 //! never changes. `ID.hashes` lists them: a header, a hash for each page, and a hash of all that. It
-//! follows from the pages, so it is never synced, and is made again if it is not right.
+//! follows from the pages, so it is never synced, and is made again if it is wrong or of another
+//! version.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -58,8 +59,10 @@ impl Pack {
         let hashes =
             options.read(true).write(true).create(true).open(path.with_extension(HASHES))?;
         let pack = Self::new(path.into(), pages, hashes, len, 0);
-        let mut stored = [0; OUT_LEN];
-        let is_sound = pack.hashes.read_exact_at(&mut stored, offset(len)).is_ok()
+        let (mut header, mut stored) = ([0; HEADER.len()], [0; OUT_LEN]);
+        let is_sound = pack.hashes.read_exact_at(&mut header, 0).is_ok()
+            && header == *HEADER
+            && pack.hashes.read_exact_at(&mut stored, offset(len)).is_ok()
             && pack.checksum()? == stored;
         if !is_sound {
             tracing::warn!("Listing the pages of {} again", path.display());

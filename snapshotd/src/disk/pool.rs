@@ -80,27 +80,31 @@ impl Pool {
         let (mut finder, mut wanted) = (self.finder(), Vec::new());
         for (at, hash) in hashes.iter().enumerate().filter(|(at, _)| !found[*at]) {
             let copies = finder.copies(hash, 0)?;
-            let copies =
-                Vec::from_iter(copies.iter().map(|it| (finder.pack(*it).clone(), it.page)));
+            let copies = Vec::from_iter(copies.iter().map(|&it| (finder.pack(it).clone(), it)));
             wanted.extend((!copies.is_empty()).then_some((at, copies)));
         }
         drop(finder);
         while !wanted.is_empty() {
             let tried = wanted.iter_mut().filter_map(|(at, copies)| Some((*at, copies.pop()?)));
-            let tried = Vec::from_iter(tried.map(|(at, (pack, page))| (at, pack, u32::from(page))));
-            let follows = |a: &(usize, _, u32), b: &(usize, _, u32)| {
-                (a.0 + 1, a.2 + 1) == (b.0, b.2) && Arc::ptr_eq(&a.1, &b.1)
+            let tried = Vec::from_iter(tried.map(|(at, (pack, place))| (at, pack, place)));
+            let follows = |a: &(usize, _, Place), b: &(usize, _, Place)| {
+                a.0 + 1 == b.0
+                    && a.2.page.checked_add(1) == Some(b.2.page)
+                    && Arc::ptr_eq(&a.1, &b.1)
             };
             for run in tried.chunk_by(follows) {
                 let (start, pack, first) = &run[0];
                 let into = &mut pages[*start..][..run.len()];
-                pack.read(*first, into);
-                for ((at, _, page), hash) in run.iter().zip(hash_pages(into)) {
+                pack.read(first.page.into(), into);
+                for ((at, _, place), hash) in run.iter().zip(hash_pages(into)) {
                     found[*at] = hash == hashes[*at];
                     if !found[*at] {
+                        let page = u32::from(place.page);
                         tracing::error!("Page {page} of {} is damaged", pack.path.display());
                         // So that the next template to have this page stores it again.
-                        _ = pack.list(*page, &[hash]);
+                        _ = pack.list(page, &[hash]);
+                        // It may be the list that was wrong, and a check would now see no change.
+                        _ = self.state.write().enter(place.pack, page, &[hash]);
                     }
                 }
             }

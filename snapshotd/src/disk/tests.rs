@@ -205,6 +205,22 @@ fn a_page_that_once_failed_to_read_is_not_taken_for_garbage() {
 }
 
 #[test]
+fn a_page_that_was_listed_wrongly_is_found_once_a_read_has_come_upon_it() {
+    let mut rig = Rig::new();
+    rig.put("t", &file(1..9));
+    rig.flip("pages", 3 * PAGE);
+    rig.disk.check(&domain("a"), &rig.progress).unwrap();
+    rig.flip("pages", 3 * PAGE);
+    rig.reopen();
+    let mut flipped = file([4]);
+    flipped[0] ^= 1;
+    let listed = [blake3::hash(&flipped)];
+    assert_eq!(rig.disk.holds(&domain("a"), &listed).unwrap(), [true]);
+    assert_eq!(rig.disk.read(&domain("a"), &listed, &mut [[0; PAGE_SIZE]]).unwrap(), [false]);
+    assert!(rig.get("t").unwrap() == file(1..9));
+}
+
+#[test]
 fn to_ask_about_a_domain_makes_no_pool_for_it() {
     let rig = Rig::new();
     assert_eq!(rig.disk.holds(&domain("b"), &[blake3::hash(b"")]).unwrap(), [false]);

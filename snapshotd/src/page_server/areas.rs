@@ -8,7 +8,7 @@ use quickmatch_protocol::greeting::Area;
 
 const PAGE: u64 = PAGE_SIZE as u64;
 
-/// The areas of a greeting, which all lie in the file, in whole units.
+/// The areas of a greeting: one or more, which all lie in the file, in whole units.
 pub struct Areas {
     areas: Vec<Area>,
     /// The pages that must be supplied together: one, or those of a huge page.
@@ -23,7 +23,10 @@ impl Areas {
         }
         let bytes = u64::from(file_pages) * PAGE;
         for &Area { address, size, offset, page_size } in &areas {
-            if page_size != unit || [address, size, offset].iter().any(|it| it % unit != 0) {
+            if page_size != unit
+                || size == 0
+                || [address, size, offset].iter().any(|it| it % unit != 0)
+            {
                 return Err(io::Error::other("its memory is not in whole pages of one size"));
             }
             if offset.checked_add(size).is_none_or(|end| end > bytes)
@@ -45,6 +48,11 @@ impl Areas {
             let (start, end) = (into(addresses.start), into(addresses.end));
             (start < end).then(|| (start / PAGE) as u32..end.div_ceil(PAGE) as u32)
         })
+    }
+
+    /// A page of the file that begins a unit of the VMM's memory.
+    pub fn first_page(&self) -> u32 {
+        (self.areas[0].offset / PAGE) as u32
     }
 
     /// The address of a page of the file.

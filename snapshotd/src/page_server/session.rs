@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -26,6 +26,10 @@ const LESSON: Duration = Duration::from_secs(5);
 
 /// The pages that one fault brings, except during a lesson.
 const CLUSTER: u32 = 16;
+
+/// How often a VMM that has no pidfd is looked for. Its socket tells nothing, since some hang up
+/// once they have greeted.
+const PROBE: Duration = Duration::from_secs(1);
 
 /// More faults than a VMM has threads.
 const MAX_WAITING: usize = 4096;
@@ -58,14 +62,16 @@ struct Lesson {
     touched: Vec<u32>,
 }
 
+/// `process` is the VMM's pidfd, if Linux gives one.
 pub fn serve(
     socket: &UnixStream,
+    process: Option<OwnedFd>,
     template: &Arc<Template>,
     sources: &Arc<Sources>,
     teacher: &Teacher,
 ) -> io::Result<()> {
     socket.set_read_timeout(Some(GREETING_LIMIT))?;
-    let (process, (areas, faults)) = (greeting::peer(socket), greeting::receive(socket)?);
+    let (areas, faults) = greeting::receive(socket)?;
     let (faults, manifest) = (Userfaults::adopt(faults)?, template.manifest());
     let run = || {
         let ram = manifest.part(Part::Ram)?;
@@ -87,7 +93,7 @@ pub fn serve(
         };
         let teach =
             |read| _ = teacher.teach(template, vec![WorkingSet { read, ..WorkingSet::default() }]);
-        let outcome = session.run(socket, process.as_ref(), teach);
+        let outcome = session.run(process.as_ref(), teach);
         session.lesson.into_iter().for_each(|lesson| teach(lesson.pages()));
         outcome
     };
@@ -101,34 +107,43 @@ pub fn serve(
 }
 
 impl Session {
-    fn run(
-        &mut self,
-        socket: &UnixStream,
-        process: Option<&OwnedFd>,
-        teach: impl Fn(PageSet),
-    ) -> io::Result<()> {
+    fn run(&mut self, process: Option<&OwnedFd>, teach: impl Fn(PageSet)) -> io::Result<()> {
         loop {
             let left = self.lesson.as_ref().and_then(Lesson::time_left);
             if let Some(lesson) = self.lesson.take_if(|_| left == Some(Duration::ZERO)) {
                 teach(lesson.pages());
             }
             let is_idle = self.waiting.is_empty() && self.hot.is_empty();
-            let patience = if is_idle { left } else { Some(Duration::ZERO) };
-            // Some VMMs hang up once they have greeted.
-            let end = process
-                .map_or(PollFd::new(socket, PollFlags::RDHUP), |it| PollFd::new(it, PollFlags::IN));
-            let mut fds = [end, PollFd::new(&self.faults, PollFlags::IN)];
-            retry_on_intr(|| poll(&mut fds, patience.and_then(|it| it.try_into().ok()).as_ref()))?;
+            let patience = match process {
+                _ if !is_idle => Some(Duration::ZERO),
+                Some(_) => left,
+                None => Some(left.map_or(PROBE, |left| left.min(PROBE))),
+            };
+            let patience = patience.and_then(|it| it.try_into().ok());
+            let watched = [self.faults.as_fd(), process.map_or(self.faults.as_fd(), AsFd::as_fd)];
+            let mut fds = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let ready = retry_on_intr(|| poll(&mut fds, patience.as_ref()))?;
             match fds.map(|fd| fd.revents()) {
-                [end, _] if !end.is_empty() => return Ok(()),
-                [_, faults] if faults.contains(PollFlags::ERR) => {
+                [_, end] if process.is_some() && !end.is_empty() => return Ok(()),
+                [faults, _] if faults.contains(PollFlags::ERR) => {
                     return Err(io::Error::other("its userfaultfd is broken"));
+                }
+                // To supply a page fails with `ESRCH` once the VMM has gone.
+                _ if process.is_none() && is_idle && ready == 0 => {
+                    self.waiting.push_back(self.areas.first_page());
                 }
                 _ => self.listen()?,
             }
             match self.work() {
-                // A removal is under way, and must be heard of first.
-                Err(error) if error.kind() == ErrorKind::WouldBlock => std::thread::yield_now(),
+                // A removal is under way, and must be heard of first. Linux tells of faults before it.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    if self.waiting.len() >= MAX_WAITING {
+                        return Err(io::Error::other(format!(
+                            "it has {MAX_WAITING} faults at once"
+                        )));
+                    }
+                    std::thread::yield_now();
+                }
                 outcome => outcome?,
             }
         }

@@ -59,9 +59,13 @@ pub fn only_wait(reply: Reply) -> io::Result<Option<Vec<Page>>> {
     if matches!(reply, Reply::Working(_)) { Ok(None) } else { Err(nonsense()) }
 }
 
+/// Gives a new socket to an address.
+pub type Connect = Box<dyn Fn(&str) -> io::Result<TcpStream> + Send + Sync>;
+
 /// The way to one peer.
 pub struct Dialer {
     address: String,
+    connect: Connect,
     key: Key,
     received: Arc<AtomicU64>,
     pool: Mutex<Pool>,
@@ -83,8 +87,13 @@ impl Dialer {
             let why = format!("a peer's address is HOST:PORT, unlike {address:?}");
             return Err(io::Error::new(ErrorKind::InvalidInput, why));
         }
+        Ok(Self::over(address, key, Box::new(connect)))
+    }
+
+    /// One whose sockets come from `connect`.
+    pub fn over(address: &str, key: Key, connect: Connect) -> Self {
         let (received, pool, returned) = Default::default();
-        Ok(Self { address: address.into(), key, received, pool, returned })
+        Self { address: address.into(), connect, key, received, pool, returned }
     }
 
     /// The bytes that have come from the peer.
@@ -104,13 +113,8 @@ impl Dialer {
 
     /// Makes a new connection.
     pub fn dial(&self) -> io::Result<Link> {
-        let addresses = Vec::from_iter(self.address.to_socket_addrs()?.take(4));
-        let mut socket = Err(ErrorKind::AddrNotAvailable.into());
-        for address in &addresses {
-            let share = SILENCE / addresses.len() as u32;
-            socket = socket.or_else(|_| TcpStream::connect_timeout(address, share));
-        }
-        Link::connect(socket?, &self.key, self.received.clone(), Pace::Quick.patience())
+        let socket = (self.connect)(&self.address)?;
+        Link::connect(socket, &self.key, self.received.clone(), Pace::Quick.patience())
     }
 
     /// Makes a call. A refusal is an error.
@@ -199,6 +203,16 @@ pub fn exchange(
             (reply, body) => return Ok(Answer { reply, body }),
         }
     }
+}
+
+fn connect(address: &str) -> io::Result<TcpStream> {
+    let addresses = Vec::from_iter(address.to_socket_addrs()?.take(4));
+    let mut socket = Err(ErrorKind::AddrNotAvailable.into());
+    for address in &addresses {
+        let share = SILENCE / addresses.len() as u32;
+        socket = socket.or_else(|_| TcpStream::connect_timeout(address, share));
+    }
+    socket
 }
 
 fn is_hang_up(error: &io::Error) -> bool {

@@ -203,7 +203,8 @@ struct Wire {
 
 impl Wire {
     fn new(socket: Arc<TcpStream>, count: Arc<AtomicU64>) -> io::Result<Self> {
-        socket.set_nodelay(true)?;
+        // Only speed depends on it, and the socket of a fuzz target lacks it.
+        _ = socket.set_nodelay(true);
         socket.set_nonblocking(true)?;
         Ok(Self { socket, count })
     }

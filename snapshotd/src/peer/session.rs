@@ -92,8 +92,8 @@ impl<'a> Session<'a> {
                 denied("this key may only read".into())
             }
             Call::Holds(hashes) | Call::Read(hashes) if hashes.len() > BATCH => excess(BATCH),
-            Call::Stage { hot, .. } if hot.len() > Manifest::MAX_HOT_PAGES => {
-                excess(Manifest::MAX_HOT_PAGES)
+            Call::Stage { hot, .. } if hot.len() > Manifest::MAX_FUNCTION_HOT_PAGES => {
+                excess(Manifest::MAX_FUNCTION_HOT_PAGES)
             }
             _ => Ok(()),
         }

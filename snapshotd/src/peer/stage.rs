@@ -11,11 +11,12 @@ use std::time::Instant;
 
 use memmap2::MmapMut;
 use parking_lot::Mutex;
-use quickmatch_mmtemplate::{Hash, PAGE_SIZE, Page, ZERO, hash_pages};
+use quickmatch_mmtemplate::{Hash, PAGE_SIZE, ZERO};
 
 use super::message::{Tag, tag};
 use super::verbs::{Endpoint, Exposed, Protection, Remote, Responder};
 use crate::blob::Cursor;
+use crate::sources::Visitor;
 use crate::{BATCH, Blob, Domain, Pages, Progress, Tier};
 
 /// All that a server has pinned.
@@ -89,8 +90,8 @@ impl Stage {
         if let Some(shown) = zone.find(blob) {
             return Ok(shown);
         }
-        let source = Source { tier, domain: &zone.domain };
-        let hashes = choose(blob, hot, &source, self.budget / 2)?;
+        let source = Visitor(tier, &zone.domain);
+        let hashes = choose(blob, hot, &source, zone.protection.max_pages().min(self.budget / 2))?;
         if hashes.is_empty() {
             return Ok(Default::default());
         }
@@ -166,18 +167,4 @@ fn choose(blob: Blob, hot: &[u32], source: &dyn Pages, most: usize) -> io::Resul
         Ok(())
     })?;
     Ok(chosen)
-}
-
-struct Source<'a> {
-    tier: &'a dyn Tier,
-    domain: &'a Domain,
-}
-
-impl Pages for Source<'_> {
-    fn read(&self, hashes: &[Hash], pages: &mut [Page]) -> io::Result<()> {
-        let is_whole = !self.tier.read(self.domain, hashes, pages)?.contains(&false);
-        (is_whole && hash_pages(pages) == hashes).then_some(()).ok_or_else(|| {
-            io::Error::new(io::ErrorKind::NotFound, "it lacks some of the template's pages")
-        })
-    }
 }

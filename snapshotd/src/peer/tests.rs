@@ -18,7 +18,7 @@ use self::relay::{Fate, Relay};
 use super::link::{Link, Patience};
 use super::share::Limits;
 use super::*;
-use crate::testing::{Heap, View, assert_fails, bytes_of, domain, file, name};
+use crate::testing::{Heap, Visitor, assert_fails, bytes_of, domain, file, name};
 use crate::{Disk, Part};
 
 /// The keys that every server has a grant for, and what follows each in its grant.
@@ -121,7 +121,9 @@ fn a_template_is_pushed_read_removed_and_collected() {
     let manifest = push(&peer, "a", "t", 0..600).unwrap();
     assert_eq!(peer.names(&a).unwrap(), [name("t")]);
     assert_eq!(peer.manifest(&a, &title).unwrap().as_ref(), Some(&manifest));
-    assert!(bytes_of(&manifest.parts[&Part::Ram].blob, &View(&peer, &a)).unwrap() == file(0..600));
+    assert!(
+        bytes_of(&manifest.parts[&Part::Ram].blob, &Visitor(&peer, &a)).unwrap() == file(0..600)
+    );
     assert_eq!(read(&peer, "a", [900, 5, 901, 7]).unwrap(), [false, true, false, true]);
     assert_eq!(peer.holds(&a, &hashes([900, 5])).unwrap(), [false, true]);
 
@@ -371,7 +373,9 @@ fn version_1_of_the_protocol_keeps_its_bytes() {
     let expected: [&[u8]; _] = [
         b"\x01a\0\0\x01\x01",
         &[7; 32],
-        b"\x02\x01\x01t\x03\x01t\x04\x01t\x01\x05\x01t\x06\x07\0\0\0\0\x08\x09\x40",
+        b"\x02\x01\x01t\x03\x01t\x04\x01t\x01\x05\x01t\x06\x07",
+        &[0; 22],
+        b"\x08\x09\x40",
         &b"07".repeat(32),
         b"\x01\xac\x02",
     ];
@@ -387,9 +391,10 @@ fn version_1_of_the_protocol_keeps_its_bytes() {
         Reply::Paired(Default::default()),
         Reply::Staged(verbs::Remote::default().page(1)),
     ];
-    assert_eq!(
-        postcard::to_allocvec(&replies).unwrap(),
-        b"\0\x05\x01x\x01\x01\x02\x03\x02\0\x03\x02\x01\0\x04\x01\x01t\x05\x01\x06\x01\x02\
-          \x07\0\0\0\0\x08\0\x80\x20"
-    );
+    let expected: [&[u8]; _] = [
+        b"\0\x05\x01x\x01\x01\x02\x03\x02\0\x03\x02\x01\0\x04\x01\x01t\x05\x01\x06\x01\x02\x07",
+        &[0; 22],
+        b"\x08\0\x80\x20",
+    ];
+    assert_eq!(postcard::to_allocvec(&replies).unwrap(), expected.concat());
 }

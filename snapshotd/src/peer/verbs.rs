@@ -6,6 +6,8 @@
 
 mod device;
 mod sys;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::c_int;
 use std::net::IpAddr;
@@ -18,6 +20,7 @@ use memmap2::{Advice, MmapMut};
 use quickmatch_mmtemplate::{PAGE_SIZE, Page};
 use serde::{Deserialize, Serialize};
 
+use self::device::{Capacity, Port};
 pub use self::device::{Protection, check};
 use self::sys::*;
 use crate::BATCH;
@@ -27,7 +30,7 @@ pub const STALE: io::ErrorKind = io::ErrorKind::StaleNetworkFileHandle;
 
 /// The most pages in one READ. A lost packet costs no more than this.
 const READ_PAGES: usize = 16;
-/// The READs that may be in flight.
+/// The READs that may be in flight, if both devices allow so many.
 const IN_FLIGHT: u8 = 16;
 /// A READ is sent again after 4.096 µs × 2^15, and fails after seven more tries: a second in all.
 const TIMEOUT: u8 = 15;
@@ -38,9 +41,13 @@ const SPIN: Duration = Duration::from_micros(200);
 /// What one end of a connection must know of the other, beside its IP address.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Endpoint {
-    /// Its address on InfiniBand.
+    /// Its addresses on InfiniBand, and whether packets must bear the global one.
     lid: u16,
+    gid: [u8; 16],
+    needs_gid: bool,
     mtu: u32,
+    /// The READs that it can be answering at once. One more would break the connection.
+    answered: u8,
     queue_pair: u32,
     first_packet: u32,
 }
@@ -174,7 +181,15 @@ impl QueuePair {
         // SAFETY: it is alive, and nothing else knows of it yet.
         let queue_pair = unsafe { queues.0.as_ref() }.qp_num;
         let first_packet = getrandom::u32()? >> 8;
-        let endpoint = Endpoint { lid: port.lid, mtu: port.mtu, queue_pair, first_packet };
+        let endpoint = Endpoint {
+            lid: port.lid,
+            gid: port.gid.raw,
+            needs_gid: port.needs_gid,
+            mtu: port.mtu,
+            answered: protection.capacity.answered,
+            queue_pair,
+            first_packet,
+        };
         let pair = Self { queues, completions, protection: protection.clone(), endpoint };
         let state =
             ibv_qp_attr { port_num: port.number, qp_access_flags: access, ..Default::default() };
@@ -182,29 +197,9 @@ impl QueuePair {
         pair.enter(IBV_QPS_INIT, state, given).and(Ok(pair))
     }
 
-    /// On RoCE the far end is at `address`, so a peer cannot have packets sent to a third host.
     fn connect(&self, theirs: &Endpoint, address: IpAddr) -> io::Result<()> {
-        let port = self.protection.port;
-        let mut path = ibv_ah_attr { port_num: port.number, ..Default::default() };
-        if let Some(sgid_index) = port.roce_gid {
-            let dgid = device::gid(address);
-            path.grh = ibv_global_route { dgid, sgid_index, hop_limit: 64, ..path.grh };
-            path.is_global = 1;
-        } else {
-            path.dlid = theirs.lid;
-        }
-        let state = ibv_qp_attr {
-            ah_attr: path,
-            path_mtu: theirs.mtu.min(port.mtu).max(IBV_MTU_256),
-            dest_qp_num: theirs.queue_pair,
-            rq_psn: theirs.first_packet,
-            max_dest_rd_atomic: IN_FLIGHT,
-            sq_psn: self.endpoint.first_packet,
-            max_rd_atomic: IN_FLIGHT,
-            timeout: TIMEOUT,
-            retry_cnt: RETRIES,
-            ..Default::default()
-        };
+        let Protection { port, capacity, .. } = &*self.protection;
+        let state = connection(port, capacity, &self.endpoint, theirs, address);
         let route = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
         let receiving = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
         self.enter(IBV_QPS_RTR, state, route | receiving)?;
@@ -218,6 +213,39 @@ impl QueuePair {
         // SAFETY: the queue pair is alive, and the attributes hold no pointer.
         let status = unsafe { modify(self.queues.raw(), &mut state, given | IBV_QP_STATE) };
         outcome("connect a queue pair", status)
+    }
+}
+
+/// The settings of a connection. On RoCE the far end is at `address`, so a peer cannot have packets
+/// sent to a third host.
+fn connection(
+    port: &Port,
+    capacity: &Capacity,
+    ours: &Endpoint,
+    theirs: &Endpoint,
+    address: IpAddr,
+) -> ibv_qp_attr {
+    let mut path = ibv_ah_attr { port_num: port.number, ..Default::default() };
+    if !port.is_roce {
+        path.dlid = theirs.lid;
+    }
+    if port.is_roce || ours.needs_gid || theirs.needs_gid {
+        let dgid = if port.is_roce { device::gid(address) } else { ibv_gid { raw: theirs.gid } };
+        path.grh = ibv_global_route { dgid, sgid_index: port.gid_index, hop_limit: 64, ..path.grh };
+        path.is_global = 1;
+    }
+    // Nothing is ever sent to a receive queue, so the settings for one that is not ready stay zero.
+    ibv_qp_attr {
+        ah_attr: path,
+        path_mtu: theirs.mtu.min(ours.mtu).max(IBV_MTU_256),
+        dest_qp_num: theirs.queue_pair,
+        rq_psn: theirs.first_packet,
+        max_dest_rd_atomic: ours.answered,
+        sq_psn: ours.first_packet,
+        max_rd_atomic: capacity.asked.min(theirs.answered),
+        timeout: TIMEOUT,
+        retry_cnt: RETRIES,
+        ..Default::default()
     }
 }
 
@@ -255,7 +283,8 @@ impl Requester {
     pub fn new(protection: &Arc<Protection>) -> io::Result<Self> {
         let landing = MmapMut::map_anon(BATCH * PAGE_SIZE)?;
         let landing = Pinned::new(protection, landing, IBV_ACCESS_LOCAL_WRITE)?;
-        Ok(Self { pair: QueuePair::new(protection, BATCH as u32, 0)?, landing, is_ready: false })
+        let pair = QueuePair::new(protection, protection.capacity.posted as u32, 0)?;
+        Ok(Self { pair, landing, is_ready: false })
     }
 
     /// What the responder must connect to.
@@ -268,17 +297,18 @@ impl Requester {
         self.pair.connect(theirs, address).map(|()| self.is_ready = true)
     }
 
-    /// Reads a page at each of at most [`BATCH`] `places`, all posted at once. It fails if none
-    /// arrives for `silence`, and after a failure it always fails.
+    /// Reads a page at each of at most [`BATCH`] `places`, posting as many at once as the device
+    /// takes. It fails if none arrives for `silence`, and after a failure it always fails.
     pub fn read(&mut self, places: &[Remote], silence: Duration) -> io::Result<&[Page]> {
         if !self.is_ready || places.len() > BATCH {
             return Err(io::Error::other("the queue pair cannot take these READs"));
         }
-        if !places.is_empty() {
-            self.is_ready = false;
-            self.wait(self.post(places)?, silence)?;
-            self.is_ready = true;
+        self.is_ready = false;
+        let most = self.pair.protection.capacity.posted;
+        for (first, some) in (0..).step_by(most).zip(places.chunks(most)) {
+            self.wait(self.post(some, first)?, silence)?;
         }
+        self.is_ready = true;
         Ok(&self.landing.memory.as_chunks().0[..places.len()])
     }
 
@@ -287,10 +317,11 @@ impl Requester {
         unsafe { &(*self.pair.protection.context()).ops }
     }
 
-    /// Says how many READs it took.
-    fn post(&self, places: &[Remote]) -> io::Result<usize> {
+    /// The pages land from the one numbered `first` on. Says how many READs it took.
+    fn post(&self, places: &[Remote], first: usize) -> io::Result<usize> {
         let runs = places.chunk_by(|a, b| a.page(1) == *b).flat_map(|run| run.chunks(READ_PAGES));
-        let (mut addr, lkey) = (self.landing.memory.as_ptr() as u64, self.landing.keys().lkey);
+        let mut addr = self.landing.memory.as_ptr() as u64 + (first * PAGE_SIZE) as u64;
+        let lkey = self.landing.keys().lkey;
         let mut reads = Vec::from_iter(runs.map(|run| {
             let target = ibv_sge { addr, length: (run.len() * PAGE_SIZE) as u32, lkey };
             addr += u64::from(target.length);
@@ -303,15 +334,15 @@ impl Requester {
             };
             (read, target)
         }));
-        let mut first = ptr::null_mut();
+        let mut list = ptr::null_mut();
         for (read, target) in reads.iter_mut().rev() {
-            (read.next, read.sg_list) = (first, target);
-            first = read;
+            (read.next, read.sg_list) = (list, target);
+            list = read;
         }
         let post = self.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the list is only read during the call. Its targets lie within `landing`, which
         // nothing looks at until every READ is complete.
-        let status = unsafe { post(self.pair.queues.raw(), first, &mut ptr::null_mut()) };
+        let status = unsafe { post(self.pair.queues.raw(), list, &mut ptr::null_mut()) };
         outcome("post a READ", status).and(Ok(reads.len()))
     }
 

@@ -8,14 +8,15 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use quickmatch_mmtemplate::{Hash, Page, ZERO_PAGE};
+use quickmatch_mmtemplate::{Hash, ZERO_PAGE};
 
 use super::lock::Lock;
 use super::pack::Pack;
 use super::packer::Packer;
 use super::pool::Pool;
 use super::{S3, damaged};
-use crate::{BATCH, Collected, Domain, Pages, Progress, Tier};
+use crate::sources::Visitor;
+use crate::{BATCH, Collected, Domain, Progress, Tier};
 
 /// A pack is written again once this share of it is garbage: a quarter.
 const WASTE: usize = 4;
@@ -65,7 +66,7 @@ fn mark(
                 parts.filter(|it| (is_own || it.public) && seen.insert((it.blob, it.public)))
             {
                 progress.expect(entry.blob.bytes);
-                entry.blob.walk(&Stored(s3, owner), progress, |_, nodes| {
+                entry.blob.walk(&Visitor(s3, owner), progress, |_, nodes| {
                     needs[usize::from(!entry.public)].extend(nodes.iter().map(|node| node.1));
                     Ok(())
                 })?;
@@ -125,16 +126,4 @@ fn sweep(
         s3.bucket.delete(key)?;
     }
     Ok(doomed.values().sum::<u64>().saturating_sub(packer.stored_bytes))
-}
-
-/// The pages that a domain has in the store.
-struct Stored<'a>(&'a S3, &'a Domain);
-
-impl Pages for Stored<'_> {
-    fn read(&self, hashes: &[Hash], pages: &mut [Page]) -> io::Result<()> {
-        if self.0.read(self.1, hashes, pages)?.contains(&false) {
-            return Err(damaged("some of its pages are missing".into()));
-        }
-        Ok(())
-    }
 }

@@ -13,7 +13,7 @@ use super::lock::TERM;
 use super::pack::{Label, Pack};
 use super::*;
 use crate::Part;
-use crate::testing::{Heap, View, assert_fails, domain, file, name, pull, push, seeded};
+use crate::testing::{Heap, Visitor, assert_fails, domain, file, name, pull, push, seeded};
 
 #[derive(Clone, Default)]
 struct Cloud(Arc<Mutex<Store>>);
@@ -145,7 +145,7 @@ fn scattered_hot_pages_come_in_one_short_request() {
     assert_eq!(cloud.keys("a/packs/").len(), 2);
 
     let hashes = hash_pages(file(hot.map(|page| page + 1)).as_chunks().0);
-    (0..2).for_each(|_| View(&node, &a).read(&hashes, &mut [ZERO_PAGE; 50]).unwrap());
+    (0..2).for_each(|_| Visitor(&node, &a).read(&hashes, &mut [ZERO_PAGE; 50]).unwrap());
     assert_eq!(cloud.0.lock().reads.len(), 1);
     assert!(node.received_bytes() < 65 * PAGE_SIZE as u64);
     assert!(pull(&cloud.node("new"), "a", "t").unwrap() == file(1..2501));
@@ -257,4 +257,18 @@ fn the_public_pool_is_left_alone_while_any_domain_has_a_damaged_manifest() {
     assert_eq!(collect(&node, "a").unwrap().freed_bytes, 0);
     assert!(node.remove(&domain("b"), &name("t")).unwrap());
     assert_eq!(collect(&node, "a").unwrap().kept_bytes, 0);
+}
+
+#[test]
+fn the_stored_sample_of_a_bucket_opens() {
+    let cloud = Cloud::default();
+    let node = cloud.node("any");
+    for (key, bytes) in crate::fixtures::files("s3") {
+        node.bucket.put(key.to_str().unwrap(), &bytes).unwrap();
+    }
+    // It also has the lock of a node that died in a push.
+    assert_fails(collect(&node, "a"), ResourceBusy, "\"00000000000000a1\" has locked it to push");
+    cloud.0.lock().now += 2 * TERM;
+    assert_eq!(node.names(&domain("a")).unwrap(), [name("whole")]);
+    crate::fixtures::assert_is_whole(&node);
 }

@@ -230,3 +230,23 @@ fn a_name_that_was_taken_during_a_push_is_not_taken_over() {
         assert!(tier.manifest(&a, &t).unwrap().unwrap().has_parts_of(&rig.template.manifest()));
     }
 }
+
+#[test]
+fn a_vmm_with_no_pidfd_is_served_after_it_hangs_up() {
+    let (folder, a, ram) = (tempfile::tempdir().unwrap(), domain("a"), file(1..40));
+    let store = Store::open(folder.path(), &Settings::default()).unwrap();
+    crate::testing::push(store.disk(), "a", "t", Part::Ram, &ram).unwrap();
+    let (template, sources) = (store.get(&a, &name("t")).unwrap(), store.sources.clone());
+    // The session outlasts the test, since this process does.
+    let memory = Box::leak(Box::new(memmap2::MmapMut::map_anon(ram.len()).unwrap()));
+    let (address, size) = (memory.as_ptr() as u64, ram.len() as u64);
+    let faults = Userfaults::of_missing_pages(address..address + size).unwrap();
+    let ((ours, theirs), teacher) = (UnixStream::pair().unwrap(), store.upkeep.teacher().clone());
+    let area = Area { address, size, offset: 0, page_size: PAGE_SIZE as u64 };
+    greeting::send(&ours, &[area], faults.as_fd()).unwrap();
+    // If the session ends, the memory reads as zeros.
+    drop((ours, faults));
+    let serve = crate::page_server::session::serve;
+    std::thread::spawn(move || serve(&theirs, None, &template, &sources, &teacher));
+    assert!(memory[..] == ram);
+}

@@ -164,6 +164,15 @@ fn one_key_at_its_limit_of_connections_leaves_room_for_another() {
 }
 
 #[test]
+fn a_call_to_stage_may_name_the_largest_working_set_and_no_more() {
+    let (rig, a) = (Rig::new(), domain("a"));
+    let (peer, blob) = (rig.peer("a"), rig.store("a", "t", [1]).parts[&Part::Ram].blob);
+    let stage = |pages| peer.ask(&a, Call::Stage { blob, hot: vec![0; pages] }, |_, _| Ok(()));
+    assert_fails(stage(Manifest::MAX_FUNCTION_HOT_PAGES), Other, "there is no queue pair");
+    assert_fails(stage(Manifest::MAX_FUNCTION_HOT_PAGES + 1), Other, "at most 65536 pages");
+}
+
+#[test]
 fn a_pushed_page_that_is_not_what_it_is_called_is_refused() {
     let (rig, mut heap) = (Rig::new(), Heap::default());
     let manifest = heap.template([(Part::Ram, file(1..4))]);

@@ -39,7 +39,9 @@ fn an_expected_template_is_read_without_asking() {
     peer.expect(&a, &manifest).unwrap();
     assert_eq!(read(&peer, "a", (1..300).step_by(2)).unwrap(), [true; 150]);
     assert_eq!(peer.received_bytes() - before, 150 * PAGE_SIZE as u64);
-    assert!(bytes_of(&manifest.parts[&Part::Ram].blob, &View(&peer, &a)).unwrap() == file(0..300));
+    assert!(
+        bytes_of(&manifest.parts[&Part::Ram].blob, &Visitor(&peer, &a)).unwrap() == file(0..300)
+    );
     assert_eq!(read(&peer, "a", [500]).unwrap(), [false]);
 }
 

@@ -78,6 +78,7 @@ constants! {
     IBV_GID_TYPE_ROCE_V2 = 2,
     IBV_MTU_256 = 1,
     IBV_PORT_ACTIVE = 4,
+    IBV_QPF_GRH_REQUIRED = 1,
     IBV_QPS_INIT = 1,
     IBV_QPS_RTR = 2,
     IBV_QPS_RTS = 3,
@@ -125,7 +126,13 @@ structs! {
     ibv_qp <= { _pointers: [usize; 6], _handle: u32, qp_num: u32, }
     ibv_gid_entry == { gid: ibv_gid, gid_index: u32, port_num: u32, gid_type: u32, _ifindex: u32, }
     ibv_port_attr == {
-        state: u32, _max_mtu: u32, active_mtu: u32, _limits: [u16; 11], lid: u16, _rest: [u32; 4],
+        state: u32, _max_mtu: u32, active_mtu: u32, _limits: [u16; 11], lid: u16, _link: [u8; 11],
+        flags: u8, _rest: u32,
+    }
+    ibv_device_attr == {
+        _names: [u64; 10], max_mr_size: u64, _kind: [u32; 6], max_qp_wr: c_int, _lists: [u32; 4],
+        max_cqe: c_int, _objects: [u32; 2], max_qp_rd_atom: c_int, _totals: [u32; 2],
+        max_qp_init_rd_atom: c_int, _rest: [u32; 18],
     }
     ibv_qp_cap == { max_send_wr: u32, _receives: u32, max_send_sge: u32, _rest: [u32; 2], }
     ibv_qp_init_attr == {
@@ -154,6 +161,7 @@ functions! {
     ibv_open_device(*mut ibv_device) -> *mut ibv_context;
     ibv_close_device(*mut ibv_context) -> c_int;
     _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+    ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
     ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
     ibv_dealloc_pd(*mut ibv_pd) -> c_int;

@@ -10,6 +10,8 @@
 mod code;
 mod container;
 mod erofs;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod runtime;
 
 pub use code::{
@@ -17,12 +19,11 @@ pub use code::{
     check_layer, write_code_image, write_function_image,
 };
 pub use container::{
-    Container, ContainerError, MAX_CONTAINER_BYTES, Reference, Registries, Registry, Source,
-    write_container_image,
+    Container, ContainerError, Reference, Registries, Registry, Source, write_container_image,
 };
 pub use erofs::PathError;
 pub use runtime::{
-    Addition, FunctionSpec, Launch, Runtime, RuntimeError, RuntimeImage, RuntimeStore, SEARCH_PATH,
+    Addition, FunctionSpec, Launch, Runtime, RuntimeError, RuntimeImage, RuntimeStore,
     UnknownRuntime, is_reserved_variable,
 };
 

@@ -6,6 +6,8 @@
 mod archive;
 mod digest;
 mod flatten;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod http;
 mod manifest;
 mod reference;
@@ -27,7 +29,7 @@ pub use reference::Reference;
 pub use registries::{Registries, Registry};
 
 /// The most that an image's layers may hold together, in bytes, both as stored and unpacked.
-pub const MAX_CONTAINER_BYTES: u64 = 2 << 30;
+const MAX_CONTAINER_BYTES: u64 = 2 << 30;
 
 /// The most entries in an image's layers together.
 const MAX_ENTRIES: usize = 300_000;

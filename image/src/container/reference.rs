@@ -47,7 +47,10 @@ impl Reference {
         let is_step = |step: &str| {
             step.starts_with(is_plain) && step.chars().all(|it| is_plain(it) || "._-".contains(it))
         };
-        if name.len() > MAX_NAME || !path.split('/').all(is_step) {
+        let library = if host == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
+        let repository = format!("{library}{path}");
+        // With its defaults, or it could not be read again once it is pinned.
+        if host.len() + 1 + repository.len() > MAX_NAME || !path.split('/').all(is_step) {
             return Err("a name has up to 255 lower-case letters, digits and separators");
         }
         let in_tag = |it: char| it.is_ascii_alphanumeric() || "._-".contains(it);
@@ -58,13 +61,7 @@ impl Reference {
             return Err("a tag has 1 to 128 letters, digits, dots, hyphens and underscores");
         }
         base_url(host, false)?;
-        let library = if host == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
-        Ok(Self {
-            host: host.into(),
-            repository: format!("{library}{path}"),
-            tag: tag.into(),
-            digest,
-        })
+        Ok(Self { host: host.into(), repository, tag: tag.into(), digest })
     }
 }
 
@@ -110,12 +107,13 @@ mod tests {
             "a.b/c:",
             "a.b/c:d#e",
             "a.b#/c",
+            "Z\u{fffd}:1/c",
             "a.b\\d/c",
             "user:secret@a.b/c",
             "a.b:x/c",
             "a.b/c@sha256:../x",
             "https://a.b/c",
-            &"a".repeat(256),
+            &"a".repeat(256 - "docker.io/library/".len()),
         ] {
             assert!(text.parse::<Reference>().is_err(), "{text}");
         }

@@ -88,6 +88,8 @@ impl Registry {
 pub fn base_url(host: &str, plain_http: bool) -> Result<Url, &'static str> {
     let host = if host == DOCKER_HUB { "registry-1.docker.io" } else { host };
     let is_bare = host.chars().all(|it| it.is_ascii_alphanumeric() || "._-:[]".contains(it));
-    let url = Url::parse(&format!("{}://{host}", if plain_http { "http" } else { "https" }));
-    url.ok().filter(|_| is_bare).ok_or("a registry is HOST or HOST:PORT")
+    let scheme = if plain_http { "http" } else { "https" };
+    // Checked first, since the library's own assertions fail on some other names.
+    let url = is_bare.then(|| Url::parse(&format!("{scheme}://{host}")).ok());
+    url.flatten().ok_or("a registry is HOST or HOST:PORT")
 }

@@ -130,7 +130,7 @@ fn json(reply: &mut Reply) -> Value {
 }
 
 /// The value of `wanted` in a list such as `realm="a,b", service=c`.
-fn parameter<'a>(mut list: &'a str, wanted: &str) -> Option<&'a str> {
+pub(super) fn parameter<'a>(mut list: &'a str, wanted: &str) -> Option<&'a str> {
     loop {
         let (name, rest) = list.split_once('=')?;
         let value;

@@ -26,7 +26,7 @@ pub struct Files {
     entries: Allowance,
     names: Allowance,
     /// Counted apart from the tars' own bytes, since a sparse file is larger than those.
-    contents: Allowance,
+    pub(super) contents: Allowance,
 }
 
 struct Entry {

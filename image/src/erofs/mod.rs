@@ -10,6 +10,8 @@
 
 mod edit;
 mod format;
+#[cfg(feature = "fuzz")]
+pub mod listing;
 mod places;
 #[cfg(test)]
 mod tests;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::manifest::write_image;
+use super::manifest::{ImageName, write_image};
 use super::{Runtime, RuntimeError, at};
 use crate::container::Flattened;
 use crate::{Container, Source};
@@ -22,7 +22,7 @@ const BOOTSTRAP: &str = "var/runtime/bootstrap";
 pub struct Imported {
     format: u32,
     /// The EROFS file's name.
-    pub image: String,
+    pub image: ImageName,
     /// The reference or path that the operator gave.
     pub origin: String,
     pub container: Container,
@@ -39,10 +39,14 @@ impl Imported {
         let path = folder.join(RECORD);
         let record = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            read => serde_json::from_slice(&read.map_err(at(&path))?).ok(),
+            read => Self::parse(&read.map_err(at(&path))?),
         };
-        let is_whole = |it: &Self| it.format == FORMAT && folder.join(&it.image).is_file();
+        let is_whole = |it: &Self| folder.join(&it.image).is_file();
         record.filter(is_whole).map(Some).ok_or(RuntimeError::Unreadable { path })
+    }
+
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        serde_json::from_slice(bytes).ok().filter(|it: &Self| it.format == FORMAT)
     }
 
     /// Fills the new `folder`, durably.

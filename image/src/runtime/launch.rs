@@ -14,7 +14,7 @@ use crate::{Container, FunctionImage, LAYERS_ROOT, TASK_ROOT};
 
 const RUNTIME_DIR: &str = "/var/runtime";
 /// The `PATH` of a guest.
-pub const SEARCH_PATH: &str = "/var/lang/bin:/usr/local/bin:/usr/bin/:/bin:/opt/bin";
+const SEARCH_PATH: &str = "/var/lang/bin:/usr/local/bin:/usr/bin/:/bin:/opt/bin";
 /// Docker's, for an image that sets none.
 const CONTAINER_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const LIBRARY_PATH: &str = "/var/lang/lib:/lib64:/usr/lib64:/var/runtime:/var/runtime/lib:/var/task:/var/task/lib:/opt/lib";

@@ -23,7 +23,7 @@ pub struct Manifest {
     /// The hash of what we add to the host's files.
     recipe: String,
     /// The image's file name.
-    pub image: String,
+    pub image: ImageName,
     pub interpreter: Option<PathBuf>,
     /// The operator's extra certificates.
     pub certificates: String,
@@ -32,13 +32,17 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// `None` if it is absent, damaged or of another version.
     pub fn read(folder: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()
+        Self::parse(&fs::read(folder.join(MANIFEST)).ok()?)
+    }
+
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        serde_json::from_slice(bytes).ok().filter(|it: &Self| it.format == FORMAT)
     }
 
     pub fn is_current(&self, folder: &Path) -> bool {
-        self.format == FORMAT
-            && self.recipe == recipe()
+        self.recipe == recipe()
             && folder.join(&self.image).is_file()
             && self.inputs.iter().all(|input| Input::of(&input.path).is_ok_and(|now| now == *input))
     }
@@ -84,17 +88,38 @@ impl Manifest {
     }
 }
 
+/// The name of an image's file, which cannot lead out of its folder.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ImageName(String);
+
+impl TryFrom<String> for ImageName {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, &'static str> {
+        let is_hex = |hash: &str| hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let is_right = name.strip_suffix(".erofs").is_some_and(is_hex);
+        is_right.then_some(Self(name)).ok_or("an image is named by its hash")
+    }
+}
+
+impl AsRef<Path> for ImageName {
+    fn as_ref(&self) -> &Path {
+        self.0.as_ref()
+    }
+}
+
 /// Has `write` make an image in `folder`, under the hash of its content. Returns that name.
 pub fn write_image<T>(
     folder: &Path,
     write: impl FnOnce(&File) -> Result<T, RuntimeError>,
-) -> Result<(String, T), RuntimeError> {
+) -> Result<(ImageName, T), RuntimeError> {
     let unnamed = folder.join("image");
     let file = File::create(&unnamed).map_err(at(&unnamed))?;
     let written = write(&file)?;
     file.sync_all()?;
     let hash = blake3::Hasher::new().update_reader(File::open(&unnamed)?)?.finalize();
-    let name = format!("{}.erofs", &hash.to_hex()[..32]);
+    let name = ImageName(format!("{}.erofs", &hash.to_hex()[..32]));
     fs::rename(&unnamed, folder.join(&name))?;
     Ok((name, written))
 }

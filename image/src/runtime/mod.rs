@@ -1,5 +1,7 @@
 //! Lambda's runtimes, as images built from what the host has installed or from a container's.
 
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod imported;
 mod java;
 mod launch;
@@ -20,7 +22,7 @@ use std::{fmt, io};
 use serde::{Deserialize, Serialize};
 
 use crate::ContainerError;
-pub use launch::{FunctionSpec, Launch, SEARCH_PATH, is_reserved_variable};
+pub use launch::{FunctionSpec, Launch, is_reserved_variable};
 pub use root::Addition;
 pub(crate) use root::MOUNT_POINTS;
 pub use store::{RuntimeImage, RuntimeStore};

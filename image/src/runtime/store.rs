@@ -18,6 +18,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
 use super::imported::Imported;
 use super::manifest::Manifest;
 use super::{Addition, Runtime, RuntimeError, at, trust};
@@ -153,6 +155,11 @@ impl RuntimeStore {
         let (published, partial) = (self.place(runtime, ""), self.place(runtime, ".partial"));
         remove(&partial)?;
         let built = build(&partial).or_else(|error| remove(&partial).and(Err(error)))?;
+        // So that neither a reader nor a crash finds the runtime absent.
+        if renameat_with(CWD, &partial, CWD, &published, RenameFlags::EXCHANGE).is_ok() {
+            return remove(&partial).and(Ok(built));
+        }
+        // There was none before, or the file system cannot exchange.
         remove(&published)?;
         fs::rename(&partial, &published).map_err(at(&published))?;
         Ok(built)

@@ -43,7 +43,8 @@ impl Noted {
         Ok(())
     }
 
-    /// Refuses what a client could not read back.
+    /// Refuses what a client could not read back. Nothing may be nested, either: a value lies deeper
+    /// in its record than it did in its request, and JSON's parser has a limit on depth.
     pub fn check(&self) -> Result<(), ApiError> {
         for (name, value) in &self.0 {
             no_longer(&value.to_string(), name, MAX_BYTES)?;
@@ -57,7 +58,8 @@ impl Noted {
                 "DeadLetterConfig" => has_only(&Value::is_string),
                 "EphemeralStorage" => {
                     let size = value["Size"].as_i64().unwrap_or_default();
-                    within(size, "ephemeralStorage.size", 512..=10_240).map(|_| true)?
+                    within(size, "ephemeralStorage.size", 512..=10_240)?;
+                    has_only(&Value::is_u64)
                 }
                 "KMSKeyArn" => value.is_string(),
                 "LoggingConfig" => {
@@ -66,8 +68,8 @@ impl Noted {
                     has_only(&|it| it.as_str().is_some_and(|text| !text.contains('\0')))
                 }
                 "TracingConfig" => {
-                    one_of(text("Mode"), "tracingConfig.mode", &["Active", "PassThrough"])
-                        .map(|_| true)?
+                    one_of(text("Mode"), "tracingConfig.mode", &["Active", "PassThrough"])?;
+                    has_only(&Value::is_string)
                 }
                 "VpcConfig" => has_only(&|it| it.is_boolean() || is_texts(it)),
                 _ => false,

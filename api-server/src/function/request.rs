@@ -284,6 +284,8 @@ mod tests {
                 "CodeSigningConfigArn is not supported",
             ),
             (json!({"EphemeralStorage": {"Size": 1}}), Validation, "greater than or equal to 512"),
+            (json!({"EphemeralStorage": {"Size": 600, "a": [[]]}}), Validation, "the type"),
+            (json!({"TracingConfig": {"Mode": "Active", "a": [[]]}}), Validation, "the type"),
             (json!({"VpcConfig": [1]}), Validation, "'VpcConfig'"),
             (json!({"LoggingConfig": "x"}), Validation, "'LoggingConfig'"),
             (json!({"Tags": many}), Invalid, "tag limit"),

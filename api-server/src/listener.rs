@@ -49,6 +49,14 @@ pub enum Client {
     Relayed(Vouched),
 }
 
+/// Listens with room for a burst of as many connections as may be open. A client that finds the
+/// usual backlog full waits a second to try again.
+pub async fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let listener = TcpListener::bind(address).await?;
+    rustix::net::listen(&listener, MAX_CONNECTIONS as i32)?;
+    Ok(listener)
+}
+
 /// Each connection holds a copy of `stopping` while it may have a request under way.
 pub async fn accept(
     listener: TcpListener,
@@ -111,9 +119,13 @@ pub async fn serve(
         };
         let (debt, is_probe) =
             (sitter.as_ref().map(Sitter::begin), request.uri().path() == "/healthz");
-        let pay = move |frame| (debt.iter().for_each(Debt::pay), frame).1;
-        router.call(request.map(|body| body.map_frame(pay))).inspect_ok(move |response| {
+        // Unlike `map_frame`, this keeps the length by which a body is refused unread.
+        let request =
+            request.map(|body| body.inspect_frame(move |_| debt.iter().for_each(Debt::pay)));
+        router.call(request).map_ok(move |response| {
             sitter.iter().for_each(|it| it.end(response.status().is_success() && !is_probe));
+            response
+                .map(|body| body.inspect_frame(move |_| _ = sitter.as_deref().map(Sitter::hear)))
         })
     });
     let mut connection = http1::Builder::new()

@@ -32,7 +32,7 @@ pub struct Seat {
 #[derive(Default)]
 pub struct Sitter {
     clock: Arc<AtomicU64>,
-    /// When its client last sent a head or part of a body, or was answered.
+    /// When a head or part of a body last passed, either way.
     heard: AtomicU64,
     has_request: AtomicBool,
     owes_body: AtomicBool,
@@ -68,8 +68,7 @@ impl Seats {
     /// Strangers go first, and of each kind the one that has been quiet for longest.
     fn evict(&self) {
         let taken = self.taken.lock();
-        let waiting =
-            taken.values().filter(|it| !it.has_request.load(Relaxed) || it.owes_body.load(Relaxed));
+        let waiting = taken.values().filter(|it| it.is_waiting());
         if let Some(sitter) =
             waiting.min_by_key(|it| (it.is_known.load(Relaxed), it.heard.load(Relaxed)))
         {
@@ -100,11 +99,20 @@ impl Sitter {
         self.has_request.store(false, Relaxed);
     }
 
+    /// One whose request has come since it was chosen stays, or its client would send that again.
     pub async fn evicted(&self) {
         self.evicted.notified().await;
+        while !self.is_waiting() {
+            self.evicted.notified().await;
+        }
     }
 
-    fn hear(&self) -> u64 {
+    fn is_waiting(&self) -> bool {
+        !self.has_request.load(Relaxed) || self.owes_body.load(Relaxed)
+    }
+
+    /// Notes that it is not quiet.
+    pub fn hear(&self) -> u64 {
         let now = self.clock.fetch_add(1, Relaxed);
         self.heard.store(now, Relaxed);
         now
@@ -145,5 +153,14 @@ mod tests {
             Some(all.remove(at).0)
         });
         assert_eq!(Vec::from_iter(order), ["idle", "slow", "known"]);
+    }
+
+    #[tokio::test]
+    async fn a_request_that_comes_after_the_choice_saves_its_connection() {
+        let seats = Seats::new(1);
+        let seat = seats.take().await;
+        seats.evict();
+        drop(seat.sitter.begin());
+        assert_eq!(seat.sitter.evicted().now_or_never(), None);
     }
 }

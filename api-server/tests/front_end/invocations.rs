@@ -51,6 +51,20 @@ fn a_call_is_checked_before_any_instance_hears_of_it() {
 }
 
 #[test]
+fn a_body_that_is_declared_too_long_is_refused_before_it_is_sent() {
+    let rig = Rig::new();
+    for request in [format!("POST {FUNCTIONS}/f/invocations"), "PUT /v1/uploads/disk".into()] {
+        let mut client = TcpStream::connect(rig.server.address()).unwrap();
+        let (token, length) = (&rig.server.access().token, 1u64 << 40);
+        let head = format!("authorization: Bearer {token}\r\ncontent-length: {length}\r\n\r\n");
+        write!(client, "{request} HTTP/1.1\r\n{head}").unwrap();
+        let mut status = [0; 12];
+        client.read_exact(&mut status).unwrap();
+        assert_eq!(&status, b"HTTP/1.1 413");
+    }
+}
+
+#[test]
 fn a_timeout_keeps_what_was_printed_and_ends_the_instance() {
     let rig = Rig::new();
     rig.create("f", json!({"Timeout": 1}));
@@ -83,10 +97,7 @@ fn a_request_goes_to_another_instance_only_if_the_first_never_had_it() {
 fn a_call_whose_client_hangs_up_finishes_and_its_instance_serves_again() {
     let rig = Rig::new();
     rig.create("f", json!({}));
-    let mut client = TcpStream::connect(rig.server.address()).unwrap();
-    let token = &rig.server.access().token;
-    let head = format!("authorization: Bearer {token}\r\ncontent-length: 6\r\n\r\n");
-    write!(client, "POST {FUNCTIONS}/f/invocations HTTP/1.1\r\n{head}\"hold\"").unwrap();
+    let mut client = rig.begin_call("f", r#""hold""#);
     eventually(|| rig.strings.handled.load(SeqCst) == 1);
     client.shutdown(Shutdown::Write).unwrap();
     assert_eq!(client.read(&mut [0]).unwrap(), 0, "the server lets the connection go");

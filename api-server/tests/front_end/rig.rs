@@ -1,6 +1,7 @@
 //! A real server on the puppet backend, and a client of it.
 
 use std::io::{Cursor, Write};
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -68,6 +69,15 @@ impl Rig {
     pub fn invoke(&self, name: &str, event: &str) -> Answer {
         let path = format!("{FUNCTIONS}/{name}/invocations");
         self.send("POST", &path, &[("x-amz-log-type", "Tail")], event)
+    }
+
+    /// A connection on which a call has been sent.
+    pub fn begin_call(&self, name: &str, event: &str) -> TcpStream {
+        let mut client = TcpStream::connect(self.server.address()).unwrap();
+        let (token, length) = (&self.server.access().token, event.len());
+        let head = format!("authorization: Bearer {token}\r\ncontent-length: {length}\r\n\r\n");
+        write!(client, "POST {FUNCTIONS}/{name}/invocations HTTP/1.1\r\n{head}{event}").unwrap();
+        client
     }
 
     pub fn configuration(&self, name: &str) -> Value {

@@ -16,12 +16,21 @@ use tokio::sync::{mpsc, watch};
 pub use self::embedded::Embedded;
 pub use self::mirror::{Mirror, Writer};
 
+/// The most that one swap's keys and values may take. etcd takes requests of up to 1.5 MiB, and a
+/// lone server is held to the same so that its data can always be imported.
+pub const MAX_SWAP_BYTES: usize = 1408 << 10;
+
 /// When a key was last written. Every write to a store has a greater one than those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Revision(u64);
 
 /// A key, and its new value or `None` to delete it.
 pub type Write = (String, Option<Vec<u8>>);
+
+/// What a write counts for against [`MAX_SWAP_BYTES`].
+pub fn size((key, value): &Write) -> usize {
+    value.as_ref().map_or(0, |value| key.len() + value.len())
+}
 
 /// A write that has been made.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,10 +56,13 @@ pub enum SwapError {
     /// Nothing was written.
     #[error("the key was changed by someone else")]
     Conflict,
+    /// Nor here.
+    #[error("a change may take {MAX_SWAP_BYTES} bytes as JSON")]
+    TooLarge,
     /// The write may or may not have happened.
     #[error(transparent)]
     Io(#[from] io::Error),
-    /// Likewise, since etcd did not answer.
+    /// Likewise, since etcd did not answer or is full.
     #[error(transparent)]
     Unavailable(io::Error),
 }

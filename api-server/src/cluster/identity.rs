@@ -13,15 +13,12 @@ use super::ClusterSettings;
 use crate::account::Account;
 use crate::data_dir::{DataDir, METADATA, write_durably};
 use crate::store::etcd::{Etcd, MAX_WRITES};
-use crate::store::{Change, Embedded, Store, SwapError, Write};
+use crate::store::{Change, Embedded, MAX_SWAP_BYTES, Store, SwapError, Write, size};
 use crate::versioned::Versioned;
 
 const KEY: &str = "identity";
 const MARKER: &str = "cluster.json";
 const ACCOUNTS: &str = "accounts/";
-
-/// What an import's writes may add to one swap, beside a function's own record.
-const SWAP_BYTES: usize = 256 << 10;
 
 /// It is both in etcd and in each node's folder.
 #[derive(Serialize, Deserialize)]
@@ -121,10 +118,12 @@ async fn import(etcd: &Etcd, own: &Embedded, node: &str) -> io::Result<()> {
         let (first, mut revision) = (writes.remove(0), there.get(&key).map(|it| it.revision));
         writes.retain(|it| !there.contains_key(&it.0));
         while revision.is_none() || !writes.is_empty() {
-            let (mut swap, mut bytes) = (vec![first.clone()], 0);
-            while let Some(next) = writes.pop_if(|_| swap.len() < MAX_WRITES && bytes < SWAP_BYTES)
+            let mut swap = Vec::from_iter([first.clone()].into_iter().chain(writes.pop()));
+            let mut bytes: usize = swap.iter().map(size).sum();
+            while swap.len() < MAX_WRITES
+                && let Some(next) = writes.pop_if(|it| bytes + size(it) <= MAX_SWAP_BYTES)
             {
-                bytes += next.1.as_ref().map_or(0, Vec::len);
+                bytes += size(&next);
                 swap.push(next);
             }
             revision = Some(etcd.swap(revision, swap).await.map_err(io::Error::other)?);

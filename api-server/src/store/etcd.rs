@@ -24,7 +24,7 @@ const ROOT: &str = "quickmatch/";
 /// How many keys are read at once.
 const PAGE: usize = 256;
 
-/// The most writes in one swap. It is within etcd's default.
+/// The most writes in one swap. etcd takes 128 by default.
 pub const MAX_WRITES: usize = 100;
 
 /// Where etcd is.

@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use super::{Change, Revision, Store, SwapError, Watch, Write};
+use super::{Change, MAX_SWAP_BYTES, Revision, Store, SwapError, Watch, Write, size};
 use crate::error::{ApiError, Kind};
 
 /// How long a write that has been made may take to come back.
@@ -80,6 +80,13 @@ impl Writer<'_> {
         writes: Vec<Write>,
     ) -> Result<(), SwapError> {
         let Mirror { store, seen, .. } = self.mirror;
+        if writes.iter().map(size).sum::<usize>() > MAX_SWAP_BYTES {
+            return Err(SwapError::TooLarge);
+        }
+        // etcd tells no watcher of the deletion of what is not there.
+        if expected.is_none() && writes.iter().all(|(_, value)| value.is_none()) {
+            return Ok(());
+        }
         let revision = store.swap(expected, writes).await?;
         let mut seen = seen.get().ok_or(io::Error::other("it is not followed"))?.0.subscribe();
         let echo = timeout(ECHO_LIMIT, seen.wait_for(|&seen| seen >= revision)).await;
@@ -94,7 +101,33 @@ impl From<SwapError> for ApiError {
             SwapError::Io(error) => Self::host("store the change", error),
             SwapError::Unavailable(error) => Kind::ServiceUnavailable
                 .because(format!("The change is not known to be stored, since {error}")),
+            SwapError::TooLarge => {
+                Kind::CodeStorageExceeded.because(format!("Nothing was stored, since {error}"))
+            }
             SwapError::Conflict => Kind::ResourceConflict.because("Another request came between"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Embedded;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn the_store_is_asked_for_nothing_that_etcd_would_refuse_or_not_echo() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Arc::new(Embedded::open(&dir.path().join("db")).unwrap());
+        let (mut watch, mirror) = (store.watch("").await.unwrap(), Mirror::new(store));
+        mirror.follow("", |_| Ok(())).await.unwrap();
+        let writer = mirror.writer().await;
+        let swap = |len: Option<usize>| {
+            writer.swap(None, vec![("k".into(), len.map(|len| vec![0; len - "k".len()]))])
+        };
+        swap(None).await.unwrap();
+        assert!(matches!(swap(Some(MAX_SWAP_BYTES + 1)).await, Err(SwapError::TooLarge)));
+        assert!(watch.changes.try_recv().is_err());
+        swap(Some(MAX_SWAP_BYTES)).await.unwrap();
+        assert!(watch.changes.try_recv().is_ok());
     }
 }

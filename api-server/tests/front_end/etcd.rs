@@ -1,4 +1,4 @@
-//! What nodes make of an etcd that is away, silent, wiped, or behind TLS.
+//! What nodes make of an etcd that is away, silent, full, wiped, or behind TLS.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::{fs, io, thread};
 
+use base64::prelude::*;
 use quickmatch_api_server::{ClusterSettings, Tls};
 use serde_json::json;
 
@@ -45,6 +46,36 @@ fn while_etcd_is_away_calls_go_on_and_changes_wait_and_what_was_missed_is_caught
     eventually(|| {
         a.invoke("f", "{}").status == 200 && b.configuration("new")["FunctionName"] == "new"
     });
+}
+
+#[test]
+fn a_deletion_at_the_very_revision_of_a_compaction_is_not_missed() {
+    let mut etcd = Etcd::new();
+    let [a, _b] = ["a", "b"].map(|name| etcd.node(name));
+    assert_eq!(a.deploy("f", json!({})), 201);
+    etcd.stop();
+    etcd.start(2);
+    let key = BASE64_STANDARD.encode("quickmatch/functions/000000000000/f");
+    let deleted = etcd.call(2, "kv/deleterange", json!({"key": key})).unwrap();
+    let compaction = json!({"revision": deleted["header"]["revision"], "physical": true});
+    etcd.call(2, "kv/compaction", compaction).unwrap();
+    etcd.call(2, "kv/put", json!({"key": "AA=="})).unwrap();
+    etcd.stop();
+    etcd.start(0);
+    eventually(|| a.get(&format!("{FUNCTIONS}/f")).status == 404);
+}
+
+#[test]
+fn an_etcd_that_is_full_is_not_taken_for_away_and_still_deletes() {
+    let etcd = Etcd::new();
+    let [a, _b] = ["a", "b"].map(|name| etcd.node(name));
+    assert_eq!(a.deploy("f", json!({})), 201);
+    let alarm = json!({"action": "ACTIVATE", "alarm": "NOSPACE", "memberID": "1"});
+    etcd.call(0, "maintenance/alarm", alarm).unwrap();
+    let refused = a.create("g", json!({}));
+    assert!(refused.status == 503 && refused.body.to_string().contains("space exceeded"));
+    assert_eq!(a.get("/v1/nodes").body["has_etcd"], true);
+    assert_eq!(a.send("DELETE", &format!("{FUNCTIONS}/f"), &[], "").status, 204);
 }
 
 /// The URL of a member that passes everything on to `real`, until it `is_silent`.

@@ -1,6 +1,7 @@
 //! Requests to etcd's JSON gateway, at whichever of its members answers.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -9,7 +10,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
-use hyper::{Request, Uri};
+use hyper::{Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
@@ -25,6 +26,10 @@ use crate::{keepalive, tls};
 
 /// The most bytes in one reply, or in one line of a watch.
 pub const MAX_REPLY: usize = 512 << 20;
+
+/// gRPC's codes for a request that any member would refuse: one that is invalid, names no lease,
+/// finds etcd full, or asks for a revision that is gone.
+const VERDICTS: [u64; 4] = [3, 5, 8, 11];
 
 type Sender = SendRequest<Full<Bytes>>;
 
@@ -43,6 +48,16 @@ struct Member {
     host: String,
     port: u16,
     tls: Option<TlsConnector>,
+}
+
+/// An answer that is not a success.
+#[derive(Debug, thiserror::Error)]
+#[error("status {status}: {why:.200}")]
+struct Refusal {
+    status: StatusCode,
+    why: String,
+    /// Whether it is about the request, and so says nothing against the member.
+    is_verdict: bool,
 }
 
 impl Client {
@@ -64,7 +79,11 @@ impl Client {
                 _ => return Err(wrong()),
             };
             let host = uri.host().ok_or_else(wrong)?.trim_matches(['[', ']']).into();
-            Ok(Member { host, port: uri.port_u16().unwrap_or(2379), tls })
+            let member = Member { host, port: uri.port_u16().unwrap_or(2379), tls };
+            if member.is_exposed() {
+                tracing::warn!("Every account's keys go to {url} in the clear. Use https");
+            }
+            Ok(member)
         };
         let members = settings.urls.iter().map(member).collect::<io::Result<Vec<_>>>()?;
         members.first().ok_or_else(|| io::Error::other("etcd has no URL"))?;
@@ -102,23 +121,27 @@ impl Client {
             let idle = self.idle.lock().take().filter(Sender::is_ready);
             let mut sender = match idle {
                 Some(idle) => idle,
-                None => self.connect().await?,
+                None => self.connect(0).await?,
             };
             let reply = parse(&whole(send(&mut sender, method, &request).await?).await?)?;
             *self.idle.lock() = Some(sender);
             Ok(reply)
         };
         let outcome = timeout(limit, exchange).await.unwrap_or_else(|_| Err(silence()));
+        if let Some(refusal) = outcome.as_ref().err().and_then(verdict) {
+            *self.failure.lock() = None;
+            return Err(io::Error::other(format!("etcd refused: {:.200}", refusal.why)));
+        }
         let outcome =
             outcome.map_err(|error| io::Error::other(format!("etcd cannot be used: {error}")));
         *self.failure.lock() = outcome.as_ref().err().map(ToString::to_string);
         outcome.inspect_err(|_| self.failures.send_modify(|count| *count += 1))
     }
 
-    /// Likewise for one whose reply is a stream of lines.
-    pub async fn open(&self, method: &str, request: Value) -> io::Result<Incoming> {
+    /// Likewise for one whose reply is a stream of lines. It passes over `skip` members.
+    pub async fn open(&self, method: &str, request: Value, skip: usize) -> io::Result<Incoming> {
         self.check_owned()?;
-        timeout(self.patience, send(&mut self.connect().await?, method, &request)).await?
+        timeout(self.patience, send(&mut self.connect(skip).await?, method, &request)).await?
     }
 
     fn check_owned(&self) -> io::Result<()> {
@@ -126,8 +149,8 @@ impl Client {
         if self.is_disowned.load(Relaxed) { Err(io::Error::other(why)) } else { Ok(()) }
     }
 
-    async fn connect(&self) -> io::Result<Sender> {
-        let (first, count) = (*self.failures.borrow(), self.members.len());
+    async fn connect(&self, skip: usize) -> io::Result<Sender> {
+        let (first, count) = (*self.failures.borrow() + skip, self.members.len());
         let mut outcome = Err(silence());
         for member @ Member { host, port, .. } in
             self.members.iter().cycle().skip(first % count).take(count)
@@ -145,6 +168,12 @@ impl Client {
 }
 
 impl Member {
+    /// Whether what is said to it may cross a network unencrypted.
+    fn is_exposed(&self) -> bool {
+        let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
+        self.tls.is_none() && !self.host.parse().map_or(self.host == "localhost", is_loopback)
+    }
+
     async fn connect(&self, patience: Duration) -> io::Result<Sender> {
         let socket = TcpStream::connect((self.host.as_str(), self.port)).await?;
         keepalive::watch(&socket, patience)?;
@@ -178,12 +207,24 @@ async fn send(sender: &mut Sender, method: &str, body: &Value) -> io::Result<Inc
     if head.status.is_success() {
         return Ok(body);
     }
-    let text = whole(body).await?;
-    Err(io::Error::other(format!(
-        "status {}: {:.200}",
-        head.status,
-        String::from_utf8_lossy(&text)
-    )))
+    Err(io::Error::other(Refusal::of(head.status, &whole(body).await?)))
+}
+
+impl Refusal {
+    fn of(status: StatusCode, body: &[u8]) -> Self {
+        let json = serde_json::from_slice::<Value>(body).unwrap_or_default();
+        let why = match json["message"].as_str() {
+            Some(message) => message.into(),
+            None if status == StatusCode::NOT_FOUND => "it needs enable-grpc-gateway".into(),
+            None => String::from_utf8_lossy(body).into(),
+        };
+        let is_verdict = json["code"].as_u64().is_some_and(|code| VERDICTS.contains(&code));
+        Self { status, why, is_verdict }
+    }
+}
+
+fn verdict(error: &io::Error) -> Option<&Refusal> {
+    error.get_ref()?.downcast_ref::<Refusal>().filter(|it| it.is_verdict)
 }
 
 async fn whole(body: Incoming) -> io::Result<Bytes> {
@@ -201,4 +242,31 @@ pub fn parse(reply: &[u8]) -> io::Result<Value> {
 
 fn silence() -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, "it does not answer")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_refusal_of_the_request_itself_is_not_held_against_the_member() {
+        // Since 3.6 there is no `error`.
+        for (status, body, is_verdict, why) in [
+            (429, r#"{"error":"full","message":"full","code":8}"#, true, "full"),
+            (400, r#"{"code":3, "message":"too large"}"#, true, "too large"),
+            (503, r#"{"code":14, "message":"no leader"}"#, false, "no leader"),
+            (400, r#"{"code":9, "message":"a learner"}"#, false, "a learner"),
+            (404, "404 page not found", false, "it needs enable-grpc-gateway"),
+        ] {
+            let refusal = Refusal::of(StatusCode::from_u16(status).unwrap(), body.as_bytes());
+            assert_eq!((refusal.is_verdict, refusal.why.as_str()), (is_verdict, why));
+        }
+    }
+
+    #[test]
+    fn plain_http_is_safe_only_on_loopback() {
+        let is_exposed = |host: &str| Member { host: host.into(), port: 0, tls: None }.is_exposed();
+        assert_eq!(["127.0.0.2", "::1", "localhost"].map(is_exposed), [false; 3]);
+        assert_eq!(["192.0.2.1", "etcd.test"].map(is_exposed), [true; 2]);
+    }
 }

@@ -23,6 +23,8 @@ pub struct Follower {
     known: HashMap<String, Revision>,
     revision: Revision,
     watcher: UnboundedSender<Vec<Change>>,
+    /// How many members in a row have given it no watch. Other requests may be going to a sound one.
+    misses: usize,
 }
 
 impl Follower {
@@ -33,7 +35,7 @@ impl Follower {
         watcher: UnboundedSender<Vec<Change>>,
     ) -> Self {
         let known = present.iter().map(|it| (it.key.clone(), it.revision)).collect();
-        Self { prefix: prefix.into(), known, revision, watcher }
+        Self { prefix: prefix.into(), known, revision, watcher, misses: 0 }
     }
 
     pub async fn run(mut self, client: Arc<Client>) {
@@ -50,9 +52,12 @@ impl Follower {
 
     async fn listen(&mut self, client: &Client) -> io::Result<()> {
         let mut request = range(&self.prefix);
-        request["start_revision"] = (self.revision.0 + 1).into();
-        let (mut body, mut line) =
-            (client.open("watch", json!({"create_request": request})).await?, Vec::new());
+        // Not the next: before 3.4.36 and 3.5.18, a watch that begins at the very revision of a
+        // compaction silently lacks that revision's deletions.
+        request["start_revision"] = self.revision.0.into();
+        let watch = client.open("watch", json!({"create_request": request}), self.misses);
+        self.misses += 1;
+        let (mut body, mut line) = (watch.await?, Vec::new());
         while let Some(frame) = body.frame().await.filter(|_| line.len() < MAX_REPLY) {
             let bytes = frame.map_err(io::Error::other)?.into_data().unwrap_or_default();
             for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
@@ -61,6 +66,7 @@ impl Follower {
                     continue;
                 }
                 let result = parse(&std::mem::take(&mut line))?["result"].take();
+                self.misses = 0;
                 // That may be only a member that lags, which a read is not.
                 if result["created"] == true
                     && revision_of(&result) < self.revision
@@ -84,9 +90,9 @@ impl Follower {
     fn hear(&mut self, result: &Value) -> io::Result<()> {
         let events = result["events"].as_array().into_iter().flatten();
         let changes = events.map(|event| change(&event["kv"], event["type"] == "DELETE"));
-        for swap in
-            changes.collect::<io::Result<Vec<_>>>()?.chunk_by(|a, b| a.revision == b.revision)
-        {
+        let mut changes = changes.collect::<io::Result<Vec<_>>>()?;
+        changes.retain(|it| it.revision > self.revision);
+        for swap in changes.chunk_by(|a, b| a.revision == b.revision) {
             self.tell(swap.into(), swap[0].revision);
         }
         Ok(())
@@ -111,5 +117,44 @@ impl Follower {
         }
         self.revision = revision;
         _ = self.watcher.send(changes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::Router;
+    use axum::http::StatusCode;
+    use tokio::sync::{mpsc, watch};
+
+    use super::super::{EtcdSettings, encode};
+    use super::*;
+    use crate::listener::{accept, bind};
+
+    /// The URL of a member that always gives this answer.
+    async fn member(status: StatusCode, body: String, stop: &watch::Sender<bool>) -> String {
+        let listener = bind(([127, 0, 0, 1], 0).into()).await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let router = Router::new().fallback((status, body));
+        tokio::spawn(accept(listener, None, router, stop.subscribe()));
+        url
+    }
+
+    #[tokio::test]
+    async fn a_watch_leaves_a_member_that_has_no_leader_and_repeats_nothing() {
+        let event = |at: &str| json!({"kv": {"key": encode("a/1"), "mod_revision": at}});
+        let line = json!({"result": {"events": [event("7"), event("8")]}});
+        let (stop, refusal) = (watch::Sender::new(false), r#"{"code":14}"#.into());
+        let urls = vec![
+            member(StatusCode::SERVICE_UNAVAILABLE, refusal, &stop).await,
+            member(StatusCode::OK, format!("{line}\n"), &stop).await,
+        ];
+        let settings = EtcdSettings { urls, ..Default::default() };
+        let client = Client::new(&settings, Duration::from_mins(1)).unwrap();
+        let (sender, mut changes) = mpsc::unbounded_channel();
+        let mut follower = Follower::new("a/", &[], Revision(7), sender);
+        assert!(follower.listen(&client).await.is_err());
+        follower.listen(&client).await.unwrap();
+        let change = Change { key: "a/1".into(), value: Some(Vec::new()), revision: Revision(8) };
+        assert_eq!((changes.try_recv().unwrap(), changes.len()), (vec![change], 0));
     }
 }

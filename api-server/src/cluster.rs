@@ -17,7 +17,7 @@ mod courier;
 mod credentials;
 mod desk;
 mod identity;
-mod link;
+pub mod link;
 mod members;
 mod message;
 mod placement;
@@ -26,6 +26,7 @@ pub mod tunnels;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -94,6 +95,8 @@ pub struct Cluster {
     pub settings: ClusterSettings,
     /// It signs links to code, so that any node can honour one.
     pub link_secret: [u8; 32],
+    /// The calls that this node has taken, or is answering for another, wherever they run.
+    pub calls: Arc<AtomicU32>,
     dialer: Arc<Dialer>,
     hints: Hints,
     /// Until the node serves.
@@ -154,6 +157,7 @@ impl Cluster {
                 store,
                 settings: settings.clone(),
                 link_secret,
+                calls: Arc::default(),
                 hints: Hints::default(),
                 desk: Some(desk::Desk { listener, acceptor }).into(),
                 _pages: pages,
@@ -167,14 +171,14 @@ impl Cluster {
         self: &Arc<Self>,
         node: &Arc<Node>,
         router: Router,
-        stopping: watch::Receiver<bool>,
+        stop: &watch::Sender<bool>,
     ) -> io::Result<()> {
         let desk = self.desk.lock().take().ok_or(io::ErrorKind::AlreadyExists)?;
-        tokio::spawn(desk.serve(self.clone(), node.clone(), router));
+        tokio::spawn(desk.serve(self.clone(), node.clone(), router, stop.clone()));
         tokio::spawn(tunnels::sever_the_lost(self.clone(), node.clone()));
         tokio::spawn(placement::obey_draining(self.clone(), node.clone()));
         tokio::spawn(courier::keep_copies(node.clone()));
-        self.members.enrol(self.etcd.clone(), self.settings.timeout, stopping).await
+        self.members.enrol(self.etcd.clone(), self.settings.timeout, stop.subscribe()).await
     }
 
     pub fn name(&self) -> &str {

@@ -124,6 +124,7 @@ async fn invoke_somewhere(
     call: &Call,
     sink: Option<&Sink>,
 ) -> Result<Completion, ApiError> {
+    let _counted = Turn::take(&cluster.calls, u64::MAX);
     let need = if call.is_chained { Need::ChainedCall } else { Need::Call };
     let completion = match cluster.place(node, &admission.entry, &admission.deployment, need).await
     {

@@ -6,7 +6,7 @@ mod removal;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use quickmatch_image::RuntimeStore;
@@ -200,6 +200,12 @@ impl Node {
             Turn::take(count, limit).ok_or(Kind::TooManyRequests.because(why))
         };
         Ok([take(&tenant.shares.long_work, own)?, take(&self.long_work, LONG_WORK_AT_ONCE)?])
+    }
+
+    /// Whether any call would fail if it stopped now.
+    pub fn has_calls(&self) -> bool {
+        self.running.load(Relaxed) > 0
+            || self.cluster.as_ref().is_some_and(|it| it.calls.load(Relaxed) > 0)
     }
 
     /// Writes what functions have printed.

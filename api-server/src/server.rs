@@ -3,12 +3,10 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use quickmatch_image::RuntimeStore;
 use quickmatch_snapshotd::Store;
-use tokio::net::TcpListener;
 use tokio::runtime::{self, Runtime};
 use tokio::sync::watch;
 
@@ -16,7 +14,7 @@ use crate::backend::Backend;
 use crate::config::Config;
 use crate::data_dir::{Access, DataDir};
 use crate::links::Links;
-use crate::listener::accept;
+use crate::listener::{accept, bind};
 use crate::node::Node;
 use crate::packets::Packets;
 use crate::tls::Tls;
@@ -71,7 +69,7 @@ impl Server {
         // A request is one task from its first byte to its last, and Tokio wakes no second thread
         // for one task. So a lone call costs what it would on one thread, and a burst has them all.
         let runtime = runtime::Builder::new_multi_thread().enable_all().build()?;
-        let listener = runtime.block_on(TcpListener::bind(listen));
+        let listener = runtime.block_on(bind(*listen));
         let listener = listener.map_err(context(format!("cannot listen on {listen}")))?;
         let (address, scheme) =
             (reachable(listener.local_addr()?), if tls.is_some() { "https" } else { "http" });
@@ -90,7 +88,7 @@ impl Server {
 
         let (router, (stop, stopping)) = (crate::http::router(node.clone()), watch::channel(false));
         if let Some(cluster) = &node.cluster {
-            let joined = runtime.block_on(cluster.join(&node, router.clone(), stopping.clone()));
+            let joined = runtime.block_on(cluster.join(&node, router.clone(), &stop));
             joined.map_err(context("cannot join the cluster".into()))?;
         }
 
@@ -129,7 +127,7 @@ impl Server {
         let (mut deadline, mut waits) = (Instant::now() + GRACE, true);
         while Instant::now() < deadline {
             // A call may have no connection here: its caller may be a function, or on another node.
-            if node.running.load(Relaxed) > 0 {
+            if node.has_calls() {
                 waits = waits && is_patient();
                 deadline = if waits { Instant::now() + GRACE } else { deadline };
             } else if self.stop.is_closed() && node.events.is_at_rest() {

@@ -16,6 +16,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::link::Conversation;
 use super::{Ask, Cluster, Courier, calls, placement, tunnels};
+use crate::activity::Turn;
 use crate::error::ApiError;
 use crate::function::Target;
 use crate::invoke::Admission;
@@ -37,7 +38,13 @@ pub struct Desk {
 struct Reply(serde_json::Value, Vec<u8>, Option<Box<dyn Send>>);
 
 impl Desk {
-    pub async fn serve(self, cluster: Arc<Cluster>, node: Arc<Node>, router: Router) {
+    pub async fn serve(
+        self,
+        cluster: Arc<Cluster>,
+        node: Arc<Node>,
+        router: Router,
+        stop: watch::Sender<bool>,
+    ) {
         let mut strangers = VecDeque::<AbortHandle>::new();
         loop {
             let Ok((socket, from)) = self.listener.accept().await else {
@@ -51,17 +58,13 @@ impl Desk {
             }
             _ = keepalive::watch(&socket, cluster.settings.patience());
             let proof = timeout(cluster.settings.timeout, self.acceptor.accept(socket));
-            let (cluster, node, router) = (cluster.clone(), node.clone(), router.clone());
+            let (cluster, node) = (cluster.clone(), node.clone());
+            let (router, stop) = (router.clone(), stop.clone());
             let probation = tokio::spawn(async move {
                 // Anyone can fail this, so it must not fill the log.
                 if let Ok(Ok(stream)) = proof.await {
-                    tokio::spawn(converse(
-                        Conversation(stream.into()),
-                        Peer(from),
-                        cluster,
-                        node,
-                        router,
-                    ));
+                    let conversation = Conversation(stream.into());
+                    tokio::spawn(converse(conversation, Peer(from), cluster, node, router, stop));
                 }
             });
             strangers.push_back(probation.abort_handle());
@@ -76,6 +79,7 @@ async fn converse(
     cluster: Arc<Cluster>,
     node: Arc<Node>,
     router: Router,
+    stop: watch::Sender<bool>,
 ) -> io::Result<()> {
     let mut held = None;
     loop {
@@ -85,6 +89,7 @@ async fn converse(
         }
         match ask {
             Ask::Invoke { subject, call, streams } => {
+                let _counted = Turn::take(&cluster.calls, u64::MAX);
                 calls::serve(&node, &mut conversation, &subject, call.with(body), streams).await?;
             }
             Ask::Connect { subject, qualifier, caller, port, keys, from: origin } => {
@@ -93,15 +98,8 @@ async fn converse(
                 return tunnels::serve(&node, conversation, visit, origin).await;
             }
             Ask::Http(vouched) => {
-                let (_running, stopping) = watch::channel(false);
-                listener::serve(
-                    conversation.0,
-                    from,
-                    listener::Client::Relayed(vouched),
-                    router,
-                    stopping,
-                )
-                .await;
+                let client = listener::Client::Relayed(vouched);
+                listener::serve(conversation.0, from, client, router, stop.subscribe()).await;
                 return Ok(());
             }
             ask => {

@@ -1,5 +1,6 @@
 //! Several servers on a real etcd. What needs guests, or a node's death, is in `tests/cluster_cases.py`.
 
+use std::io::Read;
 use std::{fs, thread};
 
 use quickmatch_api_server::ClusterSettings;
@@ -151,6 +152,24 @@ fn a_node_that_calls_an_update_done_is_never_served_by_the_old_code() {
         a.strings.gate.add_permits(1);
         assert_eq!(call.join().unwrap().body["served"], 1);
     });
+}
+
+#[test]
+fn a_node_that_is_stopping_waits_for_a_call_that_it_has_passed_on() {
+    let etcd = Etcd::new();
+    let [a, b] = ["a", "b"].map(|name| etcd.node(name));
+    assert_eq!(a.deploy("f", on("b")), 201);
+    let mut client = a.begin_call("f", r#""hold""#);
+    eventually(|| b.handled() == 1);
+    // It is asked only while there is a call to wait for.
+    let mut permits = 1..2;
+    a.server.drain(|| {
+        b.strings.gate.add_permits(permits.next().unwrap_or(0));
+        true
+    });
+    let mut reply = String::new();
+    client.read_to_string(&mut reply).unwrap();
+    assert!(reply.starts_with("HTTP/1.1 200") && reply.contains("served"), "{reply}");
 }
 
 #[test]

@@ -9,6 +9,7 @@
 //! | `cluster.json` | The cluster that it is a node of, whose store is in etcd |
 //! | `events.redb` | The queue of events |
 //! | `code/` | The code of functions and of layers |
+//! | `byways/` | The programs that byways have taken from uploads |
 //! | `logs/` | What functions have printed |
 //! | `runtimes/` | Runtime images |
 //! | `jails/` | Links to the cgroups in use, by which a successor finds them |
@@ -17,7 +18,7 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
@@ -94,6 +95,11 @@ impl DataDir {
     /// Makes the folder if need be, and takes it.
     pub fn lock(path: &Path) -> io::Result<Self> {
         create_private_dir(path)?;
+        // It is not changed, since it may be a folder that has other uses.
+        if !is_private(path)? {
+            let path = path.display();
+            tracing::warn!("Other users can enter {path}, which holds secrets. Give it mode 0700");
+        }
         let lock = File::options().create(true).append(true).open(path.join("lock"))?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { path: path.canonicalize()?, locks: vec![lock] }),
@@ -141,6 +147,10 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
     File::open(path.join(".."))?.sync_all()
 }
 
+fn is_private(path: &Path) -> io::Result<bool> {
+    Ok(path.metadata()?.mode() & 0o077 == 0)
+}
+
 /// Deletes a folder and all in it, if it is there.
 pub fn remove_dir(path: &Path) -> io::Result<()> {
     match fs::remove_dir_all(path) {
@@ -175,6 +185,16 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let _first = DataDir::lock(dir.path()).unwrap();
         assert_eq!(DataDir::lock(dir.path()).err().unwrap().kind(), io::ErrorKind::ResourceBusy);
+    }
+
+    #[test]
+    fn a_new_folder_is_private_and_one_that_others_can_enter_is_noticed() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("data");
+        drop(DataDir::lock(&path).unwrap());
+        assert!(is_private(&path).unwrap());
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o710)).unwrap();
+        assert!(!is_private(&path).unwrap());
     }
 
     #[test]

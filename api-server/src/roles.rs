@@ -2,6 +2,7 @@
 
 mod desk;
 
+use std::ffi::OsString;
 use std::fmt;
 use std::io;
 use std::process::Stdio;
@@ -20,6 +21,17 @@ use crate::account::Account;
 
 const COMMAND_LIMIT: Duration = Duration::from_secs(30);
 const MAX_OUTPUT: u64 = 64 * 1024;
+
+/// The server's own secrets. A command that finds these may well print them, for functions to have.
+const WITHHELD: [&str; 7] = [
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "QUICKMATCH_S3_ACCESS_KEY_ID",
+    "QUICKMATCH_S3_SECRET_ACCESS_KEY",
+    "QUICKMATCH_S3_SESSION_TOKEN",
+    "QUICKMATCH_TOKEN",
+];
 
 /// The life of credentials that state none. AWS's SDKs need one, and ask again before it ends.
 const LIFE: SignedDuration = SignedDuration::from_hours(1);
@@ -64,6 +76,17 @@ struct Credentials {
     secret_access_key: String,
     session_token: Option<String>,
     expiration: Option<Timestamp>,
+}
+
+impl Role {
+    /// Its command, for a server that has this `environment`.
+    fn command(&self, environment: impl Iterator<Item = (OsString, OsString)>) -> Command {
+        let passed = environment.filter(|(name, _)| WITHHELD.iter().all(|secret| name != secret));
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).env_clear().envs(passed).env("QUICKMATCH_ROLE", &self.arn);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
+        command
+    }
 }
 
 impl Roles {
@@ -137,10 +160,7 @@ impl Issuer {
     }
 
     async fn run(&self) -> io::Result<Credentials> {
-        let mut command = Command::new(&self.role.command[0]);
-        command.args(&self.role.command[1..]).env("QUICKMATCH_ROLE", &self.role.arn);
-        let mut child =
-            command.stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+        let mut child = self.role.command(std::env::vars_os()).spawn()?;
         let output = read(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?).await?;
         let status = child.wait().await?;
         if !status.success() {
@@ -174,5 +194,20 @@ impl fmt::Debug for Role {
 impl fmt::Debug for Issuer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.role.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_command_has_the_servers_environment_without_its_secrets() {
+        let role: Role =
+            serde_json::from_str(r#"{"arn": "arn", "command": ["/usr/bin/env"]}"#).unwrap();
+        let names = ["AWS_PROFILE", "AWS_SECRET_ACCESS_KEY", "QUICKMATCH_S3_SECRET_ACCESS_KEY"];
+        let environment = names.into_iter().map(|name| (name.into(), "x".into()));
+        let printed = role.command(environment).output().await.unwrap().stdout;
+        assert_eq!(str::from_utf8(&printed), Ok("AWS_PROFILE=x\nQUICKMATCH_ROLE=arn\n"));
     }
 }

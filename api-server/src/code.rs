@@ -4,7 +4,7 @@
 
 mod unpack;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
@@ -20,6 +20,7 @@ pub use self::unpack::{Code, refusal};
 use crate::account::Account;
 use crate::data_dir::{create_private_dir, remove_dir, sync_parent};
 use crate::error::{ApiError, Kind};
+use crate::function::Function;
 
 /// A stored file, by its content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,8 +34,16 @@ pub struct Blob {
 #[derive(Clone)]
 pub struct CodeStore {
     dir: PathBuf,
-    /// By domain, how many need each file.
-    counts: Arc<Mutex<HashMap<String, HashMap<Blob, usize>>>>,
+    /// By domain.
+    counts: Arc<Mutex<HashMap<String, Counts>>>,
+}
+
+#[derive(Default)]
+struct Counts {
+    /// How many need each file.
+    needs: HashMap<Blob, usize>,
+    /// Of those files together, so that no deploy has to add them up.
+    bytes: u64,
 }
 
 /// Keeps a file for a request that is under way.
@@ -90,32 +99,45 @@ impl CodeStore {
     /// Keeps a file that is stored, if it still is.
     pub fn hold(&self, domain: &str, blob: &Blob) -> Result<Hold, ApiError> {
         let gone = || Kind::ResourceConflict.because("Another request deleted the code meanwhile");
-        *self.counts.lock().get_mut(domain).and_then(|it| it.get_mut(blob)).ok_or_else(gone)? += 1;
+        let mut counts = self.counts.lock();
+        *counts.get_mut(domain).and_then(|it| it.needs.get_mut(blob)).ok_or_else(gone)? += 1;
         Ok(Hold { blob: *blob, domain: domain.into(), store: self.clone() })
+    }
+
+    /// The same for a function's code and its layers'.
+    pub fn hold_all(&self, function: &Function) -> Result<Vec<Hold>, ApiError> {
+        function.blobs().map(|blob| self.hold(&function.domain, blob)).collect()
     }
 
     /// Notes that a record names `blob`, and says whether nothing did. This is not a [`Hold`],
     /// since the end of the process must not undo it.
     pub fn retain(&self, domain: &str, blob: &Blob) -> bool {
         let mut counts = self.counts.lock();
-        let count = counts.entry(domain.into()).or_default().entry(*blob).or_default();
+        let Counts { needs, bytes } = counts.entry(domain.into()).or_default();
+        let count = needs.entry(*blob).or_default();
         *count += 1;
+        *bytes += if *count == 1 { blob.size } else { 0 };
         *count == 1
     }
 
     /// The reverse. The last one deletes the file.
     pub fn release(&self, domain: &str, blob: &Blob) {
         let mut counts = self.counts.lock();
-        let Some(counts) = counts.get_mut(domain) else { return };
-        match counts.get_mut(blob) {
+        let Some(Counts { needs, bytes }) = counts.get_mut(domain) else { return };
+        match needs.get_mut(blob) {
             Some(count @ 2..) => *count -= 1,
-            _ => counts.remove(blob).iter().for_each(|_| remove(&self.path(domain, blob))),
+            Some(_) => {
+                needs.remove(blob);
+                *bytes -= blob.size;
+                remove(&self.path(domain, blob));
+            }
+            None => {}
         }
     }
 
     /// Whether the file is here. In a cluster, one that a record names may not be yet.
     pub fn has(&self, domain: &str, blob: &Blob) -> bool {
-        let is_named = self.counts.lock().get(domain).is_some_and(|it| it.contains_key(blob));
+        let is_named = self.counts.lock().get(domain).is_some_and(|it| it.needs.contains_key(blob));
         is_named && self.path(domain, blob).exists()
     }
 
@@ -124,13 +146,13 @@ impl CodeStore {
         let counts = self.counts.lock();
         counts
             .iter()
-            .flat_map(|(domain, blobs)| blobs.keys().map(|blob| (domain.clone(), *blob)))
+            .flat_map(|(domain, it)| it.needs.keys().map(|blob| (domain.clone(), *blob)))
             .collect()
     }
 
     /// The room that a domain's code takes.
     pub fn bytes(&self, domain: &str) -> u64 {
-        self.counts.lock().get(domain).map_or(0, |it| it.keys().map(|blob| blob.size).sum())
+        self.counts.lock().get(domain).map_or(0, |it| it.bytes)
     }
 
     pub fn path(&self, domain: &str, blob: &Blob) -> PathBuf {
@@ -143,12 +165,11 @@ impl CodeStore {
         for folder in fs::read_dir(&self.dir)? {
             let folder = folder?;
             let known = folder.file_name().to_str().and_then(|it| counts.get_key_value(it));
-            let Some((domain, blobs)) = known else {
+            let Some((domain, own)) = known else {
                 remove_dir(&folder.path())?;
                 continue;
             };
-            let wanted = blobs.keys().map(|blob| self.path(domain, blob));
-            let wanted: std::collections::HashSet<_> = wanted.collect();
+            let wanted: HashSet<_> = own.needs.keys().map(|blob| self.path(domain, blob)).collect();
             for entry in fs::read_dir(folder.path())? {
                 Some(entry?.path()).filter(|path| !wanted.contains(path)).inspect(|it| remove(it));
             }

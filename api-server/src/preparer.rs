@@ -18,7 +18,7 @@ use crate::account::REGION;
 use crate::backend::{Backend, Cloning, Instance, Log, Network, PrepareError, Spec, Template};
 use crate::cluster::Courier;
 use crate::code::{Code, CodeStore};
-use crate::error::{ApiError, Kind};
+use crate::error::ApiError;
 use crate::failure::Failure;
 use crate::function::Function;
 use crate::journal::Journal;
@@ -118,14 +118,14 @@ impl Preparer {
     /// The runtime of whoever names none. It blocks.
     pub fn preferred_python(&self) -> Result<Runtime, ApiError> {
         self.find_runtime(|it| matches!(it, Runtime::Python(_)))
-            .map_err(|_| Kind::InvalidParameterValue.because("The server's host has no Python"))
+            .map_err(|_| ApiError::invalid("The server's host has no Python"))
     }
 
     /// Refuses a runtime that the host lacks, without waiting to build one that it has. It blocks.
     pub fn check_runtime(&self, runtime: Runtime) -> Result<(), ApiError> {
-        self.find_runtime(|&it| it == runtime).map(drop).map_err(|available| {
-            Kind::InvalidParameterValue.because(RuntimeError::Missing { runtime, available })
-        })
+        self.find_runtime(|&it| it == runtime)
+            .map(drop)
+            .map_err(|available| ApiError::invalid(RuntimeError::Missing { runtime, available }))
     }
 
     /// Uses a function's stored template, if nothing has changed that calls for a new one.
@@ -164,7 +164,7 @@ impl Preparer {
     /// Unpacks a function's stored code.
     pub async fn restore_code(&self, function: &Function) -> Result<Code, ApiError> {
         // One that has just been replaced has none, and that is no fault of the host's.
-        let _hold = self.code.hold(&function.domain, &function.package.blob)?;
+        let _holds = self.code.hold_all(function)?;
         self.gather(function).await?;
         block_in_place(|| self.code.unpack(function))
     }

@@ -91,17 +91,12 @@ impl Courier {
             .because(format!("The code could not be put in a second place: {why}")))
     }
 
-    /// The same for the template of a function that is in the catalog.
-    pub async fn lend(
-        &self,
-        entry: &Entry,
-        function: &Function,
-        template: &Template,
-    ) -> Result<(), ApiError> {
+    /// The same for the template of a function that is in the catalog. Says whether that worked.
+    pub async fn lend(&self, entry: &Entry, function: &Function, template: &Template) -> bool {
         if let Some(Ok(())) =
             block_in_place(|| self.upload(&function.revision_id.to_string(), template))
         {
-            return Ok(());
+            return true;
         }
         let ask =
             Ask::KeepTemplate(Subject::of(entry, function.version), self.cluster.name().into());
@@ -112,13 +107,10 @@ impl Courier {
             let keep =
                 async { self.cluster.line(&peer).await?.exchange(&ask, TRANSFER_LIMIT).await };
             if let Ok((true, _)) = keep.await {
-                return Ok(());
+                return true;
             }
         }
-        Err(Kind::ServiceUnavailable.because(format!(
-            "{} is deployed and its code is safe, but no other node took its template",
-            function.name
-        )))
+        false
     }
 
     /// A function's template from elsewhere, if one can be found. It is sought `from` that node first.

@@ -107,7 +107,8 @@ impl Node {
         let staged = self.stage(function, old, State::Pending).await?;
         staged.deployment.template(&self.preparer).await?;
         let deployment = self.put(&staged.deployment, tags, old).await?;
-        Ok(self.lend(&deployment).await.and(Ok(deployment))?)
+        self.lend(&deployment).await;
+        Ok(deployment)
     }
 
     /// Begins to make the templates that a change has left `entry` without. The outcome of each
@@ -125,8 +126,7 @@ impl Node {
                     tokio::time::sleep(rest).await;
                     rest = (rest * 2).min(RETRY.1);
                 }
-                // Its code is in two places, so the loss of its template would cost only time.
-                _ = node.lend(&deployment).await;
+                node.lend(&deployment).await;
             });
         }
     }
@@ -153,8 +153,7 @@ impl Node {
         state: State,
     ) -> Result<Staged, ApiError> {
         let (code, turn) = (&self.preparer.code, self.unpacking.acquire().await);
-        let holds = function.blobs().map(|blob| code.hold(&function.domain, blob));
-        let _holds = holds.collect::<Result<_, _>>()?;
+        let _holds = code.hold_all(&function)?;
         container_of(&function).transpose()?;
         self.preparer.gather(&function).await?;
         let unpacked = block_in_place(|| {
@@ -183,13 +182,20 @@ impl Node {
         Ok(copies)
     }
 
-    /// Likewise any template of a revision that is in the catalog.
-    pub(super) async fn lend(&self, deployment: &Deployment) -> Result<(), ApiError> {
-        let (Some(courier), Some(template)) = (&self.preparer.courier, deployment.kept()) else {
-            return Ok(());
-        };
+    /// Likewise any template of a revision that is in the catalog. A failure is no failure of the
+    /// deployment: the code is in two places, so the loss of the template would cost only time.
+    pub(super) async fn lend(&self, deployment: &Deployment) {
         let function = &deployment.function;
-        courier.lend(&*self.catalog.get(&function.target())?, function, &template).await
+        if let Some(courier) = &self.preparer.courier
+            && let Some(template) = deployment.kept()
+            && let Ok(entry) = self.catalog.get(&function.target())
+            && !courier.lend(&entry, function, &template).await
+        {
+            let warning =
+                "no other node took its template. One that needs it will fetch or make it";
+            entry.activity.journal.note(None, warning);
+            tracing::warn!("{}: {warning}", function.name);
+        }
     }
 
     pub(super) fn activity(&self, old: Option<&Entry>) -> Arc<Activity> {

@@ -65,7 +65,8 @@ impl Node {
         let mut tags = old.as_ref().map(|old| old.family.tags.clone()).unwrap_or_default();
         traits.write(&mut tags);
         self.put(&deployment, tags, old.as_deref()).await?;
-        self.lend(&deployment).await.and(Ok(deployment))
+        self.lend(&deployment).await;
+        Ok(deployment)
     }
 
     /// Stores the code and the layers that `template` carries.

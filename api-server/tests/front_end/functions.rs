@@ -138,3 +138,17 @@ fn a_restart_keeps_functions_sweeps_litter_and_notices_damaged_code() {
     assert_eq!(rig.get("/v1/functions/f/template").body, json!({"starts": 1}));
     assert!(rig.invoke("g", "").body["message"].as_str().unwrap().contains("damaged"));
 }
+
+#[test]
+fn a_call_whose_function_is_deleted_while_its_template_is_made_again_finds_no_function() {
+    let rig = Rig::new();
+    rig.create("f", json!({"Handler": "hold"}));
+    let rig = Rig::with(rig.stop(), |_| {});
+    thread::scope(|scope| {
+        let call = scope.spawn(|| rig.invoke("f", ""));
+        eventually(|| !rig.strings.specs.lock().is_empty());
+        assert_eq!(rig.send("DELETE", &format!("{FUNCTIONS}/f"), &[], "").status, 204);
+        assert_eq!(call.join().unwrap().refusal(), (404, "ResourceNotFoundException"));
+    });
+    assert_eq!(rig.get("/2016-08-19/account-settings").body["AccountUsage"]["TotalCodeSize"], 0);
+}

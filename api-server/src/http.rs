@@ -13,11 +13,11 @@ mod openapi;
 mod ports;
 mod relay;
 mod sidecar;
-mod sigv4;
+pub mod sigv4;
 mod templates;
 mod uploads;
 mod v1;
-mod visit;
+pub mod visit;
 mod vms;
 mod work;
 

@@ -40,6 +40,8 @@ mod events;
 mod failure;
 mod footprint;
 mod function;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod http;
 mod inflow;
 mod instances;

@@ -56,7 +56,14 @@ struct Unread {}
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
+    use crate::account::Account;
+    use crate::byways::Stored;
+    use crate::cluster::Member;
+    use crate::function::{Family, Function};
+    use crate::layers::Layer;
 
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     struct Note {
@@ -71,6 +78,29 @@ mod tests {
     fn a_record_is_read_back() {
         let note = Note { text: "hello".into() };
         assert_eq!(Note::decode(&note.encode().unwrap(), "note").unwrap(), note);
+    }
+
+    #[test]
+    fn no_field_of_a_record_of_format_1_is_lost() {
+        fn again<T: Versioned>(record: &str) -> Value {
+            T::decode(record.as_bytes(), "it").unwrap().to_value().unwrap()
+        }
+        let stored: BTreeMap<String, String> =
+            serde_json::from_str(include_str!("../fixtures/v1/etcd.json")).unwrap();
+        for (key, record) in &stored {
+            let again = match Vec::from_iter(key.split('/'))[1..] {
+                ["accounts", _] => again::<Account>(record),
+                ["byways", _, _] => again::<Stored>(record),
+                ["functions", _, _] => again::<Family>(record),
+                ["functions", _, _, _] => again::<Function>(record),
+                ["layers", _, _] => again::<Layer>(record),
+                ["nodes", "live", _] => again::<Member>(record),
+                // A node compares all of the one, and the other is empty.
+                ["identity"] | ["nodes", "drained", _] => continue,
+                _ => panic!("{key} is of no known kind"),
+            };
+            assert_eq!(again, serde_json::from_str::<Value>(record).unwrap(), "{key}");
+        }
     }
 
     #[test]

@@ -19,8 +19,9 @@ use crate::node::Node;
 /// Beyond twice the function's timeout, for fetching it and starting it. Only a node that has hung takes it.
 const ALLOWANCE: Duration = Duration::from_mins(5);
 
+/// One of the answers to a call.
 #[derive(Serialize, Deserialize)]
-enum Step {
+pub enum Step {
     Begin(String),
     /// It is the body.
     Chunk,

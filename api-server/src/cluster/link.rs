@@ -11,7 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::{TlsConnector, TlsStream};
@@ -60,12 +60,7 @@ pub struct Answer<T> {
 
 impl Conversation {
     pub async fn send(&mut self, head: &impl Serialize, body: &[u8]) -> io::Result<()> {
-        let (head, (first, rest)) =
-            (serde_json::to_vec(head)?, body.split_at(body.len().min(SHORT)));
-        let lengths = [head.len(), body.len()].map(|it| (it as u32).to_le_bytes());
-        self.0.write_all(&[lengths.as_flattened(), &head, first].concat()).await?;
-        self.0.write_all(rest).await?;
-        self.0.flush().await
+        send(&mut self.0, head, body).await
     }
 
     pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Bytes)> {
@@ -87,7 +82,19 @@ impl Conversation {
     }
 }
 
-async fn receive<T: DeserializeOwned>(
+pub async fn send(
+    stream: &mut (impl AsyncWrite + Unpin),
+    head: &impl Serialize,
+    body: &[u8],
+) -> io::Result<()> {
+    let (head, (first, rest)) = (serde_json::to_vec(head)?, body.split_at(body.len().min(SHORT)));
+    let lengths = [head.len(), body.len()].map(|it| (it as u32).to_le_bytes());
+    stream.write_all(&[lengths.as_flattened(), &head, first].concat()).await?;
+    stream.write_all(rest).await?;
+    stream.flush().await
+}
+
+pub async fn receive<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<(T, Bytes)> {
     let mut parts =

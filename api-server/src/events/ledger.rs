@@ -118,3 +118,24 @@ fn write<'a>(
     drop((events, payloads));
     Ok(transaction.commit()?)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_queue_of_format_1_is_read_whole() {
+        let (copy, mut found) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
+        std::fs::write(&copy, include_bytes!("../../fixtures/v1/data/events.redb")).unwrap();
+        let ledger = Ledger::open(copy.path(), |key, event| found.push((key, event))).unwrap();
+        let with_payload = |(key, event)| {
+            json!([key, event, String::from_utf8_lossy(&ledger.payload(key).unwrap())])
+        };
+        let expected: Value =
+            serde_json::from_str(include_str!("../../fixtures/v1/events.json")).unwrap();
+        assert_eq!(Value::from_iter(found.into_iter().map(with_payload)), expected);
+        assert_eq!(ledger.new_key(), 2);
+    }
+}

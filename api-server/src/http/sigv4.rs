@@ -1,5 +1,8 @@
 //! Checking AWS Signature Version 4, in the `Authorization` header.
 
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
+
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use hmac::{Hmac, Mac};
@@ -128,16 +131,20 @@ impl Signature<'_> {
         self.verify(&hex::encode(Sha256::digest(body)))
     }
 
-    fn verify(&self, body_hash: &str) -> Result<(), ApiError> {
+    /// What the signature should be.
+    fn mac(&self, body_hash: &str) -> Hmac<Sha256> {
         let Self { claim, secret, time, request } = self;
         let request_hash = hex::encode(request.clone().chain_update(body_hash).finalize());
         let key =
             claim.scope.split('/').fold(["AWS4", secret].concat().into_bytes(), |key, part| {
                 hmac(&key, part).finalize().into_bytes().to_vec()
             });
-        let signed = [ALGORITHM, time, claim.scope, &request_hash].join("\n");
+        hmac(&key, &[ALGORITHM, time, claim.scope, &request_hash].join("\n"))
+    }
+
+    fn verify(&self, body_hash: &str) -> Result<(), ApiError> {
         // This comparison takes constant time.
-        hmac(&key, &signed).verify_slice(&claim.signature).map_err(|_| {
+        self.mac(body_hash).verify_slice(&self.claim.signature).map_err(|_| {
             Kind::InvalidSignature.because(
                 "The request signature we calculated does not match the signature you provided. \
                  Check your AWS Secret Access Key and signing method.",

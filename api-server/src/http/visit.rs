@@ -2,7 +2,7 @@
 
 mod cors;
 mod event;
-mod reply;
+pub mod reply;
 
 use std::sync::Arc;
 

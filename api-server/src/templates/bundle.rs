@@ -4,6 +4,9 @@
 //! but its RAM: a magic word with the version, the length of a header in four little-endian bytes,
 //! that header in JSON, and then each part that it lists.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::sync::Arc;
@@ -15,23 +18,56 @@ use serde::{Deserialize, Serialize};
 
 use super::{Details, Origin};
 
-const MAGIC: &[u8; 7] = b"QMBUNDL";
+pub const MAGIC: &[u8; 7] = b"QMBUNDL";
 const VERSION: u8 = 1;
 
 /// More than any VMM's state.
 const MAX_OPAQUE_BYTES: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Header {
-    details: serde_json::Value,
+pub struct Header {
+    pub details: serde_json::Value,
     /// The length of each.
-    parts: BTreeMap<Part, u64>,
+    pub parts: BTreeMap<Part, u64>,
 }
 
 /// One of the two files of a template: `prefix`, and then `parts`.
 pub struct Export {
     prefix: Vec<u8>,
     parts: BTreeMap<Part, u64>,
+}
+
+impl Header {
+    /// All of a bundle that comes before its parts.
+    pub fn encode(&self) -> io::Result<Vec<u8>> {
+        let json = serde_json::to_vec(self)?;
+        Ok([MAGIC, &[VERSION][..], &(json.len() as u32).to_le_bytes(), &json].concat())
+    }
+
+    /// Reads from after the magic word up to the parts, which must be all that is left of `state`.
+    pub fn read(state: &mut io::Take<impl Read>) -> io::Result<Self> {
+        let mut start = [0; 5];
+        state.read_exact(&mut start).map_err(|_| damaged())?;
+        let [version, len @ ..] = start;
+        if version != VERSION {
+            return Err(invalid(format!(
+                "the state file is in format {version}, and this version of Quickmatch reads format {VERSION}"
+            )));
+        }
+        let (len, mut json) = (u32::from_le_bytes(len) as usize, Vec::new());
+        state.by_ref().take(len.min(Manifest::MAX_LEN) as u64).read_to_end(&mut json)?;
+        let header: Self = serde_json::from_slice(&json).map_err(|_| damaged())?;
+        let total = header.parts.values().try_fold(0u64, |sum, &len| sum.checked_add(len));
+        // Any other spelling would not be exported as it came.
+        if json.len() != len
+            || serde_json::to_vec(&header)? != json
+            || header.parts.contains_key(&Part::Ram)
+            || total != Some(state.limit())
+        {
+            return Err(damaged());
+        }
+        Ok(header)
+    }
 }
 
 impl Export {
@@ -46,9 +82,7 @@ impl Export {
         let parts = manifest.parts.iter().filter(|it| *it.0 != Part::Ram);
         let parts = parts.map(|(&part, entry)| (part, entry.blob.bytes)).collect();
         let header = Header { details: manifest.details.clone(), parts };
-        let json = serde_json::to_vec(&header)?;
-        let prefix = [MAGIC, &[VERSION][..], &(json.len() as u32).to_le_bytes(), &json].concat();
-        Ok(Self { prefix, parts: header.parts })
+        Ok(Self { prefix: header.encode()?, parts: header.parts })
     }
 
     fn plain(manifest: &Manifest, part: Part) -> io::Result<Self> {
@@ -106,26 +140,7 @@ pub fn import(
 
 /// `state` begins after the magic word.
 fn read_bundle(draft: &mut Draft<'_>, mut state: io::Take<impl BufRead>) -> io::Result<Manifest> {
-    let mut start = [0; 5];
-    state.read_exact(&mut start).map_err(|_| damaged())?;
-    let [version, len @ ..] = start;
-    if version != VERSION {
-        return Err(invalid(format!(
-            "the state file is in format {version}, and this version of Quickmatch reads format {VERSION}"
-        )));
-    }
-    let (len, mut json) = (u32::from_le_bytes(len) as usize, Vec::new());
-    state.by_ref().take(len.min(Manifest::MAX_LEN) as u64).read_to_end(&mut json)?;
-    let header: Header = serde_json::from_slice(&json).map_err(|_| damaged())?;
-    let total = header.parts.values().try_fold(0u64, |sum, &len| sum.checked_add(len));
-    // Any other spelling would not be exported as it came.
-    if json.len() != len
-        || serde_json::to_vec(&header)? != json
-        || header.parts.contains_key(&Part::Ram)
-        || total != Some(state.limit())
-    {
-        return Err(damaged());
-    }
+    let header = Header::read(&mut state)?;
     let parts =
         header.parts.into_iter().map(|(part, len)| Ok((part, add(draft, &mut state, len)?.into())));
     Ok(Manifest { parts: parts.collect::<io::Result<_>>()?, details: header.details })

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod etcd;
+mod fixtures;
 mod functions;
 mod invocations;
 mod nodes;

@@ -126,12 +126,11 @@ impl Account {
 
     /// Refuses what the operator cannot have meant.
     pub fn check(&self) -> Result<(), ApiError> {
-        if self.id.len() != 12 || !self.id.bytes().all(|byte| byte.is_ascii_digit()) {
+        if !is_account_id(&self.id) {
             return Err(ApiError::constraint(&self.id, "id", "be 12 digits"));
         }
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         let starts_well = self.name.starts_with(|first: char| first.is_ascii_alphabetic());
-        if !starts_well || self.name.len() > 64 || !self.name.bytes().all(is_plain) {
+        if !starts_well || !is_word(&self.name, 64) {
             let must = "be a letter, and then up to 63 letters, digits, hyphens and underscores";
             return Err(ApiError::constraint(&self.name, "name", must));
         }
@@ -154,6 +153,10 @@ impl Key {
             expires_at: None,
         })
     }
+}
+
+pub fn is_account_id(text: &str) -> bool {
+    text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {

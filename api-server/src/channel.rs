@@ -29,7 +29,8 @@ use tokio::net::UnixStream;
 
 use self::outbox::Outbox;
 pub(crate) use self::program::Loose;
-pub use self::refresh::{refresh, tsc_khz};
+pub use self::refresh::refresh;
+pub(crate) use self::refresh::tsc_khz;
 use crate::backend::{Ended, Invocation, Log, Piece, PrepareError, Reply, Spec};
 use crate::shm::Port;
 
@@ -137,7 +138,7 @@ impl Channel {
     }
 
     /// Tells a restored guest, ahead of its invocation, that its template's `flows` are gone.
-    pub fn sever(&mut self, flows: &[Held]) {
+    pub(crate) fn sever(&mut self, flows: &[Held]) {
         for flow in flows {
             let errno = match flow.transport {
                 Transport::Tcp => Errno::CONNRESET.raw_os_error() as u16,

@@ -60,8 +60,9 @@ impl<'a> Inflow<'a> {
             if batch.len() < BATCH
                 && !hex::encode(hash.finalize_reset()).eq_ignore_ascii_case(declared)
             {
-                return Err(Kind::InvalidParameterValue
-                    .because("The body does not have the hash in X-Amz-Content-SHA256"));
+                return Err(ApiError::invalid(
+                    "The body does not have the hash in X-Amz-Content-SHA256",
+                ));
             }
         }
         Ok(batch)

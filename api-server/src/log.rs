@@ -41,7 +41,7 @@ impl Log {
     }
 
     /// Appends `line` as a line of its own.
-    pub fn push_line(&mut self, line: &str) {
+    pub(crate) fn push_line(&mut self, line: &str) {
         self.pen.iter_mut().for_each(|pen| pen.line(line));
         if self.bytes.last().is_some_and(|&byte| byte != b'\n') {
             self.quote(b"\n");

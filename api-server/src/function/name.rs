@@ -98,7 +98,7 @@ impl<'a> Target<'a> {
             return Err(malformed());
         }
         if suffix.zip(qualifier).is_some_and(|(suffix, qualifier)| suffix != qualifier) {
-            return Err(Kind::InvalidParameterValue.because(
+            return Err(ApiError::invalid(
                 "The derived qualifier from the function name does not match the specified \
                  qualifier.",
             ));

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::is_word;
+use crate::account::is_account_id;
 use crate::error::{ApiError, excerpt};
 
 const MAX_HANDLERS: usize = 16;
@@ -89,16 +90,10 @@ impl Sidecar {
                     })
                 })
             }
-            Handler::Admit { accounts } => {
-                let is_id =
-                    |it: &String| it.len() == 12 && it.bytes().all(|byte| byte.is_ascii_digit());
-                require(
-                    accounts.len() <= MAX_NAMES && accounts.iter().all(is_id),
-                    format!(
-                        "An admit handler lists up to {MAX_NAMES} accounts, each by its 12 digits"
-                    ),
-                )
-            }
+            Handler::Admit { accounts } => require(
+                accounts.len() <= MAX_NAMES && accounts.iter().all(|it| is_account_id(it)),
+                format!("An admit handler lists up to {MAX_NAMES} accounts, each by its 12 digits"),
+            ),
             Handler::RateLimit { per_second, burst, .. } => require(
                 [per_second, burst].iter().all(|it| (1..=MAX_RATE).contains(it)),
                 format!("per_second and burst must be from 1 to {MAX_RATE}"),

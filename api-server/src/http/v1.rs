@@ -67,10 +67,11 @@ pub async fn deploy(
             Ok((status, Json(configuration(&deployment, None))))
         }
         Err(Unprepared::Host(error)) => Err(error),
-        Err(Unprepared::Init(InitFailure { failure, log, .. })) => Err(Kind::InvalidParameterValue
-            .because("The function failed to initialise, so nothing was changed")
-            .with("FunctionError", String::from_utf8_lossy(&failure.body(&id.to_string())))
-            .with("Log", String::from_utf8_lossy(&log))),
+        Err(Unprepared::Init(InitFailure { failure, log, .. })) => {
+            Err(ApiError::invalid("The function failed to initialise, so nothing was changed")
+                .with("FunctionError", String::from_utf8_lossy(&failure.body(&id.to_string())))
+                .with("Log", String::from_utf8_lossy(&log)))
+        }
     }
 }
 

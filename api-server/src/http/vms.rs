@@ -177,9 +177,8 @@ pub async fn connect_vsock(
     let vm = node.vms.get(&domain, &id)?;
     let is_asked = request.headers().get(UPGRADE).is_some_and(|protocol| protocol == "vsock");
     let upgrade = request.extensions_mut().remove::<OnUpgrade>().filter(|_| is_asked);
-    let upgrade = upgrade.ok_or_else(|| {
-        Kind::InvalidParameterValue.because("Send 'Connection: upgrade' and 'Upgrade: vsock'")
-    })?;
+    let upgrade = upgrade
+        .ok_or_else(|| ApiError::invalid("Send 'Connection: upgrade' and 'Upgrade: vsock'"))?;
     let seat = TUNNELS.try_acquire().map_err(|_| {
         Kind::TooManyRequests.because(format!("{MAX_TUNNELS} vsock connections are open already"))
     })?;
@@ -198,5 +197,5 @@ pub async fn connect_vsock(
 fn query<T: FromStr + Default>(uri: &Uri, name: &str) -> Result<T, ApiError> {
     let Some(text) = parameter(uri, name) else { return Ok(T::default()) };
     let refuse = |_| format!("'{}' is not a value for {name}", excerpt(&text));
-    text.parse().map_err(refuse).map_err(|why| Kind::InvalidParameterValue.because(why))
+    text.parse().map_err(refuse).map_err(ApiError::invalid)
 }

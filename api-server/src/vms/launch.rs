@@ -16,7 +16,7 @@ use tokio::task::block_in_place;
 use super::console::MAX_INPUT;
 use super::driver::{self, Driver, Machine};
 use super::guest::{Guest, dial_channel};
-use super::request::{Boot, Linux, Unikernel, invalid};
+use super::request::{Boot, Linux, Unikernel};
 use super::scratch::Scratch;
 use super::uploads::Uploads;
 use super::vm::{Flavour, Shape};
@@ -178,7 +178,9 @@ impl Launcher<'_> {
         if let Some(name) = disk {
             let base = Arc::new(uploads.read(self.domain, &name)?);
             if base.metadata().map_err(failed)?.len() < SECTOR {
-                return Err(invalid(format!("The disk {name} is smaller than one sector")));
+                return Err(ApiError::invalid(format!(
+                    "The disk {name} is smaller than one sector"
+                )));
             }
             makings.unchanged.push((Part::Disk, Material::File(base.clone())));
             makings.disk = Some((base, None));
@@ -195,7 +197,7 @@ impl Launcher<'_> {
         };
         self.start(origin, &loan, makings).await.map_err(|it| match it {
             Unstarted::Host(error) => failed(error),
-            Unstarted::Refused(why) => invalid(format!("The VM cannot boot: {why}")),
+            Unstarted::Refused(why) => ApiError::invalid(format!("The VM cannot boot: {why}")),
         })
     }
 
@@ -208,7 +210,7 @@ impl Launcher<'_> {
     ) -> Result<Driver, ApiError> {
         let runtime = block_in_place(|| match runtime.map(|name| name.parse::<Runtime>()) {
             Some(Ok(runtime)) => preparer.check_runtime(runtime).map(|()| runtime),
-            Some(Err(unknown)) => Err(invalid(unknown)),
+            Some(Err(unknown)) => Err(ApiError::invalid(unknown)),
             None => preparer.preferred_python(),
         })?;
         let mut pooled = Vec::new();

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::Label;
-use crate::error::{ApiError, Kind};
+use crate::error::ApiError;
 
 pub(super) const MEMORY_MIB: RangeInclusive<u32> = 128..=10_240;
 pub(super) const VCPUS: RangeInclusive<u8> = 1..=32;
@@ -100,7 +100,7 @@ impl VmRequest {
         let boot = match (self.linux, self.unikernel) {
             (Some(linux), None) => Boot::Linux(linux.check()?, memory_mib),
             (None, Some(program)) => Boot::Unikernel(program.check()?, memory_mib),
-            _ => return Err(invalid("Give either linux or unikernel")),
+            _ => return Err(ApiError::invalid("Give either linux or unikernel")),
         };
         Ok((boot, ttl(self.ttl_seconds)?))
     }
@@ -111,7 +111,7 @@ impl Linux {
         within("vcpus", self.vcpus, VCPUS)?;
         within("The length of cmdline", self.cmdline.len(), 0..=MAX_CMDLINE)?;
         if !self.cmdline.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-            return Err(invalid("cmdline must be printable ASCII"));
+            return Err(ApiError::invalid("cmdline must be printable ASCII"));
         }
         Ok(self)
     }
@@ -120,14 +120,14 @@ impl Linux {
 impl Unikernel {
     fn check(self) -> Result<Self, ApiError> {
         if self.command.first().is_none_or(String::is_empty) {
-            return Err(invalid("command must name a program"));
+            return Err(ApiError::invalid("command must name a program"));
         }
         if self.env.keys().any(|name| name.is_empty() || name.contains('=')) {
-            return Err(invalid("A name in env must not be empty, or hold '='"));
+            return Err(ApiError::invalid("A name in env must not be empty, or hold '='"));
         }
         let mut texts = self.command.iter().chain(self.env.keys()).chain(self.env.values());
         if texts.any(|text| text.contains('\0')) {
-            return Err(invalid("command and env must not hold NUL"));
+            return Err(ApiError::invalid("command and env must not hold NUL"));
         }
         Ok(self)
     }
@@ -153,11 +153,11 @@ pub fn within<T: PartialOrd + Display>(
     if range.contains(&value) {
         return Ok(value);
     }
-    Err(invalid(format!("{what} must be from {} to {}, not {value}", range.start(), range.end())))
-}
-
-pub fn invalid(why: impl Display) -> ApiError {
-    Kind::InvalidParameterValue.because(why)
+    Err(ApiError::invalid(format!(
+        "{what} must be from {} to {}, not {value}",
+        range.start(),
+        range.end()
+    )))
 }
 
 fn default_memory() -> u32 {

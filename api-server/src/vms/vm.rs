@@ -19,7 +19,7 @@ use uuid::Uuid;
 
 use super::console::Console;
 use super::driver::{Answer, Driver, Order};
-use super::request::{MEMORY_MIB, VCPUS, invalid};
+use super::request::{MEMORY_MIB, VCPUS};
 use super::rfc3339;
 use super::saved::Draft;
 use super::vsock::Vsock;
@@ -254,7 +254,7 @@ impl Vm {
     /// Connects to a vsock port in the guest.
     pub async fn dial(&self, port: u32) -> Result<UnixStream, ApiError> {
         if self.shape.kind == Flavour::Unikernel {
-            return Err(invalid("A unikernel's program has no vsock; use its console"));
+            return Err(ApiError::invalid("A unikernel's program has no vsock; use its console"));
         }
         let refused = |why| Kind::ResourceConflict.because(format!("Port {port} is closed: {why}"));
         if self.status.lock().state == State::Paused {

@@ -14,6 +14,7 @@ use super::event_stream;
 use crate::error::{ApiError, Kind};
 use crate::events::{self, Event};
 use crate::function::Target;
+use crate::function::check::one_of;
 use crate::http::gatekeeper::Admitted;
 use crate::http::{JSON, Name, Shared, parameter};
 use crate::invoke::{Admission, Call, Streaming};
@@ -141,10 +142,7 @@ fn choice(
     choices: &[&'static str],
 ) -> Result<&'static str, ApiError> {
     let Some(value) = headers.get(name) else { return Ok(choices[0]) };
-    choices.iter().copied().find(|choice| value == choice).ok_or_else(|| {
-        let must = format!("satisfy enum value set: [{}]", choices.join(", "));
-        ApiError::constraint(String::from_utf8_lossy(value.as_bytes()), field, must)
-    })
+    one_of(&String::from_utf8_lossy(value.as_bytes()), field, choices)
 }
 
 /// The caller's context as one line of JSON, or nothing.

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::{Answer, Asked, WARNING};
+use crate::account::is_account_id;
 use crate::catalog::Draft;
 use crate::error::{Kind, excerpt};
 use crate::function::check::{self, Pattern, matching, required, whole};
@@ -97,7 +98,7 @@ impl Request {
         };
         let principal = match checked(self.principal, "principal", &PRINCIPAL)? {
             all if all == "*" => json!(all),
-            id if id.len() == 12 && id.bytes().all(|byte| byte.is_ascii_digit()) => {
+            id if is_account_id(&id) => {
                 json!({"AWS": format!("arn:aws:iam::{id}:root")})
             }
             arn if arn.starts_with("arn:") => json!({"AWS": arn}),

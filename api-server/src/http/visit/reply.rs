@@ -70,18 +70,17 @@ pub async fn streamed(mut streaming: Streaming) -> Result<Response, Flaw> {
     let (mut content_type, mut first, mut prelude) =
         (streaming.content_type.take().unwrap_or_default(), BytesMut::new(), None);
     if content_type == WITH_PRELUDE {
-        let end = loop {
-            match first
-                .windows(END_OF_PRELUDE.len())
-                .take(MAX_HEAD)
-                .position(|it| it == END_OF_PRELUDE)
-            {
-                Some(end) => break end,
-                None if first.len() > MAX_HEAD => return Err("its prelude is over 16 KiB"),
+        // Each place is looked at once, however small the chunks are.
+        let mut end = 0;
+        loop {
+            match first[end..].first_chunk() {
+                Some(&END_OF_PRELUDE) => break,
+                Some(_) if end == MAX_HEAD => return Err("its prelude is over 16 KiB"),
+                Some(_) => end += 1,
                 None => first
                     .extend_from_slice(&streaming.chunk().await.ok_or("its prelude has no end")?),
             }
-        };
+        }
         prelude = Some(first.split_to(end + END_OF_PRELUDE.len()).split_to(end));
         content_type.clear();
     }

@@ -32,7 +32,7 @@ pub enum Heard {
 
 impl Wire {
     pub(crate) fn pair() -> io::Result<[protocol::Wire<OwnedFd>; 2]> {
-        let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let bell = || eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let ((first, second), a, b) = (Socket::pair()?, bell()?, bell()?);
         Ok([
             protocol::Wire {
@@ -44,9 +44,10 @@ impl Wire {
         ])
     }
 
-    /// Nobody reads a bell: each write is an edge.
+    /// A bell is always readable, and each write is an edge. It adds nothing, since a peer could
+    /// fill the bell and make it blocking, and so stop whoever rings it for good.
     pub fn ring(&self) {
-        _ = rustix::io::write(&self.0.peer_bell, &1u64.to_ne_bytes());
+        _ = rustix::io::write(&self.0.peer_bell, &0u64.to_ne_bytes());
     }
 
     /// Passes a region to the peer.
@@ -82,5 +83,29 @@ impl Wire {
             Ok([memory, lease]) => Heard::Region(Share { memory, lease }),
             Err(_) => Heard::Gone,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::event::epoll::{self, EventData, EventFlags};
+
+    use super::*;
+
+    #[test]
+    fn a_bell_that_its_owner_has_filled_and_made_blocking_still_rings() {
+        let [ours, theirs] = Wire::pair().unwrap();
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+        let flags = EventFlags::IN | EventFlags::ET;
+        epoll::add(&events, &theirs.own_bell, EventData::new_u64(0), flags).unwrap();
+        let edges = || {
+            let mut list = [MaybeUninit::uninit()];
+            epoll::wait(&events, &mut list, Some(&Default::default())).unwrap().0.len()
+        };
+        rustix::io::write(&theirs.own_bell, &(u64::MAX - 2).to_ne_bytes()).unwrap();
+        rustix::io::ioctl_fionbio(&theirs.own_bell, false).unwrap();
+        assert_eq!([edges(), edges()], [1, 0]);
+        Wire(ours).ring();
+        assert_eq!([edges(), edges()], [1, 0]);
     }
 }

@@ -1,5 +1,6 @@
 //! A host thread in a guest's place, at one end of a connection.
 
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,15 +9,20 @@ use anyhow::{Context, Result, anyhow, ensure};
 use quickmatch_abi::shm::connection::{Broken, End, Record, Side, Wake};
 use quickmatch_ivshmem_device::{self as device, Mapping, Wire};
 use quickmatch_protocol as protocol;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 type Words<'a> = &'a [AtomicU64];
+
+const BELL: u64 = 0;
+const GONE: u64 = 1;
 
 /// Each message begins with its number. As with iperf3, the rest of it is left as it was.
 pub struct StandIn<'a> {
     end: End<Words<'a>>,
     words: Words<'a>,
     wire: Wire,
+    /// Its bell, and its peer's hang-up.
+    events: OwnedFd,
 }
 
 /// Has `work` done at `end`, which is closed afterwards.
@@ -30,7 +36,10 @@ pub fn at<T>(
     // SAFETY: the mapping is aligned, outlasts `work`, and is reached only by atomics here.
     #[expect(unsafe_code)]
     let words = unsafe { std::slice::from_raw_parts(memory.start().cast(), memory.size() / 8) };
-    work(&mut StandIn { end: End::new(words, side), words, wire: Wire(wire) })
+    let events = epoll::create(CreateFlags::CLOEXEC)?;
+    epoll::add(&events, &wire.own_bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
+    epoll::add(&events, &wire.socket, EventData::new_u64(GONE), EventFlags::IN)?;
+    work(&mut StandIn { end: End::new(words, side), words, wire: Wire(wire), events })
 }
 
 impl<'a> StandIn<'a> {
@@ -71,7 +80,7 @@ impl<'a> StandIn<'a> {
         &mut self,
         attempt: impl Fn(&mut End<Words<'a>>) -> Result<Option<T>, Broken>,
     ) -> Result<T> {
-        let (Wire(protocol::Wire { own_bell, socket, .. }), mut is_gone) = (&self.wire, false);
+        let mut is_gone = false;
         loop {
             self.end.has_news();
             if let Some(done) =
@@ -82,11 +91,9 @@ impl<'a> StandIn<'a> {
             ensure!(!is_gone, "the connection was reset");
             self.end.doze();
             if !self.end.has_news() {
-                let mut both =
-                    [PollFd::new(own_bell, PollFlags::IN), PollFd::new(socket, PollFlags::IN)];
-                poll(&mut both, None)?;
-                is_gone = !both[1].revents().is_empty();
-                _ = rustix::io::read(own_bell, &mut [0; 8]);
+                let mut both = [MaybeUninit::uninit(); 2];
+                let (events, _) = epoll::wait(&self.events, &mut both, None)?;
+                is_gone = events.iter().any(|it| { it.data }.u64() == GONE);
             }
             self.end.rouse();
         }

@@ -17,6 +17,7 @@ mod tether;
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::hash::Hash;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Weak};
@@ -48,7 +49,8 @@ pub(crate) struct Memory {
     budget: u64,
     /// `/dev/userfaultfd`. Without it nothing is paged.
     device: Option<Arc<File>>,
-    loaded: Mutex<Vec<Weak<Template>>>,
+    /// By address.
+    loaded: Mutex<HashMap<usize, Weak<Template>>>,
     leased: Cache<Leased>,
     paged: Cache<Paged>,
     pub files: Cache<File>,
@@ -116,8 +118,7 @@ impl Memory {
         *template.resident.lock() = Some((resident.clone(), Instant::now()));
         drop(latest);
         let mut loaded = self.loaded.lock();
-        loaded.retain(|known| known.as_ptr() != Arc::as_ptr(template));
-        loaded.push(Arc::downgrade(template));
+        insert_weak(&mut loaded, Arc::as_ptr(template).addr(), template);
         drop(loaded);
         self.trim();
         Ok(resident)
@@ -136,8 +137,8 @@ impl Memory {
         }
         let used = |template: &Arc<Template>| template.resident.lock().as_ref().map(|it| it.1);
         let mut loaded = self.loaded.lock();
-        loaded.retain(|known| known.upgrade().as_ref().and_then(used).is_some());
-        let mut candidates = Vec::from_iter(loaded.iter().filter_map(Weak::upgrade));
+        loaded.retain(|_, known| known.upgrade().as_ref().and_then(used).is_some());
+        let mut candidates = Vec::from_iter(loaded.values().filter_map(Weak::upgrade));
         drop(loaded);
         candidates.sort_by_cached_key(used);
         for template in candidates {
@@ -238,9 +239,7 @@ impl<T> Cache<T> {
     }
 
     pub fn insert(&self, domain: &Domain, blob: Blob, made: Arc<T>) -> Arc<T> {
-        let mut all = self.0.lock();
-        all.retain(|_, known| known.strong_count() > 0);
-        all.insert((domain.clone(), blob), Arc::downgrade(&made));
+        insert_weak(&mut self.0.lock(), (domain.clone(), blob), &made);
         made
     }
 
@@ -260,4 +259,13 @@ impl<T> Cache<T> {
     fn all(&self) -> Vec<Arc<T>> {
         self.0.lock().values().filter_map(Weak::upgrade).collect()
     }
+}
+
+/// Dead entries go only when the map would grow, so that an insertion costs the same at any size.
+fn insert_weak<K: Eq + Hash, T>(map: &mut HashMap<K, Weak<T>>, key: K, value: &Arc<T>) {
+    if map.len() == map.capacity() {
+        map.retain(|_, known| known.strong_count() > 0);
+        map.reserve(map.len());
+    }
+    map.insert(key, Arc::downgrade(value));
 }

@@ -95,11 +95,14 @@ impl Disk {
     /// Writes a template's manifest again, under whatever names it has.
     pub(crate) fn update(&self, template: &Arc<Template>) -> io::Result<()> {
         let (_renaming, domain) = (self.renaming.lock(), template.domain());
-        for (name, listed) in self.list(domain) {
-            if listed.is_ok_and(|it| Arc::ptr_eq(&it, template)) {
-                self.stage(template)?.persist(self.folder(domain).join(name.as_str()))?;
-                files::sync_folder(&self.folder(domain))?;
-            }
+        let is_it = |listed: &Listed| listed.as_ref().is_ok_and(|it| Arc::ptr_eq(it, template));
+        let named = self.named.lock();
+        let names = named.get(domain).into_iter().flatten().filter(|(_, listed)| is_it(listed));
+        let names = Vec::from_iter(names.map(|(name, _)| name.clone()));
+        drop(named);
+        for name in names {
+            self.stage(template)?.persist(self.folder(domain).join(name.as_str()))?;
+            files::sync_folder(&self.folder(domain))?;
         }
         Ok(())
     }

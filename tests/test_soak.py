@@ -105,10 +105,11 @@ class Soak:
         return "answered"
 
     def size(self):
-        """Once it has no events and no instances."""
+        """Once it has no events, no instances, and no garbage that awaits its periodic collection."""
         for function in self.functions:
             eventually(lambda function=function: not function.figures()["queued"])
             call(self.server, "DELETE", f"/v1/functions/{function.name}/instances", expect=204)
+        call(self.server, "POST", "/v1/templates/-/gc", {})
         return self.measure()
 
     def measure(self):
@@ -124,7 +125,7 @@ class Soak:
 
 
 # Pools keep as many jails and sandboxes as the busiest moment needed, and that varies a little.
-SLACK = {"anonymous_mib": 32, "descriptors": 100, "processes": 4, "mounts": 0, "cgroups": 30}
+SLACK = {"anonymous_mib": 32, "descriptors": 60, "processes": 4, "mounts": 0, "cgroups": 30}
 
 
 def test_a_soak_crosses_no_reply_and_leaves_nothing_behind(own_server):

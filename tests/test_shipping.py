@@ -65,13 +65,14 @@ def test_draining_can_be_cut_short(own_server, flags):
         assert isinstance(call.exception(), BotoCoreError)
 
 
-@pytest.mark.parametrize("manner", ["silent", "half-a-head", "half-a-body"])
+@pytest.mark.parametrize("manner", ["silent", "half-a-head", "half-a-body", "served-once"])
 def test_slow_and_idle_clients_starve_nobody(own_server, manner):
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     server = own_server()
     function, token = server.create("basics.nap"), server.env["QUICKMATCH_TOKEN"]
     head = f"POST /v1/vms HTTP/1.1\r\nAuthorization: Bearer {token}\r\nContent-Length: 9\r\n"
-    start = {"silent": "", "half-a-head": head, "half-a-body": head + "\r\n{"}[manner].encode()
+    whole = f"GET /v1/vms HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n"
+    start = {"silent": "", "half-a-head": head, "half-a-body": head + "\r\n{", "served-once": whole}
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
         call = pool.submit(function.invoke, {"seconds": 3, "token": "early"})
         eventually(lambda: function.figures()["busy"])
@@ -80,11 +81,20 @@ def test_slow_and_idle_clients_starve_nobody(own_server, manner):
             crowd.append(
                 stack.enter_context(socket.create_connection(address_of(server), PATIENCE))
             )
-            crowd[-1].sendall(start)
+            crowd[-1].sendall(start[manner].encode())
             # This also keeps the crowd within the listener's backlog.
             if count % 100 == 0:
                 assert server.http("GET", "/v1/functions")[0] == 200
+        # All of a burst come before any speaks.
+        burst = [
+            stack.enter_context(socket.create_connection(address_of(server), PATIENCE))
+            for _ in range(100)
+        ]
+        for newcomer in burst:
+            newcomer.sendall(whole.encode())
+            assert newcomer.recv(12) == b"HTTP/1.1 200"
         assert server.quickmatch("invoke", function.name, '{"seconds":0,"token":1}').returncode == 0
         assert call.result().value["token"] == "early"
         with suppress(ConnectionResetError):
-            assert crowd[0].recv(1) == b""
+            # It has been closed, or this would time out.
+            assert crowd[0].makefile("rb").read().count(b"200 OK") == (manner == "served-once")

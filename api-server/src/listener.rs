@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use futures_util::TryFutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -137,7 +137,7 @@ pub async fn serve(
     tokio::select! {
         biased;
         _ = &mut connection => {}
-        _ = stopping.changed() => {
+        () = stopping.wait_for(|it| *it).map(drop) => {
             std::pin::Pin::new(&mut connection).graceful_shutdown();
             _ = connection.await;
             return;

@@ -13,6 +13,9 @@ use tokio::time::timeout;
 /// How often one is looked for again, while every connection has a request in hand.
 const RETRY: Duration = Duration::from_millis(10);
 
+/// Strangers' share of the seats is one in this many.
+const STRANGERS_PART: usize = 8;
+
 pub struct Seats {
     room: Arc<Semaphore>,
     taken: Mutex<HashMap<u64, Arc<Sitter>>>,
@@ -65,15 +68,15 @@ impl Seats {
         Seat { sitter, id, seats: self.clone(), _permit }
     }
 
-    /// Strangers go first, and of each kind the one that has been quiet for longest.
+    /// The one that has been quiet for longest goes. Strangers go first, but a share of the seats
+    /// is theirs: else each newcomer would evict the last, before that had been heard.
     fn evict(&self) {
         let taken = self.taken.lock();
-        let waiting = taken.values().filter(|it| it.is_waiting());
-        if let Some(sitter) =
-            waiting.min_by_key(|it| (it.is_known.load(Relaxed), it.heard.load(Relaxed)))
-        {
-            sitter.evicted.notify_one();
-        }
+        let waiting = || taken.values().filter(|it| it.is_waiting());
+        let is_known = |sitter: &Sitter| sitter.is_known.load(Relaxed);
+        let are_many = waiting().filter(|it| !is_known(it)).count() > taken.len() / STRANGERS_PART;
+        let rank = |it: &&Arc<Sitter>| (are_many && is_known(it), it.heard.load(Relaxed));
+        waiting().min_by_key(rank).inspect(|sitter| sitter.evicted.notify_one());
     }
 }
 
@@ -153,6 +156,18 @@ mod tests {
             Some(all.remove(at).0)
         });
         assert_eq!(Vec::from_iter(order), ["idle", "slow", "known"]);
+    }
+
+    #[tokio::test]
+    async fn a_newcomer_outlasts_a_crowd_of_idle_clients_that_are_known() {
+        let (seats, mut all) = (Seats::new(STRANGERS_PART), Vec::new());
+        for _ in 1..STRANGERS_PART {
+            all.push(seats.take().await);
+        }
+        all.iter().for_each(|seat| seat.sitter.end(true));
+        all.push(seats.take().await);
+        seats.evict();
+        assert_eq!(all.iter().position(|it| it.sitter.evicted().now_or_never().is_some()), Some(0));
     }
 
     #[tokio::test]

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
@@ -32,9 +33,12 @@ pub fn run(Options { path, size }: Options, json: bool) -> Result<ExitCode> {
     let mut lobby = Lobby::new(size.div_ceil(CHUNK_MIB)).context("cannot make the region")?;
     let listener = Socket::listen(&path).with_context(|| format!("cannot listen at {path:?}"))?;
     thread::spawn(move || {
-        while let Ok(peer) = rustix::net::accept(&listener) {
-            if let Err(error) = lobby.admit(peer.into()) {
+        loop {
+            let peer = rustix::net::accept(&listener).map_err(io::Error::from);
+            if let Err(error) = peer.and_then(|peer| lobby.admit(peer.into())) {
                 _ = writeln!(io::stderr(), "quickmatch: a peer could not join: {error}");
+                // Out of descriptors, it would only spin.
+                thread::sleep(Duration::from_millis(100));
             }
         }
     });

@@ -41,6 +41,8 @@ pub struct Region {
     segments: Arc<[OwnedFd]>,
     /// A read-only view of each segment, made at the first rewind to keep it off a cold start.
     pristine: OnceLock<Vec<Mapping>>,
+    /// The pages of its extents, which are as seldom needed.
+    backed: OnceLock<PageSet>,
 }
 
 /// Why a template could not be attached.
@@ -69,6 +71,7 @@ impl Region {
             layout: Layout { pages, extents: Vec::new() },
             segments: Arc::default(),
             pristine: OnceLock::new(),
+            backed: OnceLock::new(),
         })
     }
 
@@ -101,6 +104,7 @@ impl Region {
             self.memory.overlay(&extent, &segments[extent.segment as usize])?;
         }
         (self.layout, self.segments, self.pristine) = (layout, segments, OnceLock::new());
+        self.backed.take();
         Ok(copied)
     }
 
@@ -113,7 +117,7 @@ impl Region {
     pub fn detach(&mut self) -> io::Result<()> {
         self.memory.clear(0..self.pages())?;
         self.layout = Layout { pages: self.memory.pages(), extents: Vec::new() };
-        (self.segments, self.pristine) = Default::default();
+        (self.segments, self.pristine, self.backed) = Default::default();
         Ok(())
     }
 
@@ -216,7 +220,7 @@ impl Region {
         }
         // Linux puts its page of zeros in place of a copy that holds nothing else, as when it splits
         // a huge page. Over a page of the template, that is still a change.
-        Ok(pages.union(&zeros.intersection(&self.layout.backed())))
+        Ok(pages.union(&zeros.intersection(self.backed.get_or_init(|| self.layout.backed()))))
     }
 
     /// Copies the template back over `pages`, which stay mapped. Returns those that differed.

@@ -85,6 +85,11 @@ impl Userfaults {
         faults.register(extents, MODE_MISSING)
     }
 
+    /// Fails if the host lacks what exact working sets need.
+    pub fn probe() -> io::Result<()> {
+        Self::unprivileged(FEATURE_WP_SHMEM).map(drop)
+    }
+
     /// Makes `addresses` ones that could be write-protected. This needs no privilege.
     pub(crate) fn of_protected_pages(addresses: Range<u64>) -> io::Result<Self> {
         Self::unprivileged(FEATURE_WP_SHMEM)?.register([addresses], MODE_WP)

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -61,11 +61,7 @@ impl Client {
         let host = uri.authority().with_context(|| format!("{} names no host", self.endpoint))?;
         let connect = || {
             let Some(tls) = &self.tls else {
-                let stream = TcpStream::connect(format!(
-                    "{}:{}",
-                    host.host(),
-                    host.port_u16().unwrap_or(80)
-                ))?;
+                let stream = dial(&format!("{}:{}", host.host(), host.port_u16().unwrap_or(80)))?;
                 return stream.set_nodelay(true).map(|()| OwnedFd::from(stream));
             };
             tls.open(uri).map(OwnedFd::from)
@@ -135,4 +131,13 @@ fn send(
         stream.write_all(b"\r\n")?;
         progress.inc(len);
     }
+}
+
+/// Tries each address of `host` in turn.
+fn dial(host: &str) -> io::Result<TcpStream> {
+    let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in host.to_socket_addrs()? {
+        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, super::CONNECT_LIMIT));
+    }
+    outcome
 }

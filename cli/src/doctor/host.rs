@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use indicatif::HumanBytes;
 use quickmatch_api_server::{Config, Presence};
 use quickmatch_image::{Runtime, RuntimeStore};
+use quickmatch_mmtemplate::Userfaults;
 use rustix::fs::{Access, access, statvfs};
-use rustix::mm::UserfaultfdFlags;
 use rustix::process::{Resource, getrlimit};
 
 use super::Finding;
@@ -31,12 +31,9 @@ pub fn vmm() -> Finding {
     }
 }
 
-#[allow(unsafe_code)]
 pub fn userfaultfd() -> Finding {
-    let user_mode_only = UserfaultfdFlags::from_bits_retain(1);
-    // SAFETY: the descriptor is closed unused, so it never has a say over any memory.
-    match unsafe { rustix::mm::userfaultfd(UserfaultfdFlags::CLOEXEC | user_mode_only) } {
-        Ok(_) => Finding::ok("present"),
+    match Userfaults::probe() {
+        Ok(()) => Finding::ok("present"),
         Err(error) => Finding::warn(
             error.to_string(),
             "Working sets are less exact. It needs Linux 5.19; containers may forbid it.",

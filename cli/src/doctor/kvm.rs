@@ -9,11 +9,10 @@ use kvm_ioctls::{Kvm, VmFd};
 use super::Finding;
 
 /// What the VMM cannot do without.
-const NEEDED: [(u32, &str); 9] = [
+const NEEDED: [(u32, &str); 8] = [
     (KVM_CAP_USER_MEMORY, "USER_MEMORY"),
     (KVM_CAP_IRQCHIP, "IRQCHIP"),
     (KVM_CAP_IMMEDIATE_EXIT, "IMMEDIATE_EXIT"),
-    (KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, "MANUAL_DIRTY_LOG_PROTECT2"),
     (KVM_CAP_XSAVE, "XSAVE"),
     (KVM_CAP_XCRS, "XCRS"),
     (KVM_CAP_VCPU_EVENTS, "VCPU_EVENTS"),

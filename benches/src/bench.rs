@@ -4,7 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use quickmatch_api_server::microvm::MicroVms;
+use quickmatch_api_server::{Config, Server};
 use quickmatch_image::{Runtime, RuntimeStore};
+use quickmatch_jailer::Pool;
 
 use crate::options::{self, Options};
 use crate::systems::{Codes, System};
@@ -33,6 +36,14 @@ impl<'a> Bench<'a> {
             installed: Runtime::available(),
             cache,
         })
+    }
+
+    /// Starts a server with the product's own backend.
+    pub fn serve(&self, config: Config) -> Result<Server> {
+        Ok(Server::start(config, |store| {
+            let jails = Pool::open(None, MicroVms::SPARE_JAILS)?;
+            Ok(Arc::new(MicroVms::new(store, &self.vmm, jails, quickmatch_guest::KERNEL)?))
+        })?)
     }
 
     /// The first of the host's runtimes whose name starts so.

@@ -166,7 +166,7 @@ fn summarise(load: &str, system: &str, samples: &[Sample], figures: &mut Figures
     mean.inspect(|&mean| figures.add(load, system, "mean_p90_us", mean));
 }
 
-pub fn verdicts(figures: &Figures) -> String {
+fn verdicts(figures: &Figures) -> String {
     let judge = |load| {
         let ratio = figures.over_best(load, "quickmatch", &PAPERS, "p99_us").map(f64::recip);
         Bound::AtLeast(3.0).judge(&format!("{load} p99: better paper's / ours"), ratio)

@@ -20,7 +20,7 @@ use self::load::{Load, Window};
 use self::nfqueue::Queue;
 use self::servers::Server;
 use crate::bench::Bench;
-use crate::figures::{Bound, Figures, percentile};
+use crate::figures::{Bound, Figures, remark};
 use crate::options::Options;
 use crate::pair::Pair;
 
@@ -108,8 +108,7 @@ pub fn run(options: &Options) -> Result<Figures> {
     let mut figures = Figures::default();
     for Case { server, name, samples, .. } in cases {
         for (metric, samples) in METRICS.into_iter().zip(samples) {
-            figures.add(server.name(), name, metric, percentile(samples.iter().copied(), 50));
-            figures.keep(server.name(), name, metric, &samples);
+            figures.add_median(server.name(), name, metric, &samples);
         }
     }
     Ok(figures)
@@ -191,10 +190,7 @@ pub fn table(figures: &Figures) -> String {
                 text += &Bound::AtLeast(least).judge(&name, ratio(system, other));
             }
         }
-        if let Some(ratio) = ratio("none", "kernel") {
-            text +=
-                &format!("{:<44}{ratio:>8.2}   no target\n", format!("{workload}: none / kernel"));
-        }
+        text += &remark(&format!("{workload}: none / kernel"), ratio("none", "kernel"));
     }
     text
 }

@@ -14,7 +14,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::bench::Bench;
-use crate::figures::{Bound, Figures, percentile};
+use crate::figures::{Bound, Figures};
 use crate::host::{Native, find};
 use crate::options::Options;
 use crate::site::{Order, Sites};
@@ -153,8 +153,7 @@ pub fn run(options: &Options) -> Result<Figures> {
         for (system, _, rounds) in turns {
             for (index, metric) in ["rps", "p95_us"].into_iter().enumerate() {
                 let samples = Vec::from_iter(rounds.iter().map(|it| it[index]));
-                figures.add(workload, system, metric, percentile(samples.iter().copied(), 50));
-                figures.keep(workload, system, metric, &samples);
+                figures.add_median(workload, system, metric, &samples);
             }
         }
     }

@@ -8,9 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use quickmatch_api_server::microvm::MicroVms;
-use quickmatch_api_server::{Config, Server};
-use quickmatch_jailer::Pool;
+use quickmatch_api_server::Config;
 use serde_json::{Value, json};
 use tokio::runtime::{Builder, Handle};
 
@@ -53,10 +51,7 @@ pub fn run(options: &Options) -> Result<Figures> {
         options.kernel.as_deref().zip(options.initrd.as_deref()).context("no kernel")?;
     let folder = tempfile::tempdir_in(&bench.cache)?;
     let config = Config { listen: ([127, 0, 0, 1], 0).into(), ..Config::new(folder.path()) };
-    let server = Server::start(config, |store| {
-        let jails = Pool::open(None, MicroVms::SPARE_JAILS)?;
-        Ok(Arc::new(MicroVms::new(store, &bench.vmm, jails, quickmatch_guest::KERNEL)?))
-    })?;
+    let server = bench.serve(config)?;
     let (client, reaper) =
         (Client::connect(&server)?, Builder::new_multi_thread().enable_all().build()?);
     let _entered = reaper.enter();

@@ -65,7 +65,7 @@ pub fn run(options: &Options) -> Result<Figures> {
     Ok(figures)
 }
 
-pub fn verdicts(figures: &Figures) -> String {
+fn verdicts(figures: &Figures) -> String {
     let get = |metric| figures.get(HELLO, SYSTEM, metric);
     let each = get("bytes_each").map(|bytes| bytes / f64::from(1 << 20));
     let slowing = get("last_us").zip(get("first_us")).map(|(last, first)| last / first);

@@ -44,6 +44,12 @@ impl Figures {
         self.samples.push(Entry::new(workload, system, metric, samples));
     }
 
+    /// Keeps samples, with their median.
+    pub fn add_median(&mut self, workload: &str, system: &str, metric: &str, samples: &[f64]) {
+        self.add(workload, system, metric, percentile(samples.iter().copied(), 50));
+        self.keep(workload, system, metric, samples);
+    }
+
     /// Keeps latencies, with their median and, if there are enough, their p99.
     pub fn add_latencies(&mut self, workload: &str, system: &str, micros: &[f64]) {
         self.add(workload, system, "p50_us", percentile(micros.iter().copied(), 50));
@@ -125,6 +131,11 @@ impl Bound {
         };
         format!("{name:<44}{value:>8.2}   {}: {target}\n", if met { "met" } else { "MISSED" })
     }
+}
+
+/// A line like a [`Bound`]'s, for a ratio that has no target.
+pub fn remark(name: &str, value: Option<f64>) -> String {
+    value.map(|value| format!("{name:<44}{value:>8.2}   no target\n")).unwrap_or_default()
 }
 
 /// The least of `samples` that `percent` of them do not exceed. There must be some.

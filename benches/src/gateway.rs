@@ -54,6 +54,8 @@ pub fn run(options: &Options) -> Result<Figures> {
         }
         theirs.push(iperf::rate(server.address, bytes)?);
     }
+    let by_io_uring = all[0].workers[0].status().counts.by_io_uring;
+    anyhow::ensure!(by_io_uring > 0, "this host's workers cannot use io_uring");
     let mut figures = Figures::default();
     for (system, samples) in SYSTEMS.iter().zip(samples) {
         for (at, metric) in METRICS.iter().enumerate() {

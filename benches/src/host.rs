@@ -26,11 +26,13 @@ impl Native {
         command: impl FnOnce(SocketAddr) -> Result<Command>,
     ) -> Result<Self> {
         let address = free(ip)?;
-        let process = command(address)?.stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
-        let (native, deadline) =
+        let mut command = command(address)?;
+        let process = command.stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
+        let (mut native, deadline) =
             (Self { address, process }, Instant::now() + Duration::from_secs(60));
         while TcpStream::connect(address).is_err() {
-            ensure!(Instant::now() < deadline, "a server did not start");
+            let may_yet = native.process.try_wait()?.is_none() && Instant::now() < deadline;
+            ensure!(may_yet, "{command:?} did not start");
             thread::sleep(Duration::from_millis(10));
         }
         Ok(native)

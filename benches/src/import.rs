@@ -26,7 +26,7 @@ const METRICS: [&str; 4] = ["mb_per_s", "server_heap_kib", "server_peak_kib", "c
 const GLANCE: Duration = Duration::from_millis(2);
 
 pub fn run(options: &Options) -> Result<Figures> {
-    let (folder, mut figures) = (tempfile::tempdir()?, Figures::default());
+    let (folder, mut figures) = (TempDir::new_in(crate::options::cache()?)?, Figures::default());
     let image = folder.path().join("image");
     for (mib, systems) in IMAGES {
         // No page of it is zero, or equal to another.
@@ -117,10 +117,7 @@ impl Snapshotd {
 
     fn import(&self, name: &str, image: &Path) -> Command {
         let mut command = Command::new(&self.program);
-        command
-            .args(["snapshot", "import", "--name", name, "--mem"])
-            .arg(image)
-            .stderr(Stdio::null());
+        command.args(["snapshot", "import", "--name", name, "--mem"]).arg(image);
         command
             .arg("--state")
             .arg(self.folder.path().join("state"))

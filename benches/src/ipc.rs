@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::bench::Bench;
-use crate::figures::{Bound, Figures, percentile};
+use crate::figures::{Bound, Figures};
 use crate::host::{Native, output};
 use crate::options::Options;
 use crate::pair::Pair;
@@ -90,8 +90,7 @@ pub fn run(options: &Options) -> Result<Figures> {
             }
         }
         for (system, samples) in systems.iter().zip(samples) {
-            figures.add(&size.to_string(), system, METRIC, percentile(samples.iter().copied(), 50));
-            figures.keep(&size.to_string(), system, METRIC, &samples);
+            figures.add_median(&size.to_string(), system, METRIC, &samples);
         }
     }
     figures.add("64", "shm", KEYS, f64::from(quickmatch_vmm::has_keys()));

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::bench::Bench;
 use crate::cpu;
-use crate::figures::{Bound, Figures, percentile};
+use crate::figures::{Bound, Figures, percentile, remark};
 use crate::options::Options;
 use crate::rig::{Function, Rig};
 use crate::systems::System;
@@ -94,7 +94,7 @@ fn call(rig: &Rig, function: &Function, case: usize, start: &str) -> Result<f64>
     Ok(served.of_kind(start).with_context(|| function.to_string())?.micros())
 }
 
-pub fn verdicts(figures: &Figures) -> String {
+fn verdicts(figures: &Figures) -> String {
     let share = |of: &[&str]| figures.over_best(WORKLOAD, "quickmatch", of, "host_bytes");
     Bound::AtMost(0.5).judge("memory: ours / reap's", share(&["reap"]))
         + &Bound::AtMost(0.7).judge("memory: ours / best baseline's", share(&BASELINES))
@@ -102,9 +102,7 @@ pub fn verdicts(figures: &Figures) -> String {
 
 pub fn table(figures: &Figures) -> String {
     let peak = figures.over_best(WORKLOAD, "quickmatch", &BASELINES, "peak_bytes");
-    let peak =
-        peak.map(|it| format!("{:<44}{it:>8.2}   no target\n", "peak: ours / best baseline's"));
     figures.table(&["host_bytes", "peak_bytes", "idle_bytes", "warm_p50_us", "waking_p50_us"])
         + &verdicts(figures)
-        + &peak.unwrap_or_default()
+        + &remark("peak: ours / best baseline's", peak)
 }

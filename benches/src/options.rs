@@ -63,9 +63,11 @@ pub struct Options {
     pub initrd: Option<PathBuf>,
     /// clone: the kernel's command line
     #[arg(long, value_name = "TEXT", default_value = "console=ttyS0 quiet reboot=k panic=1")]
+    #[arg(requires = "kernel")]
     pub cmdline: String,
     /// clone: the size of the crowd
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u8).range(2..=100))]
+    #[arg(requires = "kernel")]
     pub clones: u8,
     /// chain, stream: put the second node on this machine, which ssh reaches and which has
     /// quickmatch-bench on its PATH
@@ -153,6 +155,7 @@ impl Options {
             ("--trace", self.trace.is_some(), &[Burst]),
             ("--peer", self.peer.is_some(), &[Chain, Stream]),
             ("--kernel", self.kernel.is_some(), &[Clone]),
+            ("--initrd", self.initrd.is_some(), &[Clone]),
         ];
         for (flag, is_given, takers) in flags {
             let names = Vec::from_iter(takers.iter().map(|it| it.name())).join(", ");

@@ -7,13 +7,10 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quickmatch_api_server::microvm::MicroVms;
 use quickmatch_api_server::{ClusterSettings, Config, Server};
-use quickmatch_jailer::Pool;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use zip::write::SimpleFileOptions;
@@ -71,10 +68,7 @@ impl Pair {
     ) -> Result<Self> {
         let config =
             Config { listen: (Ipv4Addr::LOCALHOST, 0).into(), ..Config::new(data_dir.path()) };
-        let server = Server::start(change(config), |store| {
-            let jails = Pool::open(None, MicroVms::SPARE_JAILS)?;
-            Ok(Arc::new(MicroVms::new(store, &bench.vmm, jails, quickmatch_guest::KERNEL)?) as _)
-        })?;
+        let server = bench.serve(change(config))?;
         let (client, runtime) = (Client::connect(&server)?, bench.runtime("python")?.to_string());
         Ok(Self { client, runtime, server, data_dir })
     }

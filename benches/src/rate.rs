@@ -58,7 +58,7 @@ fn press(client: &Client, function: &Function, until: Instant) -> Result<Vec<f64
     (0..).take_while(|_| Instant::now() < until).map(call).collect()
 }
 
-pub fn verdicts(figures: &Figures) -> String {
+fn verdicts(figures: &Figures) -> String {
     Bound::AtLeast(100.0)
         .judge("cold starts a second for each core", figures.get(HELLO, "quickmatch", METRIC))
         + &Bound::AtLeast(3.0).judge(

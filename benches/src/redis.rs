@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::bench::Bench;
-use crate::figures::{Bound, Figures, percentile};
+use crate::figures::{Bound, Figures};
 use crate::host::{Native, find, output};
 use crate::options::Options;
 use crate::pair::Pair;
@@ -48,13 +48,7 @@ pub fn run(options: &Options) -> Result<Figures> {
             for (system, reports) in SYSTEMS.into_iter().zip(&reports) {
                 let rates =
                     reports.iter().map(|it| rate(it, command)).collect::<Result<Vec<_>>>()?;
-                figures.add(
-                    &workload(command, clients),
-                    system,
-                    "rps",
-                    percentile(rates.iter().copied(), 50),
-                );
-                figures.keep(&workload(command, clients), system, "rps", &rates);
+                figures.add_median(&workload(command, clients), system, "rps", &rates);
             }
         }
     }

@@ -37,8 +37,9 @@ pub fn write(folder: &Path) -> Result<()> {
             escape(&origin(&record))
         )?;
         let table = table(&record.figures);
-        let (verdicts, rest): (Vec<_>, Vec<_>) =
-            table.lines().partition(|line| line.contains(": at ") || line.ends_with("no target"));
+        let (verdicts, rest): (Vec<_>, Vec<_>) = table.lines().partition(|line| {
+            line.contains(": at ") || line.ends_with("no target") || line.ends_with("not measured")
+        });
         write!(page, "<pre>{}</pre>", escape(&verdicts.join("\n")))?;
         page += &pictures(benchmark, &record.figures)?;
         write!(

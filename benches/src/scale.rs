@@ -15,7 +15,7 @@ use zip::write::SimpleFileOptions;
 
 use crate::bench::Bench;
 use crate::cpu;
-use crate::figures::{Bound, Figures, micros, percentile};
+use crate::figures::{Bound, Figures, micros};
 use crate::host::output;
 use crate::options::Options;
 use crate::pair::Pair;
@@ -53,8 +53,7 @@ pub fn run(options: &Options) -> Result<Figures> {
     for (system, fleet) in SYSTEMS.into_iter().zip(fleets) {
         figures.add(WORKLOAD, system, "functions", fleet.functions as f64);
         for (metric, samples) in TIMES.into_iter().zip(fleet.samples) {
-            figures.keep(WORKLOAD, system, metric, &samples);
-            figures.add(WORKLOAD, system, metric, percentile(samples, 50));
+            figures.add_median(WORKLOAD, system, metric, &samples);
         }
     }
     Ok(figures)

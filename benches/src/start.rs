@@ -106,7 +106,7 @@ fn mean_overhead(figures: &Figures, system: &str) -> Option<f64> {
 }
 
 /// Each target, and whether it holds.
-pub fn verdicts(figures: &Figures) -> String {
+fn verdicts(figures: &Figures) -> String {
     use Bound::{AtLeast, AtMost};
 
     let ratio = |a, b| figures.over_best(HELLO, a, &[b], "p50_us");

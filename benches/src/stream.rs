@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use quickmatch_sdk::{Connection, Message};
 
 use crate::bench::Bench;
-use crate::figures::{Bound, Figures, percentile};
+use crate::figures::{Bound, Figures};
 use crate::iperf;
 use crate::options::Options;
 use crate::site::{Order, Sites};
@@ -37,8 +37,7 @@ pub fn run(options: &Options) -> Result<Figures> {
     }
     let mut figures = Figures::default();
     for (system, rates) in ["quickmatch", "iperf3"].into_iter().zip(rates) {
-        figures.add(WORKLOAD, system, METRIC, percentile(rates.iter().copied(), 50));
-        figures.keep(WORKLOAD, system, METRIC, &rates);
+        figures.add_median(WORKLOAD, system, METRIC, &rates);
     }
     let mut copied = 0.0;
     for node in ["near", "far"] {

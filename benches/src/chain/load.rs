@@ -74,7 +74,8 @@ impl Customer {
         let ((page, _, argument, expected), user) = (CHAINS[chain], self.user);
         self.stream
             .write_all(
-                format!("GET /{page}/u{user}/{argument} HTTP/1.1\r\nHost: shop\r\n\r\n").as_bytes(),
+                format!("GET /{page}/u{user:02}/{argument} HTTP/1.1\r\nHost: shop\r\n\r\n")
+                    .as_bytes(),
             )
             .await?;
         self.received.clear();
@@ -85,7 +86,7 @@ impl Customer {
                 let body = String::from_utf8_lossy(&response.body);
                 let is_right = response.line == 200
                     && body.contains(expected)
-                    && body.contains(&format!("u{user}"));
+                    && body.contains(&format!("u{user:02}"));
                 ensure!(is_right, "the page {page} is wrong: {body}");
                 return Ok(());
             }

@@ -14,7 +14,9 @@ vm() {
 # A shell that reads its console. Whatever it has done by the snapshot, every clone starts with.
 original=$(vm create --memory 128 --ttl 600 -- sh)
 vm send "$original" 'echo "made once" >/tmp/note; echo ready'
-until [ -n "$(vm console "$original")" ]; do
+said=
+until [ -n "$said" ]; do
+    said=$(vm console "$original")
     sleep 0.1
 done
 vm snapshot "$original" "$template"

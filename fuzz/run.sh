@@ -19,7 +19,8 @@ cd "$folder"
 guided=$triple/fuzz/examples/guided
 all=$("$guided")
 status=0
-for name in ${*:-$all}; do
+[ $# = 0 ] || all=$*
+for name in $all; do
     if FUZZ_TARGET=$name "$guided" -max_total_time="$seconds" -timeout=10 -malloc_limit_mb=512 \
         -artifact_prefix="$name-" "corpus/$name" >"$name.log" 2>&1; then
         echo "$name: $(tail -n 1 "$name.log")"

@@ -2,11 +2,13 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from importlib.metadata import distributions
 
 import pytest
 
 pytest.register_assert_rewrite("harness", "firecracker.vmm", "lab_functions", "snapshots")
+pytest.register_assert_rewrite("jails", "vms", "wires")
 
 import lab  # noqa: E402
 from harness import PYTHON, QUICKMATCH, REPOSITORY, Guest, LabServer, Server, Snapshotd  # noqa: E402
@@ -100,8 +102,9 @@ def own_server(tmp_path, _shared_server):
         return started[-1]
 
     yield start
-    for server in started:
-        server.stop()
+    with ExitStack() as stack:
+        for server in started:
+            stack.callback(server.stop)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from harness import FRESH, PATIENCE, eventually, make_zip
 from jails import Process
 from vms import call
 
-CALLS, CLIENTS = 200_000, 4
+CALLS, CLIENTS, DEPLOYS = 200_000, 4, 120
 
 SOURCE = """
 def handler(event, context):
@@ -52,10 +52,10 @@ class Soak:
             for name, tags in {"warm": {}, "fresh": FRESH, "changing": {}}.items()
         ]
 
-    def run(self, tokens):
+    def run(self, tokens, deploys):
         self.is_over.clear()
         with ThreadPoolExecutor(CLIENTS + 1) as pool:
-            disturbing = pool.submit(self.disturb)
+            disturbing = pool.submit(self.disturb, self.edition + deploys)
             try:
                 shares = (tokens[index::CLIENTS] for index in range(CLIENTS))
                 return sum(pool.map(self.call_all, shares), Counter())
@@ -63,14 +63,14 @@ class Soak:
                 self.is_over.set()
                 disturbing.result()
 
-    def disturb(self):
+    def disturb(self, last_edition):
         chance, changing = random.Random(1), self.functions[-1]
-        while not self.is_over.wait(0.5):
+        while not self.is_over.wait(0.4) or self.edition < last_edition:
             if pids := chance.choice(self.functions).pids():
                 self.kills += 1
                 with suppress(ProcessLookupError):
                     os.kill(chance.choice(pids), signal.SIGKILL)
-            if chance.random() < 0.2:
+            if chance.random() < 0.5:
                 code = edition(self.edition + 1)
                 self.server.client.update_function_code(FunctionName=changing.name, ZipFile=code)
                 changing.wait("function_updated_v2")
@@ -105,7 +105,7 @@ class Soak:
         return "answered"
 
     def size(self):
-        """Once it has no events, no instances, and no garbage that awaits its periodic collection."""
+        """Once it has no events, no instances, and no garbage that awaits collection."""
         for function in self.functions:
             eventually(lambda function=function: not function.figures()["queued"])
             call(self.server, "DELETE", f"/v1/functions/{function.name}/instances", expect=204)
@@ -125,14 +125,15 @@ class Soak:
 
 
 # Pools keep as many jails and sandboxes as the busiest moment needed, and that varies a little.
+# One leak for each deploy would be more than any of these.
 SLACK = {"anonymous_mib": 32, "descriptors": 60, "processes": 4, "mounts": 0, "cgroups": 30}
 
 
 def test_a_soak_crosses_no_reply_and_leaves_nothing_behind(own_server):
     soak = Soak(own_server())
-    outcomes = soak.run(range(CALLS // 10))
+    outcomes = soak.run(range(CALLS // 10), DEPLOYS // 10)
     before = soak.size()
-    outcomes += soak.run(range(CALLS // 10, CALLS))
+    outcomes += soak.run(range(CALLS // 10, CALLS), DEPLOYS)
     print(outcomes, f"{soak.kills} kills, {soak.edition} deploys", before, soak.size())
     assert outcomes.total() == CALLS
     assert outcomes["killed"] <= soak.kills

@@ -22,7 +22,7 @@ PATH, PATH6 = "10.66.0.5", "fd66::5"
 FRIEND, STRANGER, FRIEND6, STRANGER6 = "10.66.0.2", "10.66.0.3", "fd66::2", "fd66::3"
 FLAGS = ["--packet-interface", INTERFACE, "--packet-address", PATH, "--packet-address", PATH6]
 
-SYN, RST, ACK = 2, 4, 16
+SYN, ACK = 2, 16
 CLONE_NEWNET = 0x40000000
 
 

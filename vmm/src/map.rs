@@ -13,7 +13,7 @@ pub const GIB: u64 = 1 << 30;
 pub const RAM_SIZES: RangeInclusive<u64> = 2 * MIB..=11 * GIB;
 
 /// Addresses that RAM skips, for devices.
-pub const HOLE: Range<u64> = 3 * GIB..4 * GIB;
+const HOLE: Range<u64> = 3 * GIB..4 * GIB;
 
 /// What firmware would keep below 1 MiB. It starts with the MP table.
 pub const SYSTEM_TABLES: Range<u64> = 0x9_fc00..0xe_0000;

@@ -13,7 +13,7 @@ use crate::devices::virtio::{Balloon, BalloonOptions, Block, Device, Disk, Net, 
 use crate::devices::{Limiter, Limits};
 use crate::microvm::MicroVm;
 
-pub const NOT_BEFORE_START: &str =
+const NOT_BEFORE_START: &str =
     "The requested operation is not supported before starting the microVM.";
 
 #[derive(Deserialize)]

@@ -5,14 +5,19 @@
 use std::sync::LazyLock;
 use std::{env, fs, io, process};
 
+type Run = fn(&[u8]) -> Option<()>;
+
 struct Target {
     name: &'static str,
-    run: fn(&[u8]),
+    run: Run,
     samples: fn() -> Vec<Vec<u8>>,
 }
 
 macro_rules! targets {
-    ($($name:ident: $krate:ident::{$run:ident, $samples:ident}, $cases:literal;)*) => {
+    ($(
+        $name:ident: $krate:ident::{$run:ident, $samples:ident}, $cases:literal
+        $(, refused: $refused:literal)?;
+    )*) => {
         const ALL: &[Target] = &[$(Target {
             name: stringify!($name),
             run: $krate::fuzz::$run,
@@ -23,7 +28,7 @@ macro_rules! targets {
 
 include!("targets.rs");
 
-static RUN: LazyLock<fn(&[u8])> = LazyLock::new(|| {
+static RUN: LazyLock<Run> = LazyLock::new(|| {
     let Ok(name) = env::var("FUZZ_TARGET") else {
         write_samples().expect("the folder can be written");
         process::exit(0);
@@ -42,4 +47,6 @@ fn write_samples() -> io::Result<()> {
     Ok(())
 }
 
-libfuzzer_sys::fuzz_target!(init: { LazyLock::force(&RUN); }, |bytes: &[u8]| RUN(bytes));
+libfuzzer_sys::fuzz_target!(init: { LazyLock::force(&RUN); }, |bytes: &[u8]| {
+    RUN(bytes);
+});

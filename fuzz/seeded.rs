@@ -6,15 +6,23 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 macro_rules! targets {
-    ($($name:ident: $krate:ident::{$run:ident, $samples:ident}, $cases:literal;)*) => {$(
+    ($(
+        $name:ident: $krate:ident::{$run:ident, $samples:ident}, $cases:literal
+        $(, refused: $refused:literal)?;
+    )*) => {$(
         #[test]
         fn $name() {
-            check($krate::fuzz::$run, $krate::fuzz::$samples(), $cases);
+            let samples = $krate::fuzz::$samples();
+            assert!(samples == $krate::fuzz::$samples(), "the samples differ from run to run");
+            check_samples($krate::fuzz::$run, &samples, [0, $($refused)?].iter().sum());
+            check_damage($krate::fuzz::$run, &samples, $cases);
         }
     )*};
 }
 
 include!("targets.rs");
+
+type Run = fn(&[u8]) -> Option<()>;
 
 /// What a length or an offset is most often not checked against.
 const EDGES: [u64; 9] =
@@ -36,8 +44,15 @@ fn edit() -> impl Strategy<Value = Edit> {
     (any::<Index>(), change).prop_map(|(at, (len, bytes))| (at, len, bytes))
 }
 
-fn check(run: fn(&[u8]), samples: Vec<Vec<u8>>, cases: u32) {
-    samples.iter().for_each(|sample| run(sample));
+/// Without this, a parser that refused everything would pass, and so would stale samples.
+fn check_samples(run: Run, samples: &[Vec<u8>], refused: usize) {
+    assert!(refused < samples.len(), "no sample is meant to be accepted");
+    let accepted = Vec::from_iter(samples.iter().map(|sample| run(sample).is_some()));
+    let expected = Vec::from_iter((0..samples.len()).map(|at| at + refused < samples.len()));
+    assert_eq!(accepted, expected, "which samples are accepted");
+}
+
+fn check_damage(run: Run, samples: &[Vec<u8>], cases: u32) {
     let config = Config {
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
@@ -45,7 +60,7 @@ fn check(run: fn(&[u8]), samples: Vec<Vec<u8>>, cases: u32) {
     };
     let outcome =
         TestRunner::new(config).run(&(any::<Index>(), vec(edit(), 1..4)), |(sample, edits)| {
-            let mut input = sample.get(&samples).clone();
+            let mut input = sample.get(samples).clone();
             for (at, len, bytes) in edits {
                 let at = at.index(input.len() + 1);
                 input.splice(at..at.saturating_add(len).min(input.len()), bytes);

@@ -1,6 +1,10 @@
 // Both drivers include this, and define the macro. A row has a target's name; the function in its crate's
-// module `fuzz` that parses some bytes, and panics if the result breaks a promise; the one that gives
-// valid inputs; and how many seeded cases it has time for.
+// module `fuzz` that parses some bytes; the one that gives samples; and how many seeded cases it has
+// time for.
+//
+// A target panics if the result breaks a promise. It gives `Some` if the input was accepted and reached
+// its checks, which for a state machine means that bytes were delivered or a reply came. Each sample
+// must be accepted, unless the row says that the last few must be `refused`.
 targets! {
     frame_to_host: quickmatch_abi::{frame_to_host, frame_to_host_samples}, 500;
     frame_to_guest: quickmatch_abi::{frame_to_guest, frame_to_guest_samples}, 500;
@@ -21,7 +25,7 @@ targets! {
     wire_segments: quickmatch_gateway::{wire_segments, wire_segments_samples}, 100;
     byway_memory: quickmatch_gateway::{byway_memory, byway_memory_samples}, 500;
     tunnel_head: quickmatch_gateway::{tunnel_head, tunnel_head_samples}, 500;
-    tunnel: quickmatch_gateway::{tunnel, tunnel_samples}, 100;
+    tunnel: quickmatch_gateway::{tunnel, tunnel_samples}, 100, refused: 1;
     zip_archive: quickmatch_image::{zip_archive, zip_archive_samples}, 500;
     zip_entries: quickmatch_image::{zip_entries, zip_entries_samples}, 100;
     tar_layers: quickmatch_image::{tar_layers, tar_layers_samples}, 500;
@@ -33,7 +37,7 @@ targets! {
     elf: quickmatch_libos::{elf, elf_samples}, 100;
     guest_erofs: quickmatch_libos::{guest_erofs, guest_erofs_samples}, 500;
     runtime_api: quickmatch_libos::{runtime_api, runtime_api_samples}, 100;
-    netlink: quickmatch_libos::{netlink, netlink_samples}, 500;
+    netlink: quickmatch_libos::{netlink, netlink_samples}, 500, refused: 1;
     socket_address: quickmatch_libos::{socket_address, socket_address_samples}, 500;
     guest_dns: quickmatch_libos::{guest_dns, guest_dns_samples}, 500;
     shm_socket: quickmatch_libos::{shm_socket, shm_socket_samples}, 100;
@@ -54,8 +58,8 @@ targets! {
     cxl_catalog: quickmatch_snapshotd::{cxl_catalog, cxl_catalog_samples}, 500;
     s3_pack: quickmatch_snapshotd::{s3_pack, s3_pack_samples}, 500;
     peer_handshake: quickmatch_snapshotd::{peer_handshake, peer_handshake_samples}, 100;
-    peer_calls: quickmatch_snapshotd::{peer_calls, peer_calls_samples}, 100;
-    peer_replies: quickmatch_snapshotd::{peer_replies, peer_replies_samples}, 100;
+    peer_calls: quickmatch_snapshotd::{peer_calls, peer_calls_samples}, 100, refused: 2;
+    peer_replies: quickmatch_snapshotd::{peer_replies, peer_replies_samples}, 100, refused: 2;
     function_state: quickmatch_vmm::{function_state, function_state_samples}, 500;
     vmm_http: quickmatch_vmm::{http, http_samples}, 500;
     vmm_kernel: quickmatch_vmm::{kernel, kernel_samples}, 500;

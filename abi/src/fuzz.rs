@@ -16,12 +16,13 @@ use crate::shm::connection::{self, BUFFER_SIZE, Broken, End, Pieces, Record, Sid
 use crate::shm::device::{CHUNK, Command};
 
 /// A frame from a guest: as it is, and as the body behind a true length.
-pub fn frame_to_host(bytes: &[u8]) {
-    for bytes in [bytes, &with_true_length(bytes)] {
-        if let Some((message, again)) = read_frame::<ToHost>(bytes) {
-            assert_eq!(frame::decode(&again), Ok(Some((message, again.len()))));
-        }
-    }
+pub fn frame_to_host(bytes: &[u8]) -> Option<()> {
+    let [as_it_is, _] = [bytes, &with_true_length(bytes)].map(|bytes| {
+        let (message, again) = read_frame::<ToHost>(bytes)?;
+        assert_eq!(frame::decode(&again), Ok(Some((message, again.len()))));
+        Some(())
+    });
+    as_it_is
 }
 
 /// One of each kind.
@@ -30,12 +31,13 @@ pub fn frame_to_host_samples() -> Vec<Vec<u8>> {
 }
 
 /// The same for a frame from the host.
-pub fn frame_to_guest(bytes: &[u8]) {
-    for bytes in [bytes, &with_true_length(bytes)] {
-        if let Some((message, again)) = read_frame::<ToGuest>(bytes) {
-            assert_eq!(frame::decode(&again), Ok(Some((message, again.len()))));
-        }
-    }
+pub fn frame_to_guest(bytes: &[u8]) -> Option<()> {
+    let [as_it_is, _] = [bytes, &with_true_length(bytes)].map(|bytes| {
+        let (message, again) = read_frame::<ToGuest>(bytes)?;
+        assert_eq!(frame::decode(&again), Ok(Some((message, again.len()))));
+        Some(())
+    });
+    as_it_is
 }
 
 /// One of each kind.
@@ -72,15 +74,16 @@ where
 
 /// The cursors of the channel's rings: the count consumed and the count produced, and then steps of
 /// four bytes that move either.
-pub fn rings(bytes: &[u8]) {
+pub fn rings(bytes: &[u8]) -> Option<()> {
     let mut words = bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));
-    let (Some(mut consumed), Some(mut produced)) = (words.next(), words.next()) else { return };
-    let mut used = produced.wrapping_sub(consumed) as usize;
+    let (mut consumed, mut produced) = (words.next()?, words.next()?);
+    let (mut used, mut has_drained) = (produced.wrapping_sub(consumed) as usize, false);
     for step in words.chain([0]) {
         let ring = if step & 2 == 0 { TO_HOST } else { TO_GUEST };
         let spans = (ring.filled(produced, consumed), ring.vacant(produced, consumed));
         if used > RING_SIZE {
-            return assert_eq!(spans, (None, None));
+            assert_eq!(spans, (None, None));
+            return None;
         }
         let (Some(filled), Some(vacant)) = spans else { panic!("true cursors were refused") };
         for (Span { offset, len }, cursor, most) in
@@ -97,8 +100,10 @@ pub fn rings(bytes: &[u8]) {
         } else {
             let len = wanted.min(filled.len);
             (consumed, used) = (consumed.wrapping_add(len as u32), used - len);
+            has_drained |= len > 0;
         }
     }
+    has_drained.then_some(())
 }
 
 /// A ring that fills and drains, from zero and as its cursors wrap.
@@ -108,10 +113,14 @@ pub fn rings_samples() -> Vec<Vec<u8>> {
 }
 
 /// A word in the ivshmem device's register of commands.
-pub fn device_command(bytes: &[u8]) {
+pub fn device_command(bytes: &[u8]) -> Option<()> {
+    let mut has_decoded = false;
     for word in bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)) {
-        assert!(Command::decode(word).is_none_or(|command| command.encode() == word));
+        let Some(command) = Command::decode(word) else { continue };
+        assert_eq!(command.encode(), word);
+        has_decoded = true;
     }
+    has_decoded.then_some(())
 }
 
 /// One of each kind.
@@ -134,6 +143,7 @@ struct Party<'a> {
     side: Side,
     held: Vec<u8>,
     unread: VecDeque<(Record, Pieces)>,
+    has_received: bool,
 }
 
 impl Party<'_> {
@@ -159,6 +169,7 @@ impl Party<'_> {
             assert_fits(from, next.record, &next.pieces);
         }
         _ = self.end.consume(&entry);
+        self.has_received = true;
         if let Record::Buffer(buffer, _) = entry.record {
             self.hold(buffer);
         }
@@ -186,13 +197,14 @@ fn assert_fits(sender: Side, record: Record, pieces: &Pieces) {
 
 /// Steps of four bytes, in which either end of a connection keeps the rules, or any byte of its words
 /// and rings is overwritten. Until that happens, each end must get just what the other sent.
-pub fn shm_connection(bytes: &[u8]) {
+pub fn shm_connection(bytes: &[u8]) -> Option<()> {
     let words = Vec::from_iter((0..WORDS).map(|_| AtomicU64::new(0)));
     let [mut caller, mut callee] = [Side::Caller, Side::Callee].map(|side| Party {
         end: End::new(&words[..], side),
         side,
         held: Vec::new(),
         unread: VecDeque::new(),
+        has_received: false,
     });
     let mut is_honest = true;
     for &[step, low, high, byte] in bytes.as_chunks().0 {
@@ -234,6 +246,7 @@ pub fn shm_connection(bytes: &[u8]) {
         assert!((0..64).all(|buffer| own.end.holds(buffer) == own.held.contains(&buffer)));
         assert!(own.held.iter().all(|buffer| !other.held.contains(buffer)) || !is_honest);
     }
+    (caller.has_received && callee.has_received).then_some(())
 }
 
 /// Each kind of message there and back, round the rings, and then with a byte overwritten.

@@ -38,7 +38,7 @@ use crate::vms::{Flavour, Shape};
 const BLOB: Blob = Blob { sha256: [7; 32], size: 9 };
 
 /// What a guest says to an invocation. The channel must make of it what a plain reading does.
-pub fn channel(bytes: &[u8]) {
+pub fn channel(bytes: &[u8]) -> Option<()> {
     // No more than a socket holds.
     let bytes = &bytes[..bytes.len().min(64 << 10)];
     let ((sink, mut passed_on), mut log) =
@@ -91,6 +91,7 @@ pub fn channel(bytes: &[u8]) {
         assert_eq!(Vec::from_iter(passed_on), pieces);
         assert_eq!(log.tail(), &printed[printed.len().saturating_sub(Log::LIMIT)..]);
     }
+    ending.map(drop)
 }
 
 /// A reply, a stream, an exit, and requests of the host.
@@ -118,8 +119,8 @@ pub fn channel_samples() -> Vec<Vec<u8>> {
 }
 
 /// A function's result at its URL. The response is a final one, and says nothing of its connection.
-pub fn url_reply(bytes: &[u8]) {
-    let Ok(response) = crate::http::visit::reply::whole(&bytes.to_vec().into()) else { return };
+pub fn url_reply(bytes: &[u8]) -> Option<()> {
+    let response = crate::http::visit::reply::whole(&bytes.to_vec().into()).ok()?;
     let headers = response.headers();
     assert!((200..600).contains(&response.status().as_u16()));
     assert!(headers.contains_key("content-type"));
@@ -127,6 +128,7 @@ pub fn url_reply(bytes: &[u8]) {
         assert!(!headers.contains_key(name));
     }
     assert!(headers.values().flat_map(|it| it.as_bytes()).all(|it| matches!(it, b' '..=b'~')));
+    Some(())
 }
 
 /// Results that describe a response, and one that is a body.
@@ -141,19 +143,19 @@ pub fn url_reply_samples() -> Vec<Vec<u8>> {
 }
 
 /// A request of another node's, or its answer to a call. What is read means the same if it is sent on.
-pub fn node_message(bytes: &[u8]) {
+pub fn node_message(bytes: &[u8]) -> Option<()> {
     // A change to a head would seldom keep its length right.
     let lengths = [bytes.len().saturating_sub(8) as u32, 0].map(u32::to_le_bytes);
     let mended = [lengths.as_flattened(), bytes.get(8..).unwrap_or_default()].concat();
-    for bytes in [bytes, &mended] {
-        pass_on::<Ask>(bytes);
-        if let Some(Ok(Step::Done { failure: Some(failure), .. })) =
-            pass_on::<Result<Step, ()>>(bytes)
-        {
+    let [as_it_is, _] = [bytes, &mended].map(|bytes| {
+        let (ask, answer) = (pass_on::<Ask>(bytes), pass_on::<Result<Step, ()>>(bytes));
+        if let Some(Ok(Step::Done { failure: Some(failure), .. })) = &answer {
             let body = failure.body("id");
             assert!(body.is_empty() || serde_json::from_slice::<Value>(&body).is_ok());
         }
-    }
+        (ask.is_some() || answer.is_some()).then_some(())
+    });
+    as_it_is
 }
 
 fn pass_on<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T> {
@@ -189,14 +191,15 @@ pub fn node_message_samples() -> Vec<Vec<u8>> {
 }
 
 /// The body of CreateFunction. What is accepted is read back from its record, or no server could start.
-pub fn function_request(bytes: &[u8]) {
-    let Ok(family) = create(bytes) else { return };
+pub fn function_request(bytes: &[u8]) -> Option<()> {
+    let family = create(bytes).ok()?;
     let read = Family::decode(&family.encode().unwrap(), "it").unwrap();
     assert_eq!((&read.latest, &read.tags), (&family.latest, &family.tags));
     let target = read.latest.target();
     assert_eq!(Target::parse(OPERATOR.0, &target.arn(), None).unwrap(), target);
     assert!(!target.name.contains(['/', '.']));
     read.latest.settings.noted.echo(target.name, &mut json!({}));
+    Some(())
 }
 
 fn create(body: &[u8]) -> Result<Family, ApiError> {
@@ -234,12 +237,13 @@ fn sample_function() -> Function {
 }
 
 /// An exported state file. What is accepted would be exported as it came.
-pub fn bundle(bytes: &[u8]) {
-    let Some(rest) = bytes.strip_prefix(MAGIC) else { return };
-    let Ok(header) = Header::read(&mut rest.take(rest.len() as u64)) else { return };
+pub fn bundle(bytes: &[u8]) -> Option<()> {
+    let rest = bytes.strip_prefix(MAGIC)?;
+    let header = Header::read(&mut rest.take(rest.len() as u64)).ok()?;
     let parts = bytes.strip_prefix(&header.encode().unwrap()[..]).unwrap();
     assert_eq!(parts.len() as u64, header.parts.values().sum::<u64>());
     assert!(!header.parts.contains_key(&Part::Ram));
+    Some(())
 }
 
 /// One for each kind of template.
@@ -252,11 +256,11 @@ pub fn bundle_samples() -> Vec<Vec<u8>> {
 }
 
 /// A template's description, with the length of each part. One that is accepted has its guest's RAM.
-pub fn template_details(bytes: &[u8]) {
-    let Ok(Header { details, parts }) = serde_json::from_slice(bytes) else { return };
+pub fn template_details(bytes: &[u8]) -> Option<()> {
+    let Header { details, parts } = serde_json::from_slice(bytes).ok()?;
     let entry = |(&part, &bytes)| (part, snapshotd::Blob { bytes, root: ZERO }.into());
     let manifest = Manifest { details, parts: parts.iter().map(entry).collect() };
-    let Ok(details) = Details::of(&manifest) else { return };
+    let details = Details::of(&manifest).ok()?;
     let ram_mib = match &details.origin {
         Origin::Vm(vm) => Some(vm.shape.ram_mib()),
         Origin::Function(saved) => {
@@ -268,6 +272,7 @@ pub fn template_details(bytes: &[u8]) {
     assert!(ram_mib.is_none_or(|mib| parts[&Part::Ram] == u64::from(mib) << 20));
     assert!(parts.contains_key(&Part::State));
     Details::of(&Manifest { details: details.to_value().unwrap(), ..manifest }).unwrap();
+    Some(())
 }
 
 /// One for each kind of template.

@@ -32,8 +32,8 @@ fn image_of<T>(write: impl FnOnce(&mut Vec<u8>) -> Result<T, CodeError>) -> Opti
 }
 
 /// A zip. Its image is sound, and has the bytes of each of its files and links, and no others.
-pub fn zip_archive(bytes: &[u8]) {
-    let Some(image) = image_of(|out| write_code_image(bytes, out)) else { return };
+pub fn zip_archive(bytes: &[u8]) -> Option<()> {
+    let image = image_of(|out| write_code_image(bytes, out))?;
     let (mut found, mut zip) = (listing(&image), ZipArchive::new(Cursor::new(bytes)).unwrap());
     found.retain(|_, it| *it != Found::Directory);
     for index in 0..zip.len() {
@@ -50,6 +50,7 @@ pub fn zip_archive(bytes: &[u8]) {
         assert!(stored == Found::File(&data) || stored == Found::Symlink(&data));
     }
     assert!(found.is_empty());
+    Some(())
 }
 
 /// Zips of each kind of entry, stored and deflated.
@@ -60,8 +61,8 @@ pub fn zip_archive_samples() -> Vec<Vec<u8>> {
 
 /// A byte that chooses a runtime, and then a function's zip and its layers, with a NUL between. Each
 /// is lines of a kind (`f`, `d` or `l`), a path and contents, so that every CRC is right.
-pub fn zip_entries(bytes: &[u8]) {
-    let Some((choice, rest)) = bytes.split_first() else { return };
+pub fn zip_entries(bytes: &[u8]) -> Option<()> {
+    let (choice, rest) = bytes.split_first()?;
     let zips =
         rest.split(|&byte| byte == 0).take(4).map(|it| zip_of(it, CompressionMethod::Stored));
     let zips = Vec::from_iter(zips);
@@ -70,10 +71,7 @@ pub fn zip_entries(bytes: &[u8]) {
         [Runtime::Python(12), Runtime::Node(20), Runtime::Java(17), Runtime::ProvidedAl2];
     let entrypoint = Entrypoint { runtime: runtimes[usize::from(choice % 4)], handler: "app.main" };
     zip_archive(&zips[0]);
-    let Some(image) = image_of(|out| write_function_image(&zips[0], &layers, entrypoint, out))
-    else {
-        return;
-    };
+    let image = image_of(|out| write_function_image(&zips[0], &layers, entrypoint, out))?;
     // No layer changes the function's own files, or reaches outside /opt.
     let (alone, mut found) =
         (image_of(|out| write_code_image(&zips[0], out)).unwrap(), listing(&image));
@@ -88,6 +86,7 @@ pub fn zip_entries(bytes: &[u8]) {
             .collect();
     }
     assert_eq!(found, listing(&alone));
+    Some(())
 }
 
 /// A function of each runtime, most with layers.

@@ -21,10 +21,11 @@ const STEPS: usize = 64;
 /// the chunks, spare bytes and seals of the file that those lead to.
 ///
 /// The device lives on, maps only whole files that cannot shrink, and never two at one place.
-pub fn ivshmem_line(bytes: &[u8]) {
+pub fn ivshmem_line(bytes: &[u8]) -> Option<()> {
     let ([ours, theirs], mut device) = (Wire::pair().unwrap(), Device::new().unwrap());
     device.accept(Grant::Line { line: LINE, wire: ours, memory: None }).unwrap();
     let (peer, mut model) = (Wire(theirs), Model { is_present: true, ..Model::default() });
+    let mut has_mapped = false;
     for &[kind, step @ ..] in bytes.as_chunks::<9>().0.iter().take(STEPS) {
         if kind == 0 {
             let word = u64::from_le_bytes(step);
@@ -42,7 +43,9 @@ pub fn ivshmem_line(bytes: &[u8]) {
         }
         let (offset, bit) = bit_of(PRESENT, LINE);
         assert_eq!(device.aperture.register(offset).load(SeqCst) & bit != 0, model.is_present);
+        has_mapped |= !model.mapped.is_empty();
     }
+    has_mapped.then_some(())
 }
 
 /// Inputs for [`ivshmem_line`].

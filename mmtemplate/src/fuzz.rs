@@ -18,9 +18,10 @@ const ROOM: u32 = 24;
 const SEGMENTS: [&[u8]; 2] = [&[1, 2, 3, 4, 5, 6, 7, 8], &[9, 10, 11]];
 
 /// A list of layouts. A region that takes one holds what its extents name, and zeros elsewhere.
-pub fn layouts(bytes: &[u8]) {
-    let Some(layouts) = decode::<Vec<Layout>>(bytes) else { return };
+pub fn layouts(bytes: &[u8]) -> Option<()> {
+    let layouts = decode::<Vec<Layout>>(bytes)?;
     let segments = Arc::from(SEGMENTS.map(|fills| OwnedFd::from(file(fills))));
+    let mut has_attached = false;
     for layout in layouts.into_iter().take(4) {
         let mut region = Region::reserve(ROOM).unwrap();
         if region.attach(layout.clone(), Arc::clone(&segments)).is_err() {
@@ -34,7 +35,9 @@ pub fn layouts(bytes: &[u8]) {
             place.copy_from_slice(&SEGMENTS[segment as usize][offset as usize..][..pages as usize]);
         }
         assert_holds(&region, &expected);
+        has_attached |= layout.pages > 0;
     }
+    has_attached.then_some(())
 }
 
 /// Inputs for [`layouts`].
@@ -50,8 +53,8 @@ pub fn layouts_samples() -> Vec<Vec<u8>> {
 }
 
 /// A list of working sets. Their runs are in order, and a region takes only those that lie in it.
-pub fn working_sets(bytes: &[u8]) {
-    let Some(sets) = decode::<Vec<WorkingSet>>(bytes) else { return };
+pub fn working_sets(bytes: &[u8]) -> Option<()> {
+    let sets = decode::<Vec<WorkingSet>>(bytes)?;
     for set in sets.iter().take(4) {
         let (read, written, all) = (&set.read, &set.written, set.pages());
         for runs in [read, written, &all, &all.huge_pages()].map(PageSet::runs) {
@@ -62,6 +65,7 @@ pub fn working_sets(bytes: &[u8]) {
         assert!(set.without(&all).is_empty() && all.difference(&all.huge_pages()).is_empty());
         assert_eq!(Region::reserve(ROOM).unwrap().prepopulate(set).is_ok(), all.end() <= ROOM);
     }
+    (!sets.is_empty()).then_some(())
 }
 
 /// Inputs for [`working_sets`].
@@ -73,7 +77,7 @@ pub fn working_sets_samples() -> Vec<Vec<u8>> {
 
 /// Regions as a stored template lists them, parted by 255: a budget, a size, and then a number and
 /// a filling for each page. However they share a pool, each reads back whole and within its budget.
-pub fn contents(bytes: &[u8]) {
+pub fn contents(bytes: &[u8]) -> Option<()> {
     let (pool, mut kept) = (Pools::default().public(), Vec::new());
     for region in bytes.split(|&byte| byte == u8::MAX).take(4) {
         let [budget, size, listed @ ..] = region else { continue };
@@ -98,6 +102,7 @@ pub fn contents(bytes: &[u8]) {
         assert_holds(&region, &expected);
         kept.push(stored);
     }
+    (!kept.is_empty()).then_some(())
 }
 
 /// Inputs for [`contents`].

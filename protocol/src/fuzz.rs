@@ -18,8 +18,8 @@ use crate::*;
 const FILES: usize = 15;
 
 /// A count of descriptors, and a packet. A request has each of them once and in order.
-pub fn control_request(bytes: &[u8]) {
-    control(bytes, |socket, number| socket.recv_request()?.map(&mut |fd| number(fd)));
+pub fn control_request(bytes: &[u8]) -> Option<()> {
+    control(bytes, |socket, number| socket.recv_request()?.map(&mut |fd| number(fd)))
 }
 
 /// The requests that have the most parts, and one with none.
@@ -54,8 +54,8 @@ pub fn control_request_samples() -> Vec<Vec<u8>> {
 }
 
 /// The same for a report.
-pub fn control_report(bytes: &[u8]) {
-    control(bytes, |socket, number| socket.recv_report()?.map(&mut |fd| number(fd)));
+pub fn control_report(bytes: &[u8]) -> Option<()> {
+    control(bytes, |socket, number| socket.recv_report()?.map(&mut |fd| number(fd)))
 }
 
 /// Those that have any parts.
@@ -71,23 +71,18 @@ pub fn control_report_samples() -> Vec<Vec<u8>> {
 }
 
 /// A count of descriptors, and a greeting. What is accepted has the first, and can be sent again.
-pub fn greeting(bytes: &[u8]) {
-    let ((vmm, server), Some(files)) = (UnixStream::pair().unwrap(), Input::of(bytes)) else {
-        return;
-    };
+pub fn greeting(bytes: &[u8]) -> Option<()> {
+    let ((vmm, server), files) = (UnixStream::pair().unwrap(), Input::of(bytes)?);
     files.send(&vmm);
-    match greeting::receive(&server) {
-        Ok((areas, faults)) => {
-            assert_eq!(blob::read(&faults, 1).unwrap(), [0]);
-            let (vmm, server) = UnixStream::pair().unwrap();
-            match greeting::send(&vmm, &areas, faults.as_fd()) {
-                Ok(()) => assert_eq!(greeting::receive(&server).unwrap().0, areas),
-                // We write fields that it may have left out.
-                Err(error) => assert!(error.kind() == ErrorKind::InvalidInput && areas.len() > 80),
-            }
-        }
-        Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidData),
+    let (areas, faults) = greeting::receive(&server).map_err(assert_is_invalid).ok()?;
+    assert_eq!(blob::read(&faults, 1).unwrap(), [0]);
+    let (vmm, server) = UnixStream::pair().unwrap();
+    match greeting::send(&vmm, &areas, faults.as_fd()) {
+        Ok(()) => assert_eq!(greeting::receive(&server).unwrap().0, areas),
+        // We write fields that it may have left out.
+        Err(error) => assert!(error.kind() == ErrorKind::InvalidInput && areas.len() > 80),
     }
+    Some(())
 }
 
 /// Ours, and an old Firecracker's.
@@ -127,20 +122,21 @@ impl<'a> Input<'a> {
 fn control<M: Debug + PartialEq + Serialize + DeserializeOwned>(
     bytes: &[u8],
     receive: impl Fn(&Socket, Convert<OwnedFd>) -> io::Result<M>,
-) {
-    let ((near, far), Some(input)) = (Socket::pair().unwrap(), Input::of(bytes)) else { return };
+) -> Option<()> {
+    let ((near, far), input) = (Socket::pair().unwrap(), Input::of(bytes)?);
     input.send(&near);
     let mut numbers = Vec::new();
     let mut note = |fd| blob::read(fd, 1).map(|number| numbers.extend(number)).and(Ok(0));
-    match receive(&far, &mut note) {
-        Ok(message) => {
-            assert!(input.0.len() <= MAX_MESSAGE);
-            assert_eq!(numbers, Vec::from_iter(0..input.1.len() as u8));
-            near.send(&message, &input.1).unwrap();
-            assert_eq!(receive(&far, &mut |_| Ok(0)).unwrap(), message);
-        }
-        Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidData),
-    }
+    let message = receive(&far, &mut note).map_err(assert_is_invalid).ok()?;
+    assert!(input.0.len() <= MAX_MESSAGE);
+    assert_eq!(numbers, Vec::from_iter(0..input.1.len() as u8));
+    near.send(&message, &input.1).unwrap();
+    assert_eq!(receive(&far, &mut |_| Ok(0)).unwrap(), message);
+    Some(())
+}
+
+fn assert_is_invalid(error: io::Error) {
+    assert_eq!(error.kind(), ErrorKind::InvalidData);
 }
 
 fn sample<M: Serialize>(map: impl FnOnce(Convert<Mark>) -> io::Result<M>) -> Vec<u8> {

@@ -34,8 +34,8 @@ pub(crate) fn scratch() -> TempDir {
 }
 
 /// A manifest's JSON. What is accepted is within the limits, and reads back the same.
-pub fn manifest(bytes: &[u8]) {
-    let Ok(manifest) = Manifest::decode(&sealed(bytes)) else { return };
+pub fn manifest(bytes: &[u8]) -> Option<()> {
+    let manifest = Manifest::decode(&sealed(bytes)).ok()?;
     for (part, entry) in &manifest.parts {
         let hot = entry.hot.pages();
         assert!(entry.blob.bytes <= MAX_BYTES && (!entry.public || *part == Part::Runtime));
@@ -47,6 +47,7 @@ pub fn manifest(bytes: &[u8]) {
         // A number may be longer in our spelling.
         Err(error) => assert!(error.to_string().contains("over the limit"), "{error}"),
     }
+    Some(())
 }
 
 /// A function's, and an empty one.
@@ -65,8 +66,8 @@ pub fn manifest_samples() -> Vec<Vec<u8>> {
 ///
 /// The bytes are a length, and then pages with 0xff between them, of which the last is the root.
 /// Each byte of a page is an entry: zeros for 0, a data page for 1, and after that an earlier page.
-pub fn blob(bytes: &[u8]) {
-    let Some((len, rest)) = bytes.split_first_chunk() else { return };
+pub fn blob(bytes: &[u8]) -> Option<()> {
+    let (len, rest) = bytes.split_first_chunk()?;
     let mut heap = Heap::default();
     let mut known: Vec<(Hash, Page)> = vec![(ZERO, ZERO_PAGE)];
     known.push((heap.add(&[7; PAGE_SIZE]).root, [7; PAGE_SIZE]));
@@ -92,7 +93,7 @@ pub fn blob(bytes: &[u8]) {
     assert_eq!(Cursor::new(blob).hashes(&all, &heap).ok(), expected);
     let nonzero = expected.map(|it| Vec::from_iter((0..).zip(it).filter(|it| it.1 != ZERO)));
     assert_eq!(blob.contents(&heap).ok().map(|it| it.nonzero().to_vec()), nonzero);
-    let Some(nonzero) = nonzero else { return };
+    let nonzero = nonzero?;
 
     let occupied = Cursor::new(blob).occupied(&heap).unwrap();
     assert!(nonzero.iter().all(|&(number, _)| occupied.overlaps(number..number + 1)));
@@ -123,6 +124,7 @@ pub fn blob(bytes: &[u8]) {
         let rebuilt = builder.finish(bytes, &mut keep).unwrap();
         assert_eq!(rebuilt.contents(&heap).unwrap().nonzero(), nonzero);
     }
+    Some(())
 }
 
 /// Trees of one, two and three levels.
@@ -140,9 +142,9 @@ const STORED: [u32; 4] = [1, 0, 2, 3];
 
 /// A folder's `node`, a template's record and a pack's list of hashes, with a NUL after each of the
 /// first two. Whatever they say, no wrong page is given, and a check finds all that are there.
-pub fn disk_folder(bytes: &[u8]) {
+pub fn disk_folder(bytes: &[u8]) -> Option<()> {
     let [node, record, list] = Vec::from_iter(bytes.splitn(3, |&byte| byte == 0))[..] else {
-        return;
+        return None;
     };
     let (folder, a, progress) = (scratch(), domain("a"), Progress::default());
     push(&Disk::open(folder.path()).unwrap(), "a", "t", Part::Ram, &file(STORED)).unwrap();
@@ -151,7 +153,7 @@ pub fn disk_folder(bytes: &[u8]) {
     fs::write(node_path, node).unwrap();
     fs::write(record_path, sealed(record)).unwrap();
     fs::write(list_path, [list, blake3::hash(list).as_bytes()].concat()).unwrap();
-    let Ok(disk) = Disk::open(folder.path()) else { return };
+    let disk = Disk::open(folder.path()).ok()?;
     assert!(node.starts_with(b"quickmatch templates 1") && disk.names(&a).unwrap() == [name("t")]);
 
     let real = hash_pages(pages.as_chunks().0);
@@ -164,15 +166,15 @@ pub fn disk_folder(bytes: &[u8]) {
     assert!(!disk.holds(&a, &real).unwrap().contains(&false));
 
     // A collection keeps all that the template needs, unless that is lent.
-    let Some(Ok(template)) = disk.find(&a, &name("t")) else { return };
+    let template = disk.find(&a, &name("t"))?.ok()?;
     let is_whole = |blob: &Blob| {
         let contents = blob.contents(&Local(&disk, &a));
         contents.is_ok_and(|all| all.nonzero().iter().all(|it| disk.holds(&a, &[it.1]).unwrap()[0]))
     };
-    if template.claim.blobs.iter().all(is_whole) {
-        disk.collect(&a, &progress).unwrap();
-        assert!(template.claim.blobs.iter().all(is_whole));
-    }
+    template.claim.blobs.iter().all(is_whole).then_some(())?;
+    disk.collect(&a, &progress).unwrap();
+    assert!(template.claim.blobs.iter().all(is_whole));
+    Some(())
 }
 
 /// The files as a push leaves them.

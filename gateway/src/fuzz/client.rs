@@ -27,13 +27,15 @@ pub struct Client {
     /// The end of what the server has sent, and its start.
     ack: TcpSeqNumber,
     origin: TcpSeqNumber,
+    /// Whether the server has sent it any data.
+    pub is_served: bool,
 }
 
 impl Client {
     pub fn new(from: SocketAddrV4, to: SocketAddrV4) -> Self {
         let (ack, origin) = Default::default();
         // Its numbers soon wrap.
-        Self { from, to, seq: TcpSeqNumber(i32::MAX - 100), ack, origin }
+        Self { from, to, seq: TcpSeqNumber(i32::MAX - 100), ack, origin, is_served: false }
     }
 
     /// An IP packet. Each byte of its payload is the low byte of its own sequence number.
@@ -75,6 +77,7 @@ impl Client {
         let first = tcp.seq_number.0.wrapping_sub(self.origin.0);
         let is_keep_alive = tcp.payload == [0];
         assert!(is_keep_alive || (first..).zip(tcp.payload).all(|(at, &byte)| at as u8 == byte));
+        self.is_served |= !is_keep_alive && !tcp.payload.is_empty();
         self.seq = tcp.ack_number.unwrap();
         self.ack = self.ack.max(tcp.seq_number + tcp.segment_len());
     }

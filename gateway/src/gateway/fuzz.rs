@@ -18,12 +18,12 @@ struct Account {
 
 /// A byte that chooses the peer's ways, and then steps of three bytes: a kind, a flow and a size.
 /// Neither end passes its credit, and the guest hears only of flows that it has open.
-pub fn flows(bytes: &[u8]) {
-    let Some((&ways, steps)) = bytes.split_first() else { return };
+pub fn flows(bytes: &[u8]) -> Option<()> {
+    let (&ways, steps) = bytes.split_first()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(async {
         let (mut gateway, zeros) = (Gateway::new(with_peer(ways).into()), vec![0; 2 * MAX_DATA]);
-        let mut open = BTreeMap::new();
+        let (mut open, mut is_served) = (BTreeMap::new(), false);
         for &[kind, id, size] in steps.as_chunks().0 {
             let (id, size) = (FlowId::from(id % 8), usize::from(size).pow(2) * 2);
             let flow = match kind % 8 {
@@ -35,16 +35,16 @@ pub fn flows(bytes: &[u8]) {
                 6 => Flow::Close(0),
                 _ => Flow::Connected,
             };
-            if gateway.receive(id, flow).is_err() {
-                return;
-            }
+            gateway.receive(id, flow).ok()?;
             note(&mut open, id, flow, true);
             yield_now().await;
             let cx = &mut Context::from_waker(Waker::noop());
             while gateway.poll_news(cx, |id, news| note(&mut open, id, news, false)).is_ready() {}
             assert!(gateway.held().map(|it| it.id).eq(open.keys().copied()));
+            is_served |= open.values().any(|it| it.given > 0);
         }
-    });
+        is_served.then_some(())
+    })
 }
 
 fn note(open: &mut BTreeMap<FlowId, Account>, id: FlowId, flow: Flow, is_guests: bool) {

@@ -23,8 +23,9 @@ use crate::fuzz::peer::{PEER, sealed, with_peer};
 const OWN: SocketAddrV4 = SocketAddrV4::new(GUEST, 40_000);
 
 /// Frames, each after its length. A guest that may reach nothing gets only its address and refusals.
-pub fn link_frames(mut bytes: &[u8]) {
+pub fn link_frames(mut bytes: &[u8]) -> Option<()> {
     let mut router = Router::new(sealed().into(), EthernetAddress(GUEST_MAC));
+    let mut is_answered = false;
     while let Some((&len, rest)) = bytes.split_first_chunk() {
         let len = rest.len().min(MAX_FRAME).min(u16::from_le_bytes(len).into());
         let mut frame = rest[..len].to_vec();
@@ -33,15 +34,19 @@ pub fn link_frames(mut bytes: &[u8]) {
             mend(packet);
         }
         router.receive(&frame);
-        settle(&mut router, Duration::ZERO, |kind, payload| match kind {
-            EthernetProtocol::Arp => {
-                let reply = ArpPacket::new_checked(payload).unwrap();
-                assert_eq!(reply.source_protocol_addr(), ROUTER.octets());
+        settle(&mut router, Duration::ZERO, |kind, payload| {
+            is_answered = true;
+            match kind {
+                EthernetProtocol::Arp => {
+                    let reply = ArpPacket::new_checked(payload).unwrap();
+                    assert_eq!(reply.source_protocol_addr(), ROUTER.octets());
+                }
+                _ => check_refusal(Ipv4Packet::new_checked(payload).unwrap()),
             }
-            _ => check_refusal(Ipv4Packet::new_checked(payload).unwrap()),
         });
         assert_eq!(router.held().count(), 0);
     }
+    is_answered.then_some(())
 }
 
 fn check_refusal(ip: Ipv4Packet<&[u8]>) {
@@ -84,8 +89,8 @@ pub fn link_frames_samples() -> Vec<Vec<u8>> {
 
 /// A byte that chooses the peer's ways, and then a client's script. The guest gets only what the peer
 /// sent, and the link comes to rest after each step.
-pub fn link_segments(bytes: &[u8]) {
-    let Some((&ways, script)) = bytes.split_first() else { return };
+pub fn link_segments(bytes: &[u8]) -> Option<()> {
+    let (&ways, script) = bytes.split_first()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(async {
         let mut router = Router::new(with_peer(ways).into(), EthernetAddress(GUEST_MAC));
@@ -100,7 +105,8 @@ pub fn link_segments(bytes: &[u8]) {
                 settle(&mut router, now, |_, packet| client.hear(packet));
             }
         }
-    });
+        client.is_served.then_some(())
+    })
 }
 
 /// Peers that say a little or much, and that read or do not.

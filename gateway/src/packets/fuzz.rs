@@ -32,13 +32,13 @@ const PORT: SocketAddrV4 = SocketAddrV4::new(V4, 80);
 
 /// A frame, as it is and with its checksums mended. The path, a network function and smoltcp must
 /// agree on a packet, and an answer speaks only for the path's own addresses.
-pub fn wire_frame(bytes: &[u8]) {
+pub fn wire_frame(bytes: &[u8]) -> Option<()> {
     let mut mended = bytes.to_vec();
     mended.get_mut(ETHERNET_HEADER_LEN..).and_then(mend);
-    for frame in [bytes, &mended] {
-        match ether::read(frame, MAC, &[V4.into(), V6.into()]) {
-            Some(Meaning::Packet(packet)) => check_packet(&packet, &frame[ETHERNET_HEADER_LEN..]),
-            Some(Meaning::Answer(answer)) => {
+    let [as_it_is, _] = [bytes, &mended].map(|frame| {
+        match ether::read(frame, MAC, &[V4.into(), V6.into()])? {
+            Meaning::Packet(packet) => check_packet(&packet, &frame[ETHERNET_HEADER_LEN..]),
+            Meaning::Answer(answer) => {
                 let (header, payload) = answer.split_at(ETHERNET_HEADER_LEN);
                 assert_eq!(header, [&frame[6..12], &MAC, &frame[12..14]].concat());
                 match header[12..] {
@@ -49,9 +49,10 @@ pub fn wire_frame(bytes: &[u8]) {
                     _ => assert_eq!(Ipv6Packet::new_checked(payload).unwrap().src_addr(), V6),
                 }
             }
-            None => {}
         }
-    }
+        Some(())
+    });
+    as_it_is
 }
 
 fn check_packet(packet: &Packet, sent: &[u8]) {
@@ -98,7 +99,7 @@ pub fn wire_frame_samples() -> Vec<Vec<u8>> {
 
 /// A client's script, whose spare bytes move the guest. Each of them gets the other's bytes with none
 /// left out, and the stack comes to rest after each step.
-pub fn wire_segments(bytes: &[u8]) {
+pub fn wire_segments(bytes: &[u8]) -> Option<()> {
     let mut desk = Desk::open(Socket::pair().unwrap().0).unwrap();
     let (monitor, domain) = (Monitor::new(0).unwrap(), "a".into());
     let (mut stack, mut client) = (Stack::new(1500), Client::new(CLIENT, PORT));
@@ -125,11 +126,12 @@ pub fn wire_segments(bytes: &[u8]) {
             assert!(comes_to_rest);
         }
     }
+    client.is_served.then_some(())
 }
 
 /// Guests that answer and finish, that stream, and that do not read.
 pub fn wire_segments_samples() -> Vec<Vec<u8>> {
-    [3 << 2 | 3, 20 << 2 | 2, 0].into_iter().flat_map(client::scripts).collect()
+    [3 << 2 | 3, 20 << 2 | 2, 2 << 2].into_iter().flat_map(client::scripts).collect()
 }
 
 struct Guest {

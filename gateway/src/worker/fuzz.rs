@@ -31,10 +31,10 @@ const FORGED: u8 = 2;
 type Message = (Label, Vec<u8>);
 
 /// A head lists only what a connection can carry, and is written again as it was read.
-pub fn tunnel_head(bytes: &[u8]) {
+pub fn tunnel_head(bytes: &[u8]) -> Option<()> {
     let mut whole = [0; HEAD];
     whole.iter_mut().zip(bytes).for_each(|(place, &byte)| *place = byte);
-    let Ok(head) = Head::decode(&whole) else { return };
+    let head = Head::decode(&whole).ok()?;
     assert!(head.state & !STATES == 0 && head.labels.len() <= MAX_MESSAGES);
     for &Label { kind, len, chunks } in &head.labels {
         let (room, most_chunks) = match kind {
@@ -46,6 +46,7 @@ pub fn tunnel_head(bytes: &[u8]) {
     }
     let used = 8 * (1 + head.labels.len());
     assert_eq!(head.encode()[..used], whole[..used]);
+    Some(())
 }
 
 /// One of each kind.
@@ -55,17 +56,16 @@ pub fn tunnel_head_samples() -> Vec<Vec<u8>> {
 
 /// A byte that says whether they are encrypted, and then what the peer sends. The guest gets each
 /// whole frame up to the first bad one, and nothing that was not sent or not sealed.
-pub fn tunnel(bytes: &[u8]) {
-    let Some((how, bytes)) = bytes.split_first().map(|(how, rest)| (how % 3, rest)) else { return };
-    let Some((sent, whole)) = (if how == FORGED { Some((vec![], 0)) } else { read(bytes) }) else {
-        return;
-    };
+pub fn tunnel(bytes: &[u8]) -> Option<()> {
+    let (how, bytes) = bytes.split_first().map(|(how, rest)| (how % 3, rest))?;
+    let (sent, whole) = if how == FORGED { (vec![], 0) } else { read(bytes)? };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let heard = LocalSet::new().block_on(&runtime, deliver(how, bytes));
     assert!(heard.len() >= whole && sent.starts_with(&heard));
+    (!heard.is_empty()).then_some(())
 }
 
-/// Frames of every kind, in each of the three ways.
+/// Frames of every kind, plain and sealed. The last sample is hostile: its record is forged.
 pub fn tunnel_samples() -> Vec<Vec<u8>> {
     let small = [frame(&[Kind::Bytes], ACCEPTED), frame(&[Kind::Buffer; 14], FINISHED)].concat();
     let large = frame(&[Kind::Region, Kind::Bytes, Kind::SharedRegion], 0);

@@ -15,12 +15,15 @@ std::thread_local! {
 }
 
 /// Runs `check` on a new kernel, which must then give back all that it took.
-pub(crate) fn with_kernel(check: impl FnOnce(&'static Simulator, &Kernel)) {
+pub(crate) fn with_kernel(
+    check: impl FnOnce(&'static Simulator, &Kernel) -> Option<()>,
+) -> Option<()> {
     let machine = MACHINE.with(|machine| *machine);
     machine.reset();
     let kernel = machine.boot();
     let physical = kernel.physical.clone();
-    check(machine, &kernel);
+    let accepted = check(machine, &kernel);
     drop(kernel);
     assert_eq!((physical.free_frames(), Rc::strong_count(&physical)), (physical.total_frames(), 1));
+    accepted
 }

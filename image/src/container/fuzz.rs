@@ -42,7 +42,7 @@ fn tar(entries: &[(EntryType, &str, &[u8])]) -> Vec<u8> {
 
 /// Tars, end to end, whose headers are given right checksums. Stacked, they make a sound image that
 /// holds what the tree does, and no whiteout.
-pub fn tar_layers(bytes: &[u8]) {
+pub fn tar_layers(bytes: &[u8]) -> Option<()> {
     let mut bytes = bytes.to_vec();
     for block in
         bytes.as_chunks_mut::<BLOCK>().0.iter_mut().filter(|it| it[257..].starts_with(b"ustar"))
@@ -56,9 +56,7 @@ pub fn tar_layers(bytes: &[u8]) {
     files.contents.reset(4 << 20);
     let mut rest = &bytes[..];
     while !rest.is_empty() {
-        if let Err(error) = files.add(&mut rest, "layer") {
-            return refused(error);
-        }
+        files.add(&mut rest, "layer").map_err(refused).ok()?;
     }
     let (Files { tree, spool, .. }, mut image) = (&files, Vec::new());
     tree.write(&mut image, |span, out| io::copy(&mut spool.read(*span), out).map(drop)).unwrap();
@@ -75,6 +73,7 @@ pub fn tar_layers(bytes: &[u8]) {
             assert!(found == Found::File(&data));
         }
     }
+    (names(b"") > 0).then_some(())
 }
 
 /// Each kind of entry, with a layer over them; and long names, in GNU's format and in pax's.
@@ -102,10 +101,10 @@ pub fn tar_layers_samples() -> Vec<Vec<u8>> {
 
 /// An archive's index, an inner index, a manifest and a configuration, with a NUL between. In each,
 /// `$I`, `$M`, `$C` and `$L` stand for the hexadecimal digests of the last three, and of a layer.
-pub fn image_documents(bytes: &[u8]) {
+pub fn image_documents(bytes: &[u8]) -> Option<()> {
     let text = String::from_utf8_lossy(bytes);
     let [top, index, manifest, configuration] = Vec::from_iter(text.splitn(4, '\0'))[..] else {
-        return;
+        return None;
     };
     let mut blobs = vec![("$L", tar(&[(EntryType::Regular, "app", b"code")]))];
     for (mark, text) in [("$C", configuration), ("$M", manifest), ("$I", index), ("", top)] {
@@ -123,11 +122,8 @@ pub fn image_documents(bytes: &[u8]) {
     archive.write_all(&tar(&Vec::from_iter(entries))).unwrap();
 
     let mut image = Vec::new();
-    let container =
-        match write_container_image(Source::Archive(&archive), SCRATCH.as_ref(), &mut image) {
-            Ok(container) => container,
-            Err(error) => return refused(error),
-        };
+    let written = write_container_image(Source::Archive(&archive), SCRATCH.as_ref(), &mut image);
+    let container = written.map_err(refused).ok()?;
     assert!(digests.iter().any(|it| it.to_string() == container.digest));
     let lists = [container.entrypoint, container.command, container.env].concat();
     assert!(!lists.concat().contains('\0') && lists.concat().len() <= 32 << 10);
@@ -143,6 +139,7 @@ pub fn image_documents(bytes: &[u8]) {
             .iter()
             .all(|it| found[it.as_bytes()] == Found::Directory)
     );
+    Some(())
 }
 
 /// An OCI layout, and what `docker save` writes.
@@ -168,11 +165,8 @@ pub fn image_documents_samples() -> Vec<Vec<u8>> {
 }
 
 /// A reference. No part of it can change the shape of a URL, and once pinned it names the same.
-pub fn image_reference(bytes: &[u8]) {
-    let reference: Reference = match String::from_utf8_lossy(bytes).parse() {
-        Ok(reference) => reference,
-        Err(error) => return refused(error),
-    };
+pub fn image_reference(bytes: &[u8]) -> Option<()> {
+    let reference = String::from_utf8_lossy(bytes).parse::<Reference>().map_err(refused).ok()?;
     let path = format!("/v2/{}/manifests/{}", reference.repository, reference.tag);
     let base = base_url(reference.host(), false).unwrap();
     let url = base.join(&path).unwrap();
@@ -182,6 +176,7 @@ pub fn image_reference(bytes: &[u8]) {
     let pinned: Reference = reference.pinned(&digest.to_string()).parse().unwrap();
     assert_eq!((pinned.host(), &pinned.repository), (reference.host(), &reference.repository));
     assert_eq!(pinned.digest, Some(digest));
+    Some(())
 }
 
 /// With each part left out, and with all.
@@ -192,15 +187,15 @@ pub fn image_reference_samples() -> Vec<Vec<u8>> {
 
 /// The parameters of a `WWW-Authenticate` header. A value is one that follows its name there, and
 /// nothing inside another's quotes can pose as it.
-pub fn registry_challenge(bytes: &[u8]) {
+pub fn registry_challenge(bytes: &[u8]) -> Option<()> {
     let list = String::from_utf8_lossy(bytes);
-    if let Some(value) = parameter(&list, "realm") {
-        let before = &list[..value.as_ptr().addr() - list.as_ptr().addr()];
-        let name = before.strip_suffix('"').unwrap_or(before).strip_suffix('=').unwrap();
-        assert!(name.trim_end_matches([' ', ',']).to_ascii_lowercase().ends_with("realm"));
-    }
     let quoted = format!("service=\"{}\",realm=\"ours\"", list.replace('"', ""));
     assert_eq!(parameter(&quoted, "realm"), Some("ours"));
+    let value = parameter(&list, "realm")?;
+    let before = &list[..value.as_ptr().addr() - list.as_ptr().addr()];
+    let name = before.strip_suffix('"').unwrap_or(before).strip_suffix('=').unwrap();
+    assert!(name.trim_end_matches([' ', ',']).to_ascii_lowercase().ends_with("realm"));
+    Some(())
 }
 
 /// Quoted, and bare.

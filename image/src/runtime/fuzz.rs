@@ -10,17 +10,19 @@ use crate::erofs::listing::listing;
 
 /// A `manifest.json` or a `container.json`. Its image is inside its folder, it reads back the same,
 /// and a root that it plans is a sound image or is refused.
-pub fn runtime_records(bytes: &[u8]) {
-    if let Some(record) = Imported::parse(bytes) {
-        check(&record, &record.image, Imported::parse);
+pub fn runtime_records(bytes: &[u8]) -> Option<()> {
+    let (imported, built) = (Imported::parse(bytes), Manifest::parse(bytes));
+    if let Some(record) = &imported {
+        check(record, &record.image, Imported::parse);
     }
-    if let Some(manifest) = Manifest::parse(bytes) {
-        let (json, mut image) = (check(&manifest, &manifest.image, Manifest::parse), Vec::new());
+    if let Some(manifest) = &built {
+        let (json, mut image) = (check(manifest, &manifest.image, Manifest::parse), Vec::new());
         // Such an entry would have this host's files read.
         if !json.contains("\"Host\"") && manifest.root.write(Path::new(""), &mut image).is_ok() {
             listing(&image);
         }
     }
+    (imported.is_some() || built.is_some()).then_some(())
 }
 
 /// The stored samples, and one of them with text in place of each host's file.

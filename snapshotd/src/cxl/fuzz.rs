@@ -53,8 +53,8 @@ fn fill(cxl: &Cxl) -> Vec<u8> {
 }
 
 /// A folder's catalog. No region leads outside its segments, or into another domain's.
-pub fn cxl_catalog(bytes: &[u8]) {
-    let Ok(catalog) = Catalog::decode(bytes, u64::MAX) else { return };
+pub fn cxl_catalog(bytes: &[u8]) -> Option<()> {
+    let catalog = Catalog::decode(bytes, u64::MAX).ok()?;
     for ((domain, _), template) in &catalog.templates {
         let pages = |id| {
             let listed = catalog.segment(id).unwrap();
@@ -73,6 +73,7 @@ pub fn cxl_catalog(bytes: &[u8]) {
     let encoded = postcard::to_allocvec(&catalog).unwrap();
     let again = Catalog::decode(&encoded, u64::MAX).unwrap();
     assert_eq!(postcard::to_allocvec(&again).unwrap(), encoded);
+    Some(())
 }
 
 /// One with regions, and an empty one.
@@ -82,8 +83,8 @@ pub fn cxl_catalog_samples() -> Vec<Vec<u8>> {
 }
 
 /// A device's first words, and then its catalog. A reader gets the pages that were pushed, or none.
-pub fn cxl_head(bytes: &[u8]) {
-    let Some((words, catalog)) = bytes.split_first_chunk::<WORDS>() else { return };
+pub fn cxl_head(bytes: &[u8]) -> Option<()> {
+    let (words, catalog) = bytes.split_first_chunk::<WORDS>()?;
     let catalog = &catalog[..catalog.len().min(1 << 20)];
     let word = u64::from_le_bytes(*words.last_chunk().unwrap());
     let (len, (device, path)) = ((catalog.len() as u32).to_le_bytes(), device());
@@ -91,13 +92,16 @@ pub fn cxl_head(bytes: &[u8]) {
     for (at, bytes) in [(0, &words[..]), (slot(word), &contents), (HEAD, &SAMPLE.1)] {
         device.write_all_at(bytes, at as u64).unwrap();
     }
-    let Ok(cxl) = Cxl::open(path.as_ref(), "2") else { return };
+    let cxl = Cxl::open(path.as_ref(), "2").ok()?;
     let pushed = [file([1, 0, 2, 3]), file([4, 5])];
     let hashes = hash_pages(file(1..7).as_chunks().0);
+    let mut pulled = 0;
     for owner in ["a", "b"] {
         for name in cxl.names(&domain(owner)).unwrap_or_default() {
             assert!(words.starts_with(b"QMCXL\0\0\x01"));
-            assert!(pull(&cxl, owner, name.as_str()).ok().is_none_or(|it| pushed.contains(&it)));
+            let Ok(template) = pull(&cxl, owner, name.as_str()) else { continue };
+            assert!(pushed.contains(&template));
+            pulled += 1;
         }
         let mut pages = vec![ZERO_PAGE; hashes.len()];
         if let Ok(found) = cxl.read(&domain(owner), &hashes, &mut pages) {
@@ -106,6 +110,7 @@ pub fn cxl_head(bytes: &[u8]) {
             );
         }
     }
+    (pulled == pushed.len()).then_some(())
 }
 
 /// What two pushes leave.

@@ -78,8 +78,8 @@ fn play(link: &Link, script: &[u8], manifest_in: impl Fn(&[u8]) -> Option<&[u8]>
 }
 
 /// What a stranger sends to a server, and to a client. Neither takes it for a holder of the key.
-pub fn peer_handshake(bytes: &[u8]) {
-    let [(server, _client), (client, _server)] = [(); 2].map(|()| {
+pub fn peer_handshake(bytes: &[u8]) -> Option<()> {
+    let [(server, mut stranger), (client, _server)] = [(); 2].map(|()| {
         let [ours, mut theirs] = sockets();
         theirs.write_all(&bytes[..bytes.len().min(MAX_SCRIPT)]).unwrap();
         theirs.shutdown(Shutdown::Write).unwrap();
@@ -87,20 +87,25 @@ pub fn peer_handshake(bytes: &[u8]) {
     });
     assert!(Link::accept(server.into(), [&KEY].into_iter(), patience()).is_err());
     assert!(Link::connect(client, &KEY, Arc::default(), patience()).is_err());
+    // The server says more than its greeting only to a first half that was made with the key.
+    let mut answer = Vec::new();
+    _ = stranger.read_to_end(&mut answer);
+    (answer.len() > GREETING.len()).then_some(())
 }
 
-/// A recording of a client's half, and an empty record to follow it.
+/// A replay of a client's half, and an empty record to follow it. A [`Link`]'s would be random.
 pub fn peer_handshake_samples() -> Vec<Vec<u8>> {
-    let ([ours, mut theirs], mut recorded) = (sockets(), Vec::new());
-    theirs.write_all(&GREETING).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
-    assert!(Link::connect(ours, &KEY, Arc::default(), patience()).is_err());
-    theirs.read_to_end(&mut recorded).unwrap();
-    vec![[&recorded[..], &[0, 16], &[0; 16]].concat()]
+    let noise = snow::Builder::new("Noise_NNpsk0_25519_AESGCM_SHA256".parse().unwrap());
+    let noise = noise.prologue(&GREETING).unwrap().psk(0, &KEY.0).unwrap();
+    let mut noise = noise.fixed_ephemeral_key_for_testing_only(&[2; 32]).build_initiator().unwrap();
+    let mut half = [0; 64];
+    let len = noise.write_message(&[], &mut half).unwrap();
+    vec![[&GREETING[..], &half[..len], &[0, 16], &[0; 16]].concat()]
 }
 
 /// A script from a client whose key is for the domain `b`. It learns nothing of `a` and changes
 /// nothing there, and whatever it stores is whole.
-pub fn peer_calls(bytes: &[u8]) {
+pub fn peer_calls(bytes: &[u8]) -> Option<()> {
     let (folder, [ours, theirs]) = (scratch(), sockets());
     let disk = Disk::open(folder.path()).unwrap();
     push(&disk, "a", "secret", Part::Ram, &file(SECRET)).unwrap();
@@ -132,15 +137,17 @@ pub fn peer_calls(bytes: &[u8]) {
         (disk.names(&domain("a")).unwrap().len(), disk.holds(&b, &[secret]).unwrap()[0]),
         (1, false)
     );
-    for name in disk.names(&b).unwrap() {
-        for entry in disk.manifest(&b, &name).unwrap().unwrap().parts.values() {
+    let stored = disk.names(&b).unwrap();
+    for name in &stored {
+        for entry in disk.manifest(&b, name).unwrap().unwrap().parts.values() {
             let contents = entry.blob.contents(&crate::disk::Local(&disk, &b)).unwrap();
             assert!(contents.nonzero().iter().all(|it| disk.holds(&b, &[it.1]).unwrap()[0]));
         }
     }
+    (!stored.is_empty()).then_some(())
 }
 
-/// Every call, for each domain.
+/// Every call. The last two are hostile: one is for the domain `a`, and one withholds its page.
 pub fn peer_calls_samples() -> Vec<Vec<u8>> {
     let script = |owner| {
         let call = |call: Call, body: &[u8]| message(&(domain(owner), call), body);
@@ -168,8 +175,8 @@ pub fn peer_calls_samples() -> Vec<Vec<u8>> {
 
 /// A byte that chooses a call, and a script from the server. The client gives an answer of the
 /// right shape or an error that is fit to show, and sends no page that it did not offer.
-pub fn peer_replies(bytes: &[u8]) {
-    let Some((call, script)) = bytes.split_first().map(|it| (it.0 % 7, it.1)) else { return };
+pub fn peer_replies(bytes: &[u8]) -> Option<()> {
+    let (call, script) = bytes.split_first().map(|it| (it.0 % 7, it.1))?;
     let [ours, theirs] = sockets();
     let ours = Mutex::new(Some(ours));
     let connect = move |_: &str| ours.lock().take().ok_or(io::ErrorKind::NotConnected.into());
@@ -201,12 +208,13 @@ pub fn peer_replies(bytes: &[u8]) {
             5 => peer.remove(&a, &title).map(drop),
             _ => peer.collect(&a, &progress).map(drop),
         };
-        let said = outcome.err().map(|error| error.to_string()).unwrap_or_default();
+        let said = outcome.as_ref().err().map(ToString::to_string).unwrap_or_default();
         assert!(said.chars().count() < 600 && !said.contains(char::is_control), "{said:?}");
-    });
+        outcome.ok()
+    })
 }
 
-/// A good answer to each call, and a refusal.
+/// A good answer to each call, and then a refusal and a hostile request.
 pub fn peer_replies_samples() -> Vec<Vec<u8>> {
     let reply = |reply: Reply| message(&reply, &[]);
     let working = reply(Reply::Working(Work { done: 1, total: 2, moved: 1 }));

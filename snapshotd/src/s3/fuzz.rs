@@ -6,21 +6,25 @@ use super::pack::{FRAME_PAGES, Label, Pack};
 
 /// A count of pages in one byte, and an object, which is named by the hash of its table. Its frames
 /// lie end to end, and each gives the pages that the table lists, or none.
-pub fn s3_pack(bytes: &[u8]) {
-    let Some((&count, object)) = bytes.split_first() else { return };
+pub fn s3_pack(bytes: &[u8]) -> Option<()> {
+    let (&count, object) = bytes.split_first()?;
     let label = |table: &[u8]| Label::parse(&format!("{}-{count}", blake3::hash(table)));
-    let Some(len) = label(&[]).map(Label::table_len) else { return };
+    let len = label(&[]).map(Label::table_len)?;
     let table = &object[..len.min(object.len())];
-    let Ok(pack) = Pack::parse(String::new(), label(table).unwrap(), table) else { return };
+    let pack = Pack::parse(String::new(), label(table).unwrap(), table).ok()?;
     assert!(table.starts_with(b"QMPACK\0\x01") && pack.hashes.len() == usize::from(count));
-    let mut end = len as u64;
+    let (mut end, mut is_whole) = (len as u64, true);
     for (frame, hashes) in pack.hashes.chunks(FRAME_PAGES).enumerate() {
         let span = pack.span(frame..frame + 1);
         assert!(span.start == end && span.end - end <= ((FRAME_PAGES + 1) * PAGE_SIZE) as u64);
         end = span.end;
-        assert!(pack.unpack(frame, 0, object).ok().is_none_or(|it| hash_pages(&it) == hashes));
+        match pack.unpack(frame, 0, object) {
+            Ok(pages) => assert!(hash_pages(&pages) == hashes),
+            Err(_) => is_whole = false,
+        }
     }
     assert_eq!(pack.bytes(), end);
+    is_whole.then_some(())
 }
 
 /// Packs of one frame and of two.

@@ -16,7 +16,7 @@ const INITRD: [u8; 5000] = [0x5a; _];
 
 /// An ELF file or a bzImage. One that is loaded can find its command line and its initrd, which lies
 /// over no part of it.
-pub fn kernel(bytes: &[u8]) {
+pub fn kernel(bytes: &[u8]) -> Option<()> {
     let place = |initrd: Option<&[u8]>| {
         let lend = |bytes| Lent::new(blob::seal("kernel", bytes).unwrap()).unwrap();
         let kernel =
@@ -24,7 +24,7 @@ pub fn kernel(bytes: &[u8]) {
         let ram = driver::ram();
         boot::place(&ram, kernel).ok().map(|entry| (ram, entry))
     };
-    let Some((ram, entry)) = place(Some(&INITRD)) else { return };
+    let (ram, entry) = place(Some(&INITRD))?;
     let (cmdline, initrd, len) = match entry {
         Entry::Linux(address) => {
             assert!(address >= MIB);
@@ -44,6 +44,7 @@ pub fn kernel(bytes: &[u8]) {
     assert!(found == INITRD);
     let (bare, _) = place(None).unwrap();
     assert!(!(initrd..initrd + len).step_by(PAGE as usize).any(|page| is_dirty(&bare, page)));
+    Some(())
 }
 
 /// Inputs for [`kernel`].

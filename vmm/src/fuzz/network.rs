@@ -28,7 +28,7 @@ const SYN: u8 = 2;
 const ACK: u8 = 16;
 
 /// A stream of requests. It gives the same ones, within the limits, however it is cut up.
-pub fn http(bytes: &[u8]) {
+pub fn http(bytes: &[u8]) -> Option<()> {
     let requests = |piece: usize| {
         let (mut unread, mut seen) = (Vec::new(), Vec::new());
         for piece in bytes.chunks(piece) {
@@ -49,7 +49,10 @@ pub fn http(bytes: &[u8]) {
         }
         (seen, Some(unread))
     };
-    assert_eq!(requests(usize::MAX), requests(1 + bytes.len() / 16));
+    let whole = requests(usize::MAX);
+    assert_eq!(whole, requests(1 + bytes.len() / 16));
+    let (seen, unread) = whole;
+    (!seen.is_empty() && unread?.is_empty()).then_some(())
 }
 
 /// Inputs for [`http`].
@@ -61,13 +64,14 @@ pub fn http_samples() -> Vec<Vec<u8>> {
 
 /// Steps of a guest's traffic to a service that demands tokens. It answers with a bounded number of
 /// sound frames from its own address, and never with its document.
-pub fn mmds(bytes: &[u8]) {
+pub fn mmds(bytes: &[u8]) -> Option<()> {
     let mut service = Mmds::new(100).unwrap();
     service.version = Version::V2;
     service.put(serde_json::json!({ "a": SECRET })).unwrap();
     let mut stack = Stack::new(Arc::new(service.into()), SERVICE);
     // For each of the guest's ports, its next sequence number and the service's.
     let mut numbers = BTreeMap::<u16, (u32, u32)>::new();
+    let mut is_answered = false;
     for (kind, body) in steps(bytes) {
         let [port, flags] = padded(body);
         match kind % 4 {
@@ -86,6 +90,7 @@ pub fn mmds(bytes: &[u8]) {
             assert!(!frame.windows(SECRET.len()).any(|it| it == SECRET.as_bytes()));
             if frame[12..14] == [8, 6] {
                 assert_eq!((frame.len(), &frame[28..32]), (42, &SERVICE.octets()[..]));
+                is_answered = true;
                 continue;
             }
             let ip = Ipv4Packet::new_checked(&frame[14..]).unwrap();
@@ -95,9 +100,11 @@ pub fn mmds(bytes: &[u8]) {
                 assert!(tcp.verify_checksum(&SERVICE.into(), &ip.dst_addr().into()));
                 let next = (tcp.seq_number() + tcp.segment_len()).0.cast_unsigned();
                 numbers.entry(tcp.dst_port()).or_default().1 = next;
+                is_answered |= !tcp.payload().is_empty();
             }
         }
     }
+    is_answered.then_some(())
 }
 
 /// Inputs for [`mmds`].

@@ -18,7 +18,7 @@ const INPUT: u8 = 2;
 
 /// Steps in which a guest writes to a port or to its page of cursors, or the host sends it bytes.
 /// Bytes cross in order, impossible cursors are a fault, and nothing outside the area is written.
-pub fn rings(bytes: &[u8]) {
+pub fn rings(bytes: &[u8]) -> Option<()> {
     let (ram, (mut host, channel)) = (driver::ram(), UnixStream::pair().unwrap());
     host.set_nonblocking(true).unwrap();
     let mut device = Rings::new(ram.clone(), channel.into());
@@ -77,6 +77,7 @@ pub fn rings(bytes: &[u8]) {
     let mut pages = (0..BUFFERS.end).step_by(PAGE as usize);
     assert!(pages.all(|page| own.contains(&page) || !is_dirty(&ram, page)));
     device.restore(device.save()).unwrap();
+    (delivered > 0).then_some(())
 }
 
 /// Inputs for [`rings`].

@@ -7,11 +7,12 @@ use crate::microvm::{MAX_CPUS, Snapshot};
 use crate::state::Format;
 
 /// A function's state. One that is read is saved as one that reads the same.
-pub fn function_state(bytes: &[u8]) {
-    let Ok(state) = State::decode(bytes) else { return };
+pub fn function_state(bytes: &[u8]) -> Option<()> {
+    let state = State::decode(bytes).ok()?;
     let again = state.encode().unwrap();
     assert!(again[..8] == bytes[..8] && State::decode(&again).unwrap().encode().unwrap() == again);
     assert!(state.devices.page_tables().is_none_or(|tables| tables.start < tables.end));
+    Some(())
 }
 
 /// Inputs for [`function_state`].
@@ -20,10 +21,10 @@ pub fn function_state_samples() -> Vec<Vec<u8>> {
 }
 
 /// The same for a general VM's, less the hash at its end. With another hash it is refused.
-pub fn vm_snapshot(bytes: &[u8]) {
+pub fn vm_snapshot(bytes: &[u8]) -> Option<()> {
     let read = |bytes: &[u8]| Snapshot::read(blob::seal("snapshot", bytes).unwrap());
     assert!(read(&[bytes, &[0; blake3::OUT_LEN]].concat()).is_err());
-    let Ok(saved) = read(&[bytes, blake3::hash(bytes).as_bytes()].concat()) else { return };
+    let saved = read(&[bytes, blake3::hash(bytes).as_bytes()].concat()).ok()?;
     let again = saved.to_file().unwrap();
     assert!(again[..8] == bytes[..8] && read(&again).unwrap().to_file().unwrap() == again);
     assert!(saved.vcpus.len() <= usize::from(MAX_CPUS));
@@ -31,6 +32,7 @@ pub fn vm_snapshot(bytes: &[u8]) {
     let none = crate::kvm::Features { words: Vec::new(), ..saved.features.clone() };
     let has_any = saved.features.words.iter().any(|&(_, bits)| bits != 0);
     assert_eq!(none.lack(&saved.features).is_empty(), !has_any);
+    Some(())
 }
 
 /// Inputs for [`vm_snapshot`].

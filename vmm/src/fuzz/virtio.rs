@@ -50,9 +50,9 @@ fn device(kind: u8) -> (Driver, UnixDatagram) {
 
 /// A kind of device, then steps. A chain that loops, breaks off or leaves RAM is a fault. Any other
 /// is used at most once, and the device writes, and says that it wrote, only where it may.
-pub fn virtio_chains(bytes: &[u8]) {
-    let Some((&kind, bytes)) = bytes.split_first() else { return };
-    let (mut driver, link) = device(kind);
+pub fn virtio_chains(bytes: &[u8]) -> Option<()> {
+    let (&kind, bytes) = bytes.split_first()?;
+    let ((mut driver, link), mut has_used) = (device(kind), false);
     for (queue, body) in steps(bytes) {
         if queue == FILL {
             driver.put(BUFFERS.start, body);
@@ -79,13 +79,16 @@ pub fn virtio_chains(bytes: &[u8]) {
             let is_allowed = || writable.iter().any(|it| it.contains(&address));
             assert!(old == new || is_balloon && new == 0 || is_allowed());
         }
-        if !is_balloon && let Some((head, len)) = driver.collect(queue) {
+        let used = driver.collect(queue);
+        has_used |= used.is_some();
+        if !is_balloon && let Some((head, len)) = used {
             assert!(
                 head == 0 && len as u64 <= writable.iter().map(|it| it.end - it.start).sum::<u64>()
             );
             assert!(driver.collect(queue).is_none());
         }
     }
+    has_used.then_some(())
 }
 
 /// Inputs for [`virtio_chains`].
@@ -148,15 +151,13 @@ fn walk(driver: &Driver, queue: u64) -> Walk {
 
 /// A kind of device, its saved state, and then writes to its registers: a word's number, and a value.
 /// Whatever state those lead to is restored as it was saved, and a reset leaves nothing of it.
-pub fn virtio_state(bytes: &[u8]) {
-    let Some((&kind, bytes)) = bytes.split_first() else { return };
-    let Ok((state, writes)) = postcard::take_from_bytes::<MmioState>(bytes) else { return };
+pub fn virtio_state(bytes: &[u8]) -> Option<()> {
+    let (&kind, bytes) = bytes.split_first()?;
+    let (state, writes) = postcard::take_from_bytes::<MmioState>(bytes).ok()?;
     let [(mut driver, _), (mut other, _)] = [kind; 2].map(device);
     let save = |driver: &Driver| postcard::to_allocvec(&driver.mmio.save()).unwrap();
     let fresh = save(&driver);
-    if driver.mmio.restore(&state).is_err() {
-        return;
-    }
+    driver.mmio.restore(&state).ok()?;
     _ = driver.mmio.process(None);
     for &[word, value @ ..] in writes.as_chunks::<5>().0.iter().take(64) {
         _ = driver.write(4 * u32::from(word), u32::from_le_bytes(value));
@@ -166,6 +167,7 @@ pub fn virtio_state(bytes: &[u8]) {
     assert_eq!(save(&other), save(&driver));
     driver.restart();
     assert_eq!(save(&driver), fresh);
+    Some(())
 }
 
 /// Inputs for [`virtio_state`].

@@ -9,11 +9,11 @@ const SECRET: &str = "secret";
 const TIME: &str = "20260102T030405Z";
 
 /// A request as text. It is refused as it is, and once it is signed any change spoils it.
-pub fn signature(bytes: &[u8]) {
-    let Some((request, body)) = parse(bytes) else { return };
+pub fn signature(bytes: &[u8]) -> Option<()> {
+    let (request, body) = parse(bytes)?;
     let header = |name| request.headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or("");
     let fields = header(AUTHORIZATION.as_str()).strip_prefix(ALGORITHM).unwrap_or("");
-    let Ok(claim) = Claim::parse(fields) else { return };
+    let claim = Claim::parse(fields).ok()?;
     let holds = |signature, secret: &str, request: &Parts, body: &[u8]| {
         let claim = Claim { signature, ..Claim::parse(fields).unwrap() };
         let now = "2026-01-02T03:04:05Z".parse().unwrap();
@@ -21,16 +21,12 @@ pub fn signature(bytes: &[u8]) {
     };
     assert!(!holds(claim.signature, SECRET, &request, body));
 
-    let Ok(canonical) = claim.canonical_request(&request).map(Sha256::new_with_prefix) else {
-        return;
-    };
+    let canonical = Sha256::new_with_prefix(claim.canonical_request(&request).ok()?);
     let names = Vec::from_iter(claim.signed_headers.split(';'));
     let signer =
         Signature { claim, secret: SECRET.into(), time: header("x-amz-date"), request: canonical };
     let signed = signer.mac(&hex::encode(Sha256::digest(body))).finalize().into_bytes().into();
-    if !holds(signed, SECRET, &request, body) {
-        return;
-    }
+    holds(signed, SECRET, &request, body).then_some(())?;
     assert!(!holds(signed, "another", &request, body));
     assert!(!holds(signed, SECRET, &request, &[body, b" "].concat()));
     let mut changed = request.clone();
@@ -41,6 +37,7 @@ pub fn signature(bytes: &[u8]) {
         changed.headers.append(name, HeaderValue::from_static("more"));
         assert!(!holds(signed, SECRET, &changed, body));
     }
+    Some(())
 }
 
 /// Requests that lack only the right signature.

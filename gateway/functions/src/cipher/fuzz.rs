@@ -12,8 +12,8 @@ const ORIGIN: u32 = u32::MAX - 20;
 
 /// The options of a SYN in 40 bytes, and then segments of three bytes: flags, a place and a length.
 /// However the client cuts its stream, the VM gets each byte of it in the clear and in its place.
-pub fn cipher_stream(bytes: &[u8]) {
-    let Some((options, steps)) = bytes.split_first_chunk::<40>() else { return };
+pub fn cipher_stream(bytes: &[u8]) -> Option<()> {
+    let (options, steps) = bytes.split_first_chunk::<40>()?;
     let mut cipher = Cipher::new(KEY).unwrap();
     let start = ORIGIN - NONCE as u32;
     let rest = [0, 0, 0, 0, 0xf0, Tcp::SYN, 1, 0, 0, 0, 0, 0];
@@ -26,6 +26,7 @@ pub fn cipher_stream(bytes: &[u8]) {
     let (nonce, plain) = ([9; NONCE], Vec::from_iter((0..512).map(|at: u32| at as u8)));
     let mut stream = [&nonce[..], &plain].concat();
     Keystream::new(KEY).apply(nonce, 0, &mut stream[NONCE..]);
+    let mut has_delivered = false;
     for &[flags, at, len] in steps.as_chunks().0 {
         let payload = &stream[at.into()..][..len.into()];
         let mut segment = Sample::tcp(ToVm, start.wrapping_add(at.into()), 1, flags, payload);
@@ -34,10 +35,14 @@ pub fn cipher_stream(bytes: &[u8]) {
             match packet.tcp().unwrap().seq.wrapping_sub(ORIGIN) {
                 // The VM discards a byte in the SYN's place.
                 u32::MAX => assert_eq!(packet.payload(), [0]),
-                at => assert!(plain[at as usize..].starts_with(packet.payload())),
+                at => {
+                    assert!(plain[at as usize..].starts_with(packet.payload()));
+                    has_delivered = true;
+                }
             }
         }
     }
+    has_delivered.then_some(())
 }
 
 /// A nonce in two pieces, after options that must be changed.

@@ -6,10 +6,8 @@ use super::{Rule, decide};
 use crate::flows::Key;
 
 /// A rule has one meaning when it is written out in full, and matches up to its edges and no further.
-pub fn firewall_rule(bytes: &[u8]) {
-    let Some(rule) = str::from_utf8(bytes).ok().and_then(|it| it.parse::<Rule>().ok()) else {
-        return;
-    };
+pub fn firewall_rule(bytes: &[u8]) -> Option<()> {
+    let rule: Rule = str::from_utf8(bytes).ok()?.parse().ok()?;
     assert_eq!(write(&rule).parse().as_ref(), Ok(&rule));
     let (protocol, clients) = (rule.protocol.unwrap_or(Protocol::Tcp), rule.clients);
     let (first, last) = rule.ports.clone().into_inner();
@@ -27,6 +25,7 @@ pub fn firewall_rule(bytes: &[u8]) {
         IpAddr::V6(ip) => ip.to_bits().checked_add(1).map(|it| Ipv6Addr::from(it).into()),
     };
     assert!(next.is_none_or(|next| !matches(next, first)));
+    Some(())
 }
 
 /// Each form.

@@ -13,13 +13,11 @@ const PATTERN: &str = "EVIL";
 const ORIGIN: u32 = u32::MAX - 20;
 
 /// Patterns between spaces, a newline, and a datagram. That is dropped just if it holds one of them.
-pub fn scanner_patterns(bytes: &[u8]) {
+pub fn scanner_patterns(bytes: &[u8]) -> Option<()> {
     let mut parts = bytes[..bytes.len().min(1400)].splitn(2, |&byte| byte == b'\n');
-    let Some((Ok(line), payload)) = parts.next().map(str::from_utf8).zip(parts.next()) else {
-        return;
-    };
+    let (line, payload) = (str::from_utf8(parts.next()?).ok()?, parts.next()?);
     let texts = Vec::from_iter(line.split(' '));
-    let Ok(patterns) = Patterns::new(&texts) else { return };
+    let patterns = Patterns::new(&texts).ok()?;
     let mut is_there = false;
     for pattern in texts.iter().map(|text| unescape(text).unwrap()) {
         let escaped = String::from_iter(pattern.iter().map(|byte| format!(r"\x{byte:02x}")));
@@ -28,6 +26,7 @@ pub fn scanner_patterns(bytes: &[u8]) {
     }
     let mut scanner = Scanner::new(patterns, true, false);
     assert_eq!(scanner.admits(&Sample::udp(ToVm, payload).packet()), !is_there);
+    Some(())
 }
 
 /// A hit and a miss.
@@ -37,10 +36,8 @@ pub fn scanner_patterns_samples() -> Vec<Vec<u8>> {
 
 /// A byte that says whether the VM is heard, and then segments of four bytes: flags, a place, a text
 /// and what follows. No mix of the bytes that pass holds the pattern.
-pub fn scanner_stream(bytes: &[u8]) {
-    let Some((hears_vm, steps)) = bytes.split_first().map(|(it, rest)| (it & 1 != 0, rest)) else {
-        return;
-    };
+pub fn scanner_stream(bytes: &[u8]) -> Option<()> {
+    let (hears_vm, steps) = bytes.split_first().map(|(it, rest)| (it & 1 != 0, rest))?;
     let mut scanner = Scanner::new(Patterns::new(&[PATTERN]).unwrap(), true, hears_vm);
     scanner.admits(&Sample::tcp(ToVm, ORIGIN - 1, 0, Tcp::SYN, b"").packet());
     scanner.admits(&Sample::tcp(ToNet, 0, ORIGIN, Tcp::SYN | Tcp::ACK, b"").packet());
@@ -68,6 +65,7 @@ pub fn scanner_stream(bytes: &[u8]) {
     for &(at, _) in &passed {
         assert!(!(at..).zip(PATTERN.bytes()).all(|byte| passed.contains(&byte)));
     }
+    (!passed.is_empty()).then_some(())
 }
 
 /// The pattern in halves that come in either order, after a decoy.

@@ -23,8 +23,8 @@ const SCRIBBLE: u8 = 6;
 const WAIT: u8 = 7;
 
 /// Two bytes of terms, and then steps. Whatever the function does, it gets only what its rights give.
-pub fn byway_memory(bytes: &[u8]) {
-    let Some((&terms, steps)) = bytes.split_first_chunk() else { return };
+pub fn byway_memory(bytes: &[u8]) -> Option<()> {
+    let (&terms, steps) = bytes.split_first_chunk()?;
     let (rights, fails_open) = (u32::from(u16::from_le_bytes(terms)), terms[1] & 0x80 != 0);
     let (mut rig, mut now) = (Rig::new(&[rights], fails_open), Duration::ZERO);
     let (mut entered, mut out) = (Vec::new(), Yield::default());
@@ -57,6 +57,8 @@ pub fn byway_memory(bytes: &[u8]) {
         rig.byway.publish(now);
         rig.byway.collect(now, &mut rig.desk, &mut out);
     }
+    let is_running = rig.byway.stations()[0].bell().is_some();
+    let has_passed = out.packets.iter().any(|it| !it.is_own);
     rig.byway.publish(now);
     out.packets.extend(rig.collect(now + Duration::from_secs(60)));
     assert!(out.status.is_none() || rights & right::VM_STATUS != 0);
@@ -65,6 +67,7 @@ pub fn byway_memory(bytes: &[u8]) {
             .map(|all| Vec::from_iter(all.iter().filter(|it| it.way == way)));
         check(|right| rights & right << way as u32 != 0, fails_open, &entered, left);
     }
+    (is_running && has_passed).then_some(())
 }
 
 /// `has` is given the right that bears on the way to the VM, and answers for this way.

@@ -8,13 +8,13 @@ use crate::simulator::STORED_IMAGE;
 const MAX_VISITS: usize = 1000;
 
 /// An image, which is walked. Nothing that it yields may lie outside it.
-pub fn guest_erofs(bytes: &[u8]) {
+pub fn guest_erofs(bytes: &[u8]) -> Option<()> {
     let is_inside = |part: &[u8]| {
         let (image, part) = (bytes.as_ptr_range(), part.as_ptr_range());
         image.start <= part.start && part.end <= image.end
     };
-    let Ok(root) = Inode::root(bytes, Frame(0), 1) else { return };
-    let (mut directories, mut visits) = (vec![root], 0);
+    let root = Inode::root(bytes, Frame(0), 1).ok()?;
+    let (mut directories, mut visits, mut has_file) = (vec![root], 0, false);
     while let Some(directory) = directories.pop() {
         let mut cursor = 0;
         while visits < MAX_VISITS
@@ -32,6 +32,7 @@ pub fn guest_erofs(bytes: &[u8]) {
             // Names that are out of order or repeated may be missed, but none is made up.
             assert!(directory.lookup(&[name, &[0]].concat()).is_err());
             assert!(directory.lookup(name).is_ok() || bytes != STORED_IMAGE);
+            has_file |= metadata.kind == Kind::File;
             match metadata.kind {
                 Kind::Directory if !matches!(name, b"." | b"..") => directories.push(child),
                 Kind::File => assert_eq!(child.data.len(), metadata.size),
@@ -39,6 +40,7 @@ pub fn guest_erofs(bytes: &[u8]) {
             }
         }
     }
+    has_file.then_some(())
 }
 
 /// A function's code.

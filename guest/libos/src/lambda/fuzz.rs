@@ -7,9 +7,9 @@ use crate::fuzz::with_kernel;
 use crate::simulator::invocation;
 
 /// What a runtime sends, after a byte that says how it is cut and whether the caller takes a stream.
-pub fn runtime_api(bytes: &[u8]) {
+pub fn runtime_api(bytes: &[u8]) -> Option<()> {
     // Over a MiB, how a head is cut decides whether it is too long.
-    let Some((&how, wire)) = bytes[..bytes.len().min(1 << 20)].split_first() else { return };
+    let (&how, wire) = bytes[..bytes.len().min(1 << 20)].split_first()?;
     // Each piece has the head parsed again, so they must be few.
     let cut = usize::from(how >> 1).max(wire.len() / 256) + 1;
     let whole = parse(wire, usize::MAX);
@@ -19,7 +19,7 @@ pub fn runtime_api(bytes: &[u8]) {
         _ => 0,
     });
     assert!(carried.sum::<usize>() <= wire.len());
-    serve(wire, cut, how & 1 == 1);
+    serve(wire, cut, how & 1 == 1)
 }
 
 fn parse(wire: &[u8], cut: usize) -> Vec<Result<Event, Malformed>> {
@@ -37,7 +37,7 @@ fn parse(wire: &[u8], cut: usize) -> Vec<Result<Event, Malformed>> {
 }
 
 /// Whatever the runtime says, the host hears of its one invocation in order, and of one end.
-fn serve(wire: &[u8], cut: usize, streams: bool) {
+fn serve(wire: &[u8], cut: usize, streams: bool) -> Option<()> {
     with_kernel(|machine, kernel| {
         let mut api = RuntimeApi::new(kernel).unwrap();
         let socket = Socket::new(&kernel.network, Family::Inet, Style::Stream);
@@ -65,8 +65,9 @@ fn serve(wire: &[u8], cut: usize, streams: bool) {
                     _ => panic!("{message:?} is out of turn"),
                 }
             }
-        });
-    });
+            sent.iter().any(|it| matches!(it, ToHost::Reply { .. })).then_some(())
+        })
+    })
 }
 
 /// A result, a stream that fails, and a failed restore.

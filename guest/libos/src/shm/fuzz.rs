@@ -13,12 +13,12 @@ use crate::machine::LENT;
 use crate::net::{Conduit, Rights};
 
 /// A DNS query. An answer repeats its question, and has one whole record or none.
-pub fn guest_dns(bytes: &[u8]) {
+pub fn guest_dns(bytes: &[u8]) -> Option<()> {
     let names = Names::default();
     for name in ["shop", "123:function:shop:live", ":", &"x".repeat(200)] {
         names.address(name.as_bytes()).unwrap();
     }
-    let Some(answer) = names.answer(bytes) else { return };
+    let answer = names.answer(bytes)?;
     let after_name = |bytes: &[u8], mut at: usize| {
         while bytes[at] != 0 {
             at += 1 + usize::from(bytes[at]);
@@ -37,6 +37,8 @@ pub fn guest_dns(bytes: &[u8]) {
         }
         _ => panic!("{answer:?} is malformed"),
     }
+    // Any other status says that there is no such name.
+    (answer[3] & 0xf == 0).then_some(())
 }
 
 /// Queries for functions, and for the names of their addresses.
@@ -50,7 +52,7 @@ pub fn guest_dns_samples() -> Vec<Vec<u8>> {
 
 /// Steps of four bytes: a program's calls on a connection, and its peer's sends and scribbles. The
 /// program is lent only that connection's memory, and no part of it twice.
-pub fn shm_socket(bytes: &[u8]) {
+pub fn shm_socket(bytes: &[u8]) -> Option<()> {
     with_kernel(|machine, kernel| {
         let memory = kernel.network.exchange.device.memory(0);
         let used = &memory[..(PAGE_SIZE + 2 * RING_SIZE as usize) / 8];
@@ -61,7 +63,7 @@ pub fn shm_socket(bytes: &[u8]) {
         own.accept();
         let (mut peer, space) = (End::new(memory, Side::Caller), kernel.spaces().next().unwrap());
 
-        let mut held = Vec::new();
+        let (mut held, mut has_received) = (Vec::new(), false);
         let hold = |held: &mut Vec<usize>, address: usize, len: usize| {
             let offset = address - LENT.start - memory_of(0);
             assert!(len <= BUFFER_SIZE && offset + len <= CHUNK && !held.contains(&address));
@@ -95,7 +97,10 @@ pub fn shm_socket(bytes: &[u8]) {
                 5 => _ = own.receive(&mut &mut vec![0; len][..], byte & 1 == 1),
                 6 => _ = own.send(&mut &vec![0; len][..], Rights::new()),
                 7 => match own.next(&space) {
-                    Ok(Message::Buffer(address, len)) => hold(&mut held, address, len),
+                    Ok(Message::Buffer(address, len)) => {
+                        hold(&mut held, address, len);
+                        has_received = true;
+                    }
                     Ok(Message::Region { address, len, .. }) => {
                         let region = kernel.network.exchange.regions.at(address).unwrap();
                         assert!(len <= usize::from(region.chunks) * CHUNK);
@@ -109,12 +114,14 @@ pub fn shm_socket(bytes: &[u8]) {
                 _ => _ = (own.look(), own.readiness(), own.unread()),
             }
         }
-    });
+        has_received.then_some(())
+    })
 }
 
 /// Each kind of message is received and answered, and then again after scribbles.
 pub fn shm_socket_samples() -> Vec<Vec<u8>> {
     let steps = |steps: &[u8]| Vec::from_iter(steps.iter().flat_map(|&step| [step, 0, 20, 0xff]));
-    let trip = [0, 1, 2, 11, 5, 7, 7, 9, 8, 10, 6];
+    // The first message is only peeked at, and then takes two notes.
+    let trip = [0, 1, 2, 11, 5, 7, 7, 7, 7, 9, 8, 10, 6];
     vec![steps(&trip), steps(&[&trip[..], &[0, 4, 3], &trip].concat())]
 }

@@ -8,22 +8,20 @@ use crate::memory::Pages;
 use crate::simulator;
 
 /// A file that is executed: an ELF program, or a script.
-pub fn elf(bytes: &[u8]) {
+pub fn elf(bytes: &[u8]) -> Option<()> {
     with_kernel(|_, kernel| {
         let find = |path: &[u8]| kernel.tree.find(&kernel.tree.root, path, Follow::Yes).unwrap();
         let (tmp, pages) = (find(b"/tmp"), Pages::new(kernel.physical.clone(), 0));
-        if pages.write(0, &mut &bytes[..]).is_err() {
-            return;
-        }
+        pages.write(0, &mut &bytes[..]).ok()?;
         let directory = tmp.node.writable().unwrap();
         directory.link(b"f", directory.sibling(Body::File(pages), 0o755)).unwrap();
         let (path, argv) = (Vec::from("/tmp/f"), vec!["f".into(), "last".into()]);
         let command = Command { file: find(&path), path, argv, env: vec![] };
-        if let Ok(loaded) = kernel.load(&tmp, command) {
-            check(bytes, &loaded);
-            loaded.space.settle(false);
-        }
-    });
+        let loaded = kernel.load(&tmp, command).ok()?;
+        check(bytes, &loaded);
+        loaded.space.settle(false);
+        Some(())
+    })
 }
 
 fn check(file: &[u8], Loaded { space, context, .. }: &Loaded) {

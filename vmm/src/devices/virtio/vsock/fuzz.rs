@@ -34,7 +34,7 @@ struct Stream {
 
 /// Steps in which a guest sends a packet, or the host writes to one of two streams or hangs up.
 /// Each side gets the other's bytes in order, and the guest no more than it has room for.
-pub fn vsock(bytes: &[u8]) {
+pub fn vsock(bytes: &[u8]) -> Option<()> {
     let socket = || net::socket(AddressFamily::UNIX, SocketType::STREAM, None).unwrap();
     let listener = socket();
     net::bind(&listener, &SocketAddrUnix::new_unnamed())
@@ -54,7 +54,7 @@ pub fn vsock(bytes: &[u8]) {
     for (kind, body) in steps(bytes) {
         let [number, len] = padded(body).map(usize::from);
         match kind % 3 {
-            PACKET if !send(&mut driver, &mut streams, body) => return,
+            PACKET => send(&mut driver, &mut streams, body)?,
             INPUT => {
                 let Stream { host, written, .. } = &mut streams[number % 2];
                 let input = Vec::from_iter((*written..*written + len).map(pattern));
@@ -76,6 +76,9 @@ pub fn vsock(bytes: &[u8]) {
             assert!(readable.starts_with(read));
         }
     }
+    // The first line that the host reads is the device's own.
+    let has_read = |it: &Stream| it.read.split_inclusive(|&byte| byte == b'\n').count() > 1;
+    streams.iter().any(|it| it.given > 0 && has_read(it)).then_some(())
 }
 
 /// Inputs for [`vsock`].
@@ -113,14 +116,14 @@ fn stream_of(streams: &mut [Stream], host_port: u32, guest_port: u32) -> Option<
         .filter(|_| guest_port == GUEST_PORT)
 }
 
-/// Says whether the device lives on, as it must unless the packet is cut short.
-fn send(driver: &mut Driver, streams: &mut [Stream], bytes: &[u8]) -> bool {
+/// `None` if the device has failed, as it must just when the packet is cut short.
+fn send(driver: &mut Driver, streams: &mut [Stream], bytes: &[u8]) -> Option<()> {
     let packet: Header = transmute!(padded::<HEADER>(bytes));
     let data = bytes.get(HEADER..HEADER + packet.len.get() as usize);
     driver.put(BUFFERS.start, bytes);
     let outcome = driver.offer(TX as u64, 0, &descriptor(BUFFERS.start, bytes.len() as u32, 0, 0));
     assert_eq!(outcome.is_ok(), data.is_some());
-    let Some(data) = data else { return false };
+    let data = data?;
     assert_eq!(driver.collect(TX as u64), Some((0, 0)));
 
     let is_ours =
@@ -131,7 +134,7 @@ fn send(driver: &mut Driver, streams: &mut [Stream], bytes: &[u8]) -> bool {
         stream.credit = (packet.buffer.get(), packet.forwarded.get());
         stream.readable.extend(if packet.op == op::DATA { data } else { &[] });
     }
-    true
+    Some(())
 }
 
 /// Checks a packet that the guest has been given.

@@ -7,6 +7,9 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
 
+/// Linux's verifier gives up whenever a signal comes, as one does for each child that ends.
+const RETRIES: usize = 100;
+
 // From `linux/bpf.h`.
 const MAP_CREATE: u32 = 0;
 const MAP_UPDATE_ELEM: u32 = 2;
@@ -151,11 +154,16 @@ unsafe fn create(command: u32, attributes: &[u32]) -> Result<OwnedFd> {
 ///
 /// Each address in it must be good for what the command does there.
 unsafe fn bpf(command: u32, attributes: &[u32]) -> Result<i32> {
-    // SAFETY: our commands only read the attributes.
-    match unsafe {
-        libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes))
-    } {
-        ..0 => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
-        result => Ok(result as i32),
+    let mut retries = 0..RETRIES;
+    loop {
+        // SAFETY: our commands only read the attributes.
+        let result = unsafe {
+            libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes))
+        };
+        match Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO) {
+            _ if result >= 0 => return Ok(result as i32),
+            Errno::AGAIN if retries.next().is_some() => {}
+            errno => return Err(errno),
+        }
     }
 }

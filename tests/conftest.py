@@ -51,7 +51,7 @@ def provide_for_every_case():
 
 
 def new_data_dir(folder):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
     if lab.INSIDE:
         (folder / "runtimes").symlink_to(LAB_DATA / "runtimes")
     return folder

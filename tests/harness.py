@@ -122,7 +122,7 @@ class Server:
         try:
             assert select.select([self.process.stdout], [], [], PATIENCE)[0], "no ready line"
             ready = self.process.stdout.readline()
-            assert ready, "the server exited"
+            assert b"shared_at" in ready, "the server exited"
             self.shared_at = json.loads(ready)["shared_at"]
             printed = run(QUICKMATCH, "env", "--data-dir", self.data_dir, "--json", check=True)
             self.env = json.loads(printed.stdout)

@@ -61,7 +61,12 @@ class Process:
         return os.readlink(self.path / "ns" / kind)
 
     def descriptors(self):
-        return {int(each.name): os.readlink(each) for each in (self.path / "fd").iterdir()}
+        found = {}
+        for each in (self.path / "fd").iterdir():
+            # It may be closed at any moment.
+            with suppress(FileNotFoundError):
+                found[int(each.name)] = os.readlink(each)
+        return found
 
     def children(self):
         pids = []

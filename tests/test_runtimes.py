@@ -100,7 +100,7 @@ def test_a_shell_script_is_a_runtime(server):
 
 def build_go(folder, *arguments, cgo="0"):
     build = ["go", "build", "-buildvcs=false", "-o", folder / "bootstrap", *arguments]
-    succeed(*build, cwd=EXAMPLES / "hello-go", env={"CGO_ENABLED": cgo})
+    succeed(*build, cwd=EXAMPLES / "hello-go", env={"CGO_ENABLED": cgo, "CC": "cc"})
     return zip_folder(folder)
 
 

@@ -28,6 +28,7 @@ impl Guest {
         monitor.connect().unwrap().map(|end| {
             let mut guest = Self::new();
             guest.0.accept(end.grant(7)).unwrap();
+            guest.forget_first_ring(7);
             guest
         })
     }
@@ -56,6 +57,11 @@ impl Guest {
         self.0.listen().unwrap();
         let (offset, bit) = bit_of(register, line);
         self.read(offset).unwrap() & bit != 0
+    }
+
+    fn forget_first_ring(&mut self, line: Line) {
+        assert!(self.has(RUNG, line) && self.0.take_news());
+        self.write(bit_of(RUNG, line).0, 0);
     }
 
     fn command(&mut self, command: Command) -> Result<i64, Errno> {
@@ -207,6 +213,7 @@ fn peers_in_a_lobby_share_its_region_ring_each_other_and_never_get_the_last_ones
     };
     let (mut first, mut second) = (join(), join());
     assert_eq!([&mut first, &mut second].map(greet), [1, 2]);
+    second.0.forget_first_ring(1);
     first.0.write(AT, 42);
     first.0.write(RING, bit_of(RING, 2).1);
     assert!(!second.0.has(RUNG, 1));

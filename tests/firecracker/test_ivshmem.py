@@ -69,7 +69,10 @@ def test_linux_guests_share_a_region_and_ring_and_a_restored_one_is_a_new_peer(s
     restored.load(state, memory, resume_vm=True)
     second = Peer(restored)
     first.write(REGION + 8, 0x1234)
-    assert [second.read(it) for it in (PEER, REGION + 8, PRESENT, RUNG)] == [2, 0x1234, 1 << 1, 0]
+    assert [second.read(it) for it in (PEER, REGION + 8, PRESENT)] == [2, 0x1234, 1 << 1]
+    # A line rings as it is attached.
+    eventually(lambda: second.read(RUNG) == 1 << 1)
+    second.write(RUNG, 0)
     second.write(INTERRUPTS, 1)
     assert not second.was_interrupted()
     first.write(RING, 1 << 2)

@@ -41,13 +41,20 @@ struct Fleet {
 pub fn run(options: &Options) -> Result<Figures> {
     let (bench, zip) = (Bench::new(options)?, BASE64_STANDARD.encode(build()?));
     let mut fleets = Vec::new();
-    for functions in options.scale([SAMPLE, 10 * SAMPLE], [100, 1000]) {
+    let few = options.scale(SAMPLE, 100);
+    for functions in [few, 10 * few] {
         eprintln!("Deploying {functions} functions.");
         fleets.push(Fleet::deploy(&bench, functions, &zip)?);
     }
     let mut draw = fastrand::Rng::with_seed(options.seed);
     for _ in 0..options.rounds(3, 21) {
-        fleets = fleets.into_iter().map(|it| it.turn(&bench, &mut draw)).collect::<Result<_>>()?;
+        // Each is called as often in both, or the host would have cached more of the few's files.
+        let chosen = draw.choose_multiple(0..few, SAMPLE);
+        let turn = |fleet: Fleet| {
+            let names = Vec::from_iter(chosen.iter().map(|it| name(it * fleet.functions / few)));
+            fleet.turn(&bench, names)
+        };
+        fleets = fleets.into_iter().map(turn).collect::<Result<_>>()?;
     }
     let mut figures = Figures::default();
     for (system, fleet) in SYSTEMS.into_iter().zip(fleets) {
@@ -74,14 +81,14 @@ impl Fleet {
     }
 
     /// Restarts the server, and then starts some functions twice: from the disk, and from memory.
-    fn turn(self, bench: &Bench, draw: &mut fastrand::Rng) -> Result<Self> {
+    fn turn(self, bench: &Bench, names: Vec<String>) -> Result<Self> {
         let Self { server, functions, mut samples } = self;
         let [_, restarts, first_calls, colds] = &mut samples;
         let (began, server) = (Instant::now(), server.restart(bench)?);
         // What it goes on to do with no request is part of the restart.
         cpu::at_rest()?;
         restarts.push(micros(began.elapsed()) / functions as f64);
-        for name in draw.choose_multiple((0..functions).map(name), SAMPLE) {
+        for name in names {
             let case = Case { event: b"{}".into(), reply: name.clone().into() };
             for samples in [&mut *first_calls, &mut *colds] {
                 samples.push(server.client.invoke_named(&name, &case)?.of_kind("cold")?.micros());

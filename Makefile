@@ -80,7 +80,7 @@ lint: tools
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo clippy --locked $(KERNEL) --examples --release --target-dir "$(TARGET)/kernel-lint" -- -D warnings
 	cargo clippy --locked $(RUST_EXAMPLE) --all-targets --target-dir "$(TARGET)/examples" -- -D warnings
-	cargo clippy --locked $(CLIENT) --target-dir "$(TARGET)/examples" -- -D warnings
+	cargo clippy --locked $(CLIENT) --all-targets --target-dir "$(TARGET)/examples" -- -D warnings
 
 unit: tools $(if $(HAS_KVM),,build)
 ifdef HAS_KVM

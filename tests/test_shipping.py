@@ -1,5 +1,6 @@
 """What an operator relies on: the tarball, a stop that loses no call, and room for every client."""
 
+import json
 import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,16 @@ def test_the_tarball_deploys_and_invokes_outside_the_checkout(own_server, tmp_pa
     unit.write_text(unit.read_text().replace("/usr/local", str(tmp_path)))
     verdict = run("systemd-analyze", "verify", "--recursive-errors=no", unit)
     assert (verdict.returncode, verdict.stderr) == (0, "")
+
+
+@pytest.mark.no_vm
+def test_one_package_has_programs_so_cargo_install_needs_no_name():
+    manifests = run("git", "ls-files", "*Cargo.toml", cwd=REPOSITORY, check=True).stdout.split()
+    describe = ["cargo", "metadata", "--no-deps", "--format-version=1", "--manifest-path"]
+    described = (run(*describe, REPOSITORY / it, check=True).stdout for it in manifests)
+    packages = [package for it in described for package in json.loads(it)["packages"]]
+    having = {it["name"] for it in packages for target in it["targets"] if "bin" in target["kind"]}
+    assert having == {"quickmatch"}
 
 
 def test_a_server_that_is_stopped_takes_no_more_and_finishes_its_calls(own_server):

@@ -12,7 +12,7 @@ from lab import linux
 
 pytestmark = [pytest.mark.lab, pytest.mark.core]
 
-CLIENT = TARGET / "examples/debug/firecracker-client"
+CLIENT = TARGET / "examples/debug/examples/firecracker-client"
 GO_CLIENT = TARGET / "examples/firecracker-go-client"
 
 
@@ -50,8 +50,8 @@ def test_a_plain_elf_boots_from_a_file_and_asks_for_metadata_with_a_token(tmp_pa
 
 
 def build_client():
-    manifest = ["--manifest-path", HERE / "client/Cargo.toml"]
-    command = ["cargo", "build", "--locked", *manifest, "--target-dir", CLIENT.parents[1]]
+    manifest = ["--manifest-path", HERE / "client/Cargo.toml", "--examples"]
+    command = ["cargo", "build", "--locked", *manifest, "--target-dir", CLIENT.parents[2]]
     subprocess.run(command, check=True)
 
 

@@ -39,8 +39,9 @@ def test_a_published_port_starts_an_instance_and_carries_a_strangers_bytes(pair)
         connection.sendall(data := random.Random(1).randbytes(3 * MIB))
         connection.shutdown(socket.SHUT_WR)
         assert connection.makefile().read() == hashlib.sha256(data).hexdigest()
-    with dial(server, private) as connection:
-        assert is_reset(connection)
+    # The reset may come before the client has seen that it is connected.
+    with pytest.raises(ConnectionResetError), dial(server, private) as connection:
+        connection.recv(1)
     eventually(lambda: counts(server)["received_bytes"] >= len(data))
     assert counts(server)["user_copied_bytes"] == 0
 

@@ -20,7 +20,7 @@ GO := go-nocgo=1.26
 NODE := nodejs=20
 
 # What `make bench` runs. It also takes QUICK=1 and FIRECRACKER=PATH.
-BENCHMARKS := start parts burst memory density rate scale ipc redis chain stream gateway byway cluster
+BENCHMARKS := start parts burst memory density rate scale ipc redis chain stream gateway byway cluster guest jail import
 
 HAS_KVM := $(shell test -r /dev/kvm -a -w /dev/kvm && echo yes)
 

@@ -126,6 +126,20 @@ pub struct Invocation<'a> {
     pub sink: Option<&'a Sink>,
 }
 
+#[cfg(any(test, feature = "fuzz"))]
+impl Invocation<'_> {
+    pub(crate) const SAMPLE: Self = Self {
+        request_id: "id",
+        deadline_ms: 0,
+        function_arn: "arn",
+        trace_id: "",
+        client_context: "",
+        last: false,
+        payload: b"{}",
+        sink: None,
+    };
+}
+
 /// A way to a caller who takes a result as a stream. One who has gone is no error.
 pub type Sink = tokio::sync::mpsc::Sender<Piece>;
 

@@ -43,16 +43,7 @@ pub fn channel(bytes: &[u8]) -> Option<()> {
     let bytes = &bytes[..bytes.len().min(64 << 10)];
     let ((sink, mut passed_on), mut log) =
         (tokio::sync::mpsc::channel(bytes.len() + 1), Log::default());
-    let invocation = Invocation {
-        request_id: "id",
-        deadline_ms: 0,
-        function_arn: "arn",
-        trace_id: "",
-        client_context: "",
-        last: false,
-        payload: b"{}",
-        sink: Some(&sink),
-    };
+    let invocation = Invocation { sink: Some(&sink), ..Invocation::SAMPLE };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
     let ending = runtime.block_on(async {
         // It has no network, so its flows reach nothing.

@@ -16,6 +16,7 @@ use crate::client::Client;
 use crate::etcd::Etcd;
 use crate::figures::{Figures, micros, percentile};
 use crate::options::{self, Options};
+use crate::usage::kib;
 
 const METRICS: [&str; 5] =
     ["idle_cpu_us_per_s", "resident_kib", "change_cpu_us", "change_p50_us", "join_us"];
@@ -54,9 +55,7 @@ pub fn run(options: &Options) -> Result<Figures> {
             (spent()? - before - idle * began.elapsed().as_secs_f64()) / latencies.len() as f64;
 
         let status = fs::read_to_string(format!("/proc/{}/status", etcd.process.pid()))?;
-        let resident =
-            status.lines().find_map(|it| it.strip_prefix("VmRSS:")?.split_whitespace().next());
-        let resident = resident.context("etcd has no memory")?.parse()?;
+        let resident = kib(&status, "VmRSS:").context("etcd has no memory")? as f64;
         for (metric, value) in METRICS.into_iter().zip([
             idle,
             resident,

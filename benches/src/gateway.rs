@@ -4,7 +4,7 @@
 mod stand_in;
 
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::process::{Child, Command};
+use std::process::Command;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -20,6 +20,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use self::stand_in::StandIn;
 use crate::figures::{Bound, Figures, micros, percentile};
+use crate::host::Leashed;
 use crate::iperf;
 use crate::options::Options;
 
@@ -30,8 +31,6 @@ const RETURN: &str = "return_us";
 
 const SYSTEMS: [&str; 3] = ["io_uring", "plain", "encrypted"];
 const SMALL: u32 = 64;
-
-struct Worker(Child);
 
 /// Two workers, as on two nodes.
 struct Nodes<'a> {
@@ -83,7 +82,7 @@ impl<'a> Nodes<'a> {
         let flag = (system == "plain").then_some(PLAIN);
         let workers = [program.clone(), program].map(|program| {
             Supervisor::start(monitor.clone(), move |control| {
-                Ok(Box::new(Worker(Command::new(&program).args(flag).stdin(control).spawn()?)))
+                Ok(Box::new(Leashed(Command::new(&program).args(flag).stdin(control).spawn()?)))
             })
         });
         // The same both ways, which is safe only for bytes that are no secret.
@@ -166,14 +165,8 @@ fn cpu(worker: &Supervisor) -> Result<f64> {
     Ok(micros(clock_getcpuclockid(nix::unistd::Pid::from_raw(pid(worker)?))?.now()?.into()))
 }
 
-impl Process for Worker {
+impl Process for Leashed {
     fn pid(&self) -> u32 {
         self.0.id()
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }

@@ -8,10 +8,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-/// A server process. Dropping it kills it.
+/// A process that is killed when it is dropped.
+pub struct Leashed(pub Child);
+
+impl Drop for Leashed {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// A server process.
 pub struct Native {
     pub address: SocketAddr,
-    process: Child,
+    process: Leashed,
 }
 
 impl Native {
@@ -27,11 +36,11 @@ impl Native {
     ) -> Result<Self> {
         let address = free(ip)?;
         let mut command = command(address)?;
-        let process = command.stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
+        let process = Leashed(command.stdin(Stdio::null()).stdout(Stdio::null()).spawn()?);
         let (mut native, deadline) =
             (Self { address, process }, Instant::now() + Duration::from_secs(60));
         while TcpStream::connect(address).is_err() {
-            let may_yet = native.process.try_wait()?.is_none() && Instant::now() < deadline;
+            let may_yet = native.process.0.try_wait()?.is_none() && Instant::now() < deadline;
             ensure!(may_yet, "{command:?} did not start");
             thread::sleep(Duration::from_millis(10));
         }
@@ -39,18 +48,12 @@ impl Native {
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.id()
+        self.process.0.id()
     }
 }
 
 pub fn free(ip: IpAddr) -> Result<SocketAddr> {
     Ok(TcpListener::bind((ip, 0))?.local_addr()?)
-}
-
-impl Drop for Native {
-    fn drop(&mut self) {
-        _ = self.process.kill().and_then(|()| self.process.wait());
-    }
 }
 
 pub fn output(command: &mut Command) -> Result<String> {

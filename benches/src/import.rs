@@ -4,14 +4,16 @@
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::figures::{Bound, Figures, percentile};
+use crate::host::Leashed;
 use crate::options::Options;
+use crate::usage::kib;
 
 const WORKLOAD: &str = "noise";
 
@@ -81,13 +83,11 @@ fn weigh(image: &Path) -> Result<[u64; 3]> {
     let (mut client, mut peaks) =
         (server.import("new", image).stdout(Stdio::null()).spawn()?, [0; 3]);
     loop {
-        let now = [(&server.process, "RssAnon:"), (&server.process, "VmHWM:"), (&client, "VmHWM:")];
+        let now =
+            [(&server.process.0, "RssAnon:"), (&server.process.0, "VmHWM:"), (&client, "VmHWM:")];
         for (peak, (process, field)) in peaks.iter_mut().zip(now) {
             let status = fs::read_to_string(format!("/proc/{}/status", process.id()))?;
-            let kib = status
-                .lines()
-                .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok());
-            *peak = kib.unwrap_or(0).max(*peak);
+            *peak = kib(&status, field).unwrap_or(0).max(*peak);
         }
         match client.try_wait()? {
             Some(status) => return status.success().then_some(peaks).context("an import failed"),
@@ -99,7 +99,7 @@ fn weigh(image: &Path) -> Result<[u64; 3]> {
 /// A server with an empty store.
 struct Snapshotd {
     program: PathBuf,
-    process: Child,
+    process: Leashed,
     folder: TempDir,
 }
 
@@ -110,8 +110,10 @@ impl Snapshotd {
         fs::write(folder.path().join("state"), "opaque")?;
         let mut command = Command::new(&program);
         command.args(["snapshotd", "--listen", "127.0.0.1:0", "--data-dir"]).arg(folder.path());
-        let mut server = Self { process: command.stdout(Stdio::piped()).spawn()?, program, folder };
-        let said = server.process.stdout.take().and_then(|out| BufReader::new(out).lines().next());
+        let mut server =
+            Self { process: Leashed(command.stdout(Stdio::piped()).spawn()?), program, folder };
+        let said =
+            server.process.0.stdout.take().and_then(|out| BufReader::new(out).lines().next());
         said.context("the server did not start")?.and(Ok(server)).map_err(Into::into)
     }
 
@@ -124,12 +126,6 @@ impl Snapshotd {
             .arg("--data-dir")
             .arg(self.folder.path());
         command
-    }
-}
-
-impl Drop for Snapshotd {
-    fn drop(&mut self) {
-        _ = self.process.kill().and_then(|()| self.process.wait());
     }
 }
 

@@ -74,8 +74,12 @@ fn used_in(meminfo: &str, zoneinfo: &str) -> Result<i64> {
 }
 
 fn field(meminfo: &str, name: &str) -> Result<u64> {
-    let kib = |line: &str| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse::<u64>().ok();
-    Ok(meminfo.lines().find_map(kib).with_context(|| format!("the kernel gives no {name}"))? << 10)
+    Ok(kib(meminfo, name).with_context(|| format!("the kernel gives no {name}"))? << 10)
+}
+
+/// The size on the line of a file in `/proc` that starts with `name`.
+pub fn kib(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok())
 }
 
 #[cfg(test)]

@@ -7,17 +7,6 @@ use tokio::io::AsyncWriteExt;
 
 use super::*;
 
-const INVOCATION: Invocation = Invocation {
-    request_id: "id",
-    deadline_ms: 0,
-    function_arn: "arn",
-    trace_id: "",
-    client_context: "",
-    last: false,
-    payload: b"{}",
-    sink: None,
-};
-
 const REPLY: ToHost = ToHost::Reply { outcome: Outcome::Result, peak_mib: 1, body: b"result" };
 
 fn frames(messages: &[ToHost]) -> Vec<u8> {
@@ -30,7 +19,7 @@ fn frames(messages: &[ToHost]) -> Vec<u8> {
 async fn invoke(act: impl FnOnce(UnixStream)) -> Result<Reply, Ended> {
     let (mut channel, guest) = Channel::pair().unwrap();
     let mut log = Log::default();
-    tokio::join!(biased; channel.invoke(&INVOCATION, &mut log), async { act(guest) }).0
+    tokio::join!(biased; channel.invoke(&Invocation::SAMPLE, &mut log), async { act(guest) }).0
 }
 
 fn take_request(guest: &mut UnixStream) -> frame::Refresh {
@@ -81,7 +70,7 @@ async fn a_request_that_was_read_is_never_undelivered_for_news_left_unread() {
     let connect = Flow::Connect(Transport::Tcp, listener.local_addr().unwrap());
     let (ours, mut guest) = tokio::net::UnixStream::pair().unwrap();
     let (mut channel, mut log) = (Channel::new(ours), Log::default());
-    let (ended, ()) = tokio::join!(channel.invoke(&INVOCATION, &mut log), async move {
+    let (ended, ()) = tokio::join!(channel.invoke(&Invocation::SAMPLE, &mut log), async move {
         assert_ne!(guest.read(&mut [0; 512]).await.unwrap(), 0);
         guest.write_all(&frames(&[ToHost::Flow(1, connect)])).await.unwrap();
         guest.read_exact(&mut [0]).await.unwrap();
@@ -92,7 +81,7 @@ async fn a_request_that_was_read_is_never_undelivered_for_news_left_unread() {
 #[tokio::test]
 async fn a_guest_may_write_much_before_it_reads_a_large_request() {
     let payload = vec![b'0'; 4 << 20];
-    let invocation = Invocation { payload: &payload, ..INVOCATION };
+    let invocation = Invocation { payload: &payload, ..Invocation::SAMPLE };
     let (ours, mut guest) = tokio::net::UnixStream::pair().unwrap();
     let (mut channel, mut log) = (Channel::new(ours), Log::default());
     let (reply, ()) = tokio::join!(channel.invoke(&invocation, &mut log), async {
@@ -117,7 +106,7 @@ async fn a_stream_begins_once_and_only_if_it_was_asked_for() {
         let ((ours, mut guest), (sink, pieces)) =
             (tokio::net::UnixStream::pair().unwrap(), tokio::sync::mpsc::channel(9));
         guest.write_all(&frames(&sent)).await.unwrap();
-        let invocation = Invocation { sink: is_asked_for.then_some(&sink), ..INVOCATION };
+        let invocation = Invocation { sink: is_asked_for.then_some(&sink), ..Invocation::SAMPLE };
         let reply = Channel::new(ours).invoke(&invocation, &mut Log::default()).await;
         assert_eq!((pieces.len(), reply.is_ok()), (passed_on, is_sound), "{sent:?}");
     }
@@ -131,7 +120,7 @@ async fn converse_in_pieces(outputs: Vec<Vec<u8>>, piece: usize) {
     let (ours, mut guest) = tokio::net::UnixStream::pair().unwrap();
     let (mut channel, mut log) = (Channel::new(ours), Log::default());
     let host = async {
-        assert_eq!(channel.invoke(&INVOCATION, &mut log).await.unwrap().body, "result");
+        assert_eq!(channel.invoke(&Invocation::SAMPLE, &mut log).await.unwrap().body, "result");
         channel.ready(&mut log).await.unwrap();
     };
     tokio::join!(host, async {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{self, BufRead, BufReader, IoSliceMut, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
@@ -20,7 +20,7 @@ use nix::sys::socket::{
 use rustix::io::{read, write};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::host::find;
+use crate::host::{Leashed, find};
 
 const QUEUE: u16 = 0;
 const QUEUE_LENGTH: u32 = 1 << 16;
@@ -38,14 +38,14 @@ const HEADERS: usize = NETLINK_HEADER + 4;
 const ATTRIBUTE_HEADER: usize = 4;
 
 /// The process, and the rules that lead to it in this thread's network namespace.
-pub struct Queue(Child);
+pub struct Queue(Leashed);
 
 impl Queue {
     pub fn add(port: u16) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         let mut queue =
-            Self(command.args(["peer", "--", "nfqueue"]).stdout(Stdio::piped()).spawn()?);
-        let output = queue.0.stdout.take().context("the queue's process has no pipe")?;
+            Self(Leashed(command.args(["peer", "--", "nfqueue"]).stdout(Stdio::piped()).spawn()?));
+        let output = queue.0.0.stdout.take().context("the queue's process has no pipe")?;
         let is_ready = BufReader::new(output).read_line(&mut String::new())? > 0;
         ensure!(is_ready, "the queue's process has failed");
         set_rules(&format!(
@@ -64,12 +64,6 @@ impl Queue {
             "NFQUEUE should have passed {packets} packets and lost none, and counts {counts:?}"
         );
         set_rules("")
-    }
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
-        _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 

@@ -9,6 +9,7 @@ use crate::bench::Bench;
 use crate::figures::Figures;
 use crate::rig::Rig;
 use crate::systems::System;
+use crate::usage::kib;
 use crate::workload::{HELLO, Workload};
 
 pub const METRICS: [&str; 3] = ["private_kib", "resident_kib", "page_tables_kib"];
@@ -37,7 +38,7 @@ pub fn measure(bench: &Bench, figures: &mut Figures) -> Result<()> {
 
     let read = |file| rig.inspect(&function, file);
     let [private, resident] = own_kib(&read("smaps")?)?;
-    let tables = read("status")?.lines().find_map(|line| kib(line, "VmPTE:"));
+    let tables = kib(&read("status")?, "VmPTE:");
     let values = [private, resident, tables.context("the kernel reports no page tables")?];
     METRICS
         .into_iter()
@@ -78,10 +79,6 @@ fn parse(smaps: &str) -> Vec<Mapping> {
         }
     }
     mappings
-}
-
-fn kib(line: &str, field: &str) -> Option<u64> {
-    line.strip_prefix(field)?.strip_suffix("kB")?.trim().parse().ok()
 }
 
 #[cfg(test)]

@@ -59,7 +59,7 @@ impl Inbox {
     }
 
     /// Frees the frames that have been given out.
-    pub fn compact(&mut self) {
+    fn compact(&mut self) {
         if self.taken > 0 {
             self.bytes.drain(..core::mem::take(&mut self.taken));
             self.bytes.shrink_to(KEPT_BUFFER);

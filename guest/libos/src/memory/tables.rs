@@ -108,7 +108,7 @@ impl PageTables {
     }
 
     /// Makes the next [`Self::load`] drop the CPU's translations.
-    pub fn invalidate(&self) {
+    fn invalidate(&self) {
         self.physical.loaded.update(|loaded| loaded.filter(|&root| root != self.root));
     }
 

@@ -1,8 +1,9 @@
 //! The `import` benchmark: `quickmatch snapshot import` against hashing the same file, and against
 //! writing it.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -107,6 +108,7 @@ impl Snapshotd {
     fn start(beside: &Path) -> Result<Self> {
         let program = std::env::current_exe()?.with_file_name("quickmatch");
         let folder = TempDir::new_in(beside.with_file_name(""))?;
+        fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
         fs::write(folder.path().join("state"), "opaque")?;
         let mut command = Command::new(&program);
         command.args(["snapshotd", "--listen", "127.0.0.1:0", "--data-dir"]).arg(folder.path());

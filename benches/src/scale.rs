@@ -44,7 +44,17 @@ pub fn run(options: &Options) -> Result<Figures> {
     let few = options.scale(SAMPLE, 100);
     for functions in [few, 10 * few] {
         eprintln!("Deploying {functions} functions.");
-        fleets.push(Fleet::deploy(&bench, functions, &zip)?);
+        let mut fleet =
+            Fleet { server: Pair::start(&bench)?, functions: 0, samples: Default::default() };
+        (SAMPLE..functions).try_for_each(|_| fleet.grow(&zip).map(drop))?;
+        fleets.push(fleet);
+    }
+    // In turns, so that both find the disk in the same state.
+    for _ in 0..SAMPLE {
+        for fleet in &mut fleets {
+            let took = fleet.grow(&zip)?;
+            fleet.samples[0].push(took);
+        }
     }
     let mut draw = fastrand::Rng::with_seed(options.seed);
     for _ in 0..options.rounds(3, 21) {
@@ -67,17 +77,15 @@ pub fn run(options: &Options) -> Result<Figures> {
 }
 
 impl Fleet {
-    fn deploy(bench: &Bench, functions: usize, zip: &str) -> Result<Self> {
-        let (server, mut deploys) = (Pair::start(bench)?, Vec::new());
-        for number in 0..functions {
-            let function =
-                json!({"Runtime": "provided.al2023", "Handler": "echo", "Code": {"ZipFile": zip}});
-            let began = Instant::now();
-            server.client.ask(&format!("PUT /v1/functions/{}", name(number)), function)?;
-            deploys.push(micros(began.elapsed()));
-        }
-        let deploys = deploys.split_off(functions - SAMPLE);
-        Ok(Self { server, functions, samples: [deploys, vec![], vec![], vec![]] })
+    /// Deploys one more function, and says how many microseconds that took.
+    fn grow(&mut self, zip: &str) -> Result<f64> {
+        let function =
+            json!({"Runtime": "provided.al2023", "Handler": "echo", "Code": {"ZipFile": zip}});
+        let (route, began) =
+            (format!("PUT /v1/functions/{}", name(self.functions)), Instant::now());
+        self.server.client.ask(&route, function)?;
+        self.functions += 1;
+        Ok(micros(began.elapsed()))
     }
 
     /// Restarts the server, and then starts some functions twice: from the disk, and from memory.

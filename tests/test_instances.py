@@ -21,6 +21,12 @@ def test_an_instance_is_reused_with_its_state_until_it_is_ended(server):
     eventually(lambda: has_ended(pid))
 
 
+@pytest.mark.parametrize(("tags", "changed"), [({}, [0, 2, 2]), (FRESH, [0, 0, 0])])
+def test_system_calls_add_up_to_a_shortcut_unless_each_call_is_rewound(server, tags, changed):
+    function = server.create("shortcut.handler", Tags=tags)
+    assert [function.step(3000).value for _ in range(3)] == changed
+
+
 def test_a_fresh_function_is_rewound_in_the_same_vm(server):
     function = server.create("basics.count", Tags=FRESH)
     assert starts([function.step()]) == [("cold", 1)]

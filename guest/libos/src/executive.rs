@@ -194,7 +194,6 @@ impl Executive {
         let refresh = |refresh: &Refresh| {
             kernel.clock.resume(stopped, refresh);
             kernel.entropy.rekey(refresh.entropy);
-            kernel.calls.set(0);
         };
         while let Some(message) = inbox.poll(kernel.machine) {
             match (message, &mut self.api) {
@@ -233,6 +232,7 @@ impl Executive {
         let mut generators = Generators::default();
         if !core::mem::replace(&mut self.has_served, true) {
             generators = Generators::find(&kernel);
+            kernel.calls.set(0);
             let serving = kernel.scheduler.running().and_then(|thread| thread.process.try_space());
             let is_serving = |space: &_| serving.as_ref().is_some_and(|it| Rc::ptr_eq(it, space));
             kernel.spaces().for_each(|space| space.settle(is_serving(&space)));

@@ -39,7 +39,7 @@ pub struct Kernel {
     pub timers: Timers,
     /// Where a rewritten call site jumps to.
     pub gate: usize,
-    /// The system calls made since the invocation began.
+    /// The system calls made since the template was taken.
     pub calls: Cell<u32>,
     pub trace: bool,
     /// The unsupported system calls that have been logged.

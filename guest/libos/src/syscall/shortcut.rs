@@ -13,8 +13,8 @@ use super::SYSCALL_LEN;
 use crate::memory::{AddressSpace, Area, Backing, PAGE_SIZE, Protection, page_ceil, page_floor};
 use crate::{Errno, Result};
 
-/// A rewrite changes page tables, which makes the next rewind dear. By this many calls in one
-/// invocation, it has been paid for.
+/// A rewrite changes page tables, which makes the next rewind dear. By this many calls, it has been
+/// paid for. A rewind also puts the count back, and an instance that is kept warm adds to it.
 const WORTHWHILE: u32 = 4096;
 
 /// After that, the site of one call in this many is tried. It is prime so that a loop of calls
@@ -26,7 +26,7 @@ const JUMP: u8 = 0xe9;
 const JUMP_LEN: usize = 5;
 const TRAMPOLINE_LEN: usize = 20;
 
-/// Whether the call with this number, counted from the start of the invocation, is to be tried.
+/// Whether the call with this number, counted from the template, is to be tried.
 pub(super) fn is_due(count: u32) -> bool {
     count >= WORTHWHILE && count.is_multiple_of(SAMPLE)
 }

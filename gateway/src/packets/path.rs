@@ -19,6 +19,7 @@ use super::orders::{Id, Order, Report, Service, Setup};
 use super::packet::{Flow, Packet, Way};
 use super::route::Route;
 use super::stack::Stack;
+use super::station::Station;
 use super::wire::Wire;
 use crate::orders::Enclosures;
 use crate::seccomp;
@@ -28,6 +29,9 @@ use crate::seccomp;
 const BUSY: usize = 8;
 const BUSY_TIME: Duration = Duration::from_millis(2);
 const BATCH_TIME: Duration = Duration::from_micros(50);
+
+/// How long it first stays awake for verdicts. To be woken can take longer than they do.
+const VERDICT_TIME: Duration = Duration::from_micros(30);
 
 /// How soon an interface that had no room is tried again.
 const RETRY: Duration = Duration::from_millis(1);
@@ -39,6 +43,7 @@ pub const CALLS: &[libc::c_long] = &[
     libc::SYS_memfd_create,
     libc::SYS_ppoll,
     libc::SYS_recvfrom,
+    libc::SYS_sched_yield,
     libc::SYS_sendto,
 ];
 
@@ -134,9 +139,16 @@ impl Path {
     /// likely waiting for this core, and needs it for microseconds.
     fn nap(&self) {
         let deciding =
-            self.byways.values().flat_map(Byway::stations).filter(|it| it.holds_packets());
+            || self.byways.values().flat_map(Byway::stations).filter(|it| it.holds_packets());
+        let began = Instant::now();
+        while deciding().any(|it| !it.is_stalled()) && began.elapsed() < VERDICT_TIME {
+            if deciding().any(Station::has_verdicts) {
+                return;
+            }
+            std::thread::yield_now();
+        }
         let mut bells = Vec::new();
-        for station in deciding {
+        for station in deciding() {
             if station.doze(self.now).is_some_and(|due| due <= self.now) {
                 return;
             }

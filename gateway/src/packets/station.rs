@@ -143,6 +143,14 @@ impl Station {
         self.run.as_ref().is_some_and(Run::holds_packets)
     }
 
+    pub fn has_verdicts(&self) -> bool {
+        self.run.as_ref().is_some_and(Run::has_verdicts)
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.is_stalled)
+    }
+
     /// Asks to be rung, and says when it next needs a turn even if it is not.
     pub fn doze(&self, now: Duration) -> Option<Duration> {
         let report_at = (self.tally != Tally::default()).then(|| self.report_at.unwrap_or(now));

@@ -33,7 +33,7 @@ pub struct Run {
     lanes: [Lane; 2],
     requests: u32,
     pub is_ready: bool,
-    is_stalled: bool,
+    pub is_stalled: bool,
     /// Something has been done that it may be waiting for.
     has_news: bool,
     deadline: Option<Duration>,
@@ -72,6 +72,11 @@ impl Run {
 
     pub fn holds_packets(&self) -> bool {
         self.lanes.iter().any(|lane| !lane.held.is_empty())
+    }
+
+    pub fn has_verdicts(&self) -> bool {
+        let mut lanes = self.tray.control().lanes.iter().zip(&self.lanes);
+        lanes.any(|(theirs, ours)| theirs.answered.0.load(Relaxed) != ours.answered)
     }
 
     pub fn into_held(self) -> impl Iterator<Item = Packet> {
@@ -117,9 +122,8 @@ impl Run {
         let control = self.tray.control();
         control.gateway_sleeps.0.store(1, Relaxed);
         fence(SeqCst);
-        let mut lanes = control.lanes.iter().zip(&self.lanes);
-        let has_news = lanes.any(|(theirs, ours)| theirs.answered.0.load(Relaxed) != ours.answered)
-            || !self.is_ready && control.version.0.load(Relaxed) != 0;
+        let has_news =
+            self.has_verdicts() || !self.is_ready && control.version.0.load(Relaxed) != 0;
         let asks = control.requests.made.0.load(Relaxed) != self.requests;
         let stalls_at = self.stalls_at().filter(|_| !self.is_stalled);
         let all = [has_news.then_some(now), asks.then_some(asks_at), stalls_at, self.deadline];

@@ -124,7 +124,9 @@ def test_run_is_jailed_and_leaves_no_cgroup(guest, ending):
         else:
             os.write(process.stdin.fileno(), b"\n")
         assert (process.wait(PATIENCE), process.stderr.read()) == (-(ending or 0), b"")
-    assert not [each for each in [*branches, vmm.path] if each.exists()]
+    assert not [each for each in branches if each.exists()]
+    # After a signal, the killed VMM is for init to collect.
+    assert eventually(lambda: has_ended(vmm.pid)) if ending else not vmm.path.exists()
 
 
 def test_run_goes_on_ignoring_a_signal_that_it_was_told_to(guest):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import FRESH, eventually, source_zip
+from harness import FRESH, QUICKMATCH, eventually, run, source_zip
+from jails import Process
 
 MIB = 1 << 20
 
@@ -90,6 +91,30 @@ def test_a_working_set_gains_the_pages_that_later_calls_keep_needing(server):
         # A VMM answers in order, so by this reply it has given its sample.
         function.step({})
     eventually(lambda: template(function)["hot_written_pages"] > learnt + 2000)
+
+
+def test_a_sandbox_is_primed_for_the_latest_start_and_soon_gives_most_of_that_back(own_server):
+    server = own_server()
+    checks = json.loads(run(QUICKMATCH, "doctor", "--json").stdout)["checks"]
+    [pre_fault] = [each for each in checks if each["name"] == "KVM_PRE_FAULT_MEMORY"]
+    function = server.create("hoard.handler", MemorySize=256)
+    # The first teaches the working set, and the second may come while a sandbox is being primed.
+    started = []
+    for _ in range(3):
+        function.cold({"seed": 1, "noise": 40 * MIB})
+        started += function.pids()
+    *ended, instance = started
+    eventually(lambda: not any(Process(pid).path.exists() for pid in ended))
+
+    def largest_sandbox():
+        others = [each for each in Process(server.process.pid).children() if each.pid != instance]
+        return max(own_bytes(each.pid) for each in others)
+
+    if "absent" in pre_fault.values():
+        eventually(lambda: largest_sandbox() > 40 * MIB)
+        eventually(lambda: 16 * MIB <= largest_sandbox() < 18 * MIB)
+    else:
+        assert largest_sandbox() < 16 * MIB
 
 
 def test_under_demand_a_vmm_serves_its_accounts_next_function_and_no_others(own_server):

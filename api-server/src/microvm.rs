@@ -48,15 +48,13 @@ use crate::templates::{self, Details, Origin, SavedFunction};
 pub struct Tuning {
     /// How many sandboxes are always kept ready. With none, demand adds none either.
     pub sandboxes: usize,
-    /// The huge pages that a primed one holds, for the hottest 2 MiB pieces of a clone's RAM.
-    pub huge_pages: u8,
     /// Whether working sets are learnt, and put in place before a clone runs.
     pub prepopulates: bool,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { sandboxes: 4, huge_pages: 8, prepopulates: true }
+        Self { sandboxes: 4, prepopulates: true }
     }
 }
 

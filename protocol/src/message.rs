@@ -43,6 +43,8 @@ pub enum Request<F> {
     Prepare {
         /// How many, of 2 MiB each.
         huge_pages: u8,
+        /// How many of them it keeps if no start comes soon.
+        lasting: u8,
     },
     /// Starts a kernel. A VMM that has done so never runs another guest. Not answered.
     Boot(Boot<F>),
@@ -262,7 +264,7 @@ impl<F> Request<F> {
             Self::Equip { kvm, pagemap } => {
                 Request::Equip { kvm: convert(kvm)?, pagemap: convert(pagemap)? }
             }
-            Self::Prepare { huge_pages } => Request::Prepare { huge_pages },
+            Self::Prepare { huge_pages, lasting } => Request::Prepare { huge_pages, lasting },
             Self::Boot(boot) => Request::Boot(Boot {
                 kernel: convert(boot.kernel)?,
                 ram_mib: boot.ram_mib,

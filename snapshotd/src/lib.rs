@@ -41,7 +41,7 @@ pub use blob::{Blob, Pages};
 use cxl::Cxl;
 pub use disk::{Clash, Disk, Draft, Listed};
 pub use manifest::{Entry, Manifest, Part};
-pub use memory::{Loan, Region, Regions, Resident, Tether};
+pub use memory::{Loan, Prefault, Region, Regions, Resident, Tether};
 pub use name::{BadName, Domain, Name};
 pub use page_server::Paging;
 pub use peer::{BadGrant, Grant, Key, Peer, Share};

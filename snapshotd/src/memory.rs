@@ -31,7 +31,7 @@ use rustix::fs::{Advice, fadvise};
 use self::in_place::Leased;
 use self::paged::Paged;
 pub use self::regions::{Loan, Region, Regions};
-pub use self::resident::Resident;
+pub use self::resident::{Prefault, Resident};
 pub use self::tether::Tether;
 use crate::blob::Cursor;
 use crate::disk::files;

@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use quickmatch_mmtemplate::HugePages;
 use quickmatch_protocol::{Report, Request, Socket, Stats};
 use rustix::event::{PollFd, PollFlags};
 
@@ -17,6 +16,9 @@ use crate::{Failure, function, microvm};
 
 /// How long a sandbox keeps the huge pages of its last guest.
 const KEEP_USED_PAGES: Duration = Duration::from_millis(200);
+
+/// How long it keeps those that it was primed with, but for the lasting ones.
+const KEEP_PRIMED_PAGES: Duration = Duration::from_secs(5);
 
 /// Serves a guest at a time on this thread, until one ends or the server hangs up.
 pub fn serve(socket: Socket, console: File, confinement: Confinement) -> Result<(), Failure> {
@@ -52,23 +54,25 @@ fn live(
     Kicks::watch(&control.0).to("watch the control socket")?;
     confinement.apply(Thread::Sandbox)?;
     control.send(Report::Ready)?;
+    // Most huge pages are worth keeping only while starts follow each other closely.
+    let mut thrift = None;
     loop {
-        if early.is_none() && sandbox.huge_pages.are_used() {
-            // They are worth keeping only while starts follow each other closely.
-            early = control.receive_by(Instant::now() + KEEP_USED_PAGES)?;
+        if let Some((patience, lasting)) = thrift.take() {
+            early = control.receive_by(Instant::now() + patience)?;
             if early.is_none() {
-                sandbox.huge_pages = HugePages::default();
+                sandbox.huge_pages.keep(lasting);
             }
         }
         match early.take().map_or_else(|| control.await_request(), Ok)? {
-            Request::Prepare { huge_pages } => {
+            Request::Prepare { huge_pages, lasting } => {
                 sandbox.prepare(huge_pages)?;
+                thrift = (huge_pages > lasting).then_some((KEEP_PRIMED_PAGES, lasting));
                 control.send(Report::Ready)?;
             }
             Request::Start(vm) => return microvm::serve(control, sandbox, vm, confinement),
             request => match function::serve(control, sandbox, request, confinement, remains)? {
                 Some(detached) => {
-                    sandbox = detached;
+                    (sandbox, thrift) = (detached, Some((KEEP_USED_PAGES, 0)));
                     control.send(Report::Detached)?;
                 }
                 None => return Ok(()),

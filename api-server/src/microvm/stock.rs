@@ -15,7 +15,7 @@ use quickmatch_protocol::{Report, Request};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use self::shelves::{Kind, Shelves};
+use self::shelves::{FOR_CROWD, Shelves};
 use super::{Sandbox, Size, Tuning};
 
 /// Making a sandbox would slow the start that took one. It waits for the reply, or this long.
@@ -54,7 +54,7 @@ impl Stock {
     pub fn new(vmm: &Path, jails: Pool, tuning: Tuning) -> Arc<Self> {
         let (refill, due) = watch::channel(Instant::now());
         let host = rustix::system::sysinfo();
-        let primed_bytes = (4 << 20) * u64::from(tuning.huge_pages).max(1);
+        let primed_bytes = (2 << 20) * u64::from(FOR_CROWD);
         let most_primed = host.totalram * u64::from(host.mem_unit) / PRIMED_SHARE / primed_bytes;
         let shelves = Shelves::new(tuning.sandboxes, most_primed.min(MAX_PRIMED) as usize).into();
         let (vmm, jails) = (vmm.to_owned(), Arc::new(jails));
@@ -83,6 +83,11 @@ impl Stock {
         self.shelves.lock().starting += 1;
         *self.last_start.lock() = Instant::now();
         Starting(self.clone())
+    }
+
+    /// Has the next sandbox primed for a start like this one, which copies onto `huge_pages`.
+    pub fn expect(&self, huge_pages: usize) {
+        self.shelves.lock().need = huge_pages;
     }
 
     /// Whether the starts that are under way leave time for work that can wait.
@@ -136,14 +141,10 @@ impl Stock {
             self.refill.send_replace(latest);
             return Ok(false);
         }
-        let huge_pages = match kind {
-            Kind::Primed => self.tuning.huge_pages,
-            Kind::ForCrowd => self.tuning.huge_pages.saturating_mul(2),
-            Kind::Plain => 0,
-        };
+        let (huge_pages, lasting) = self.shelves.lock().huge_pages(kind);
         let sandbox = self.spawn(Size { ram_mib: 2 * u32::from(huge_pages), vcpus: 1 }).await?;
         sandbox.ready().await?;
-        sandbox.send(Request::Prepare { huge_pages })?;
+        sandbox.send(Request::Prepare { huge_pages, lasting })?;
         sandbox.ready().await?;
         self.shelves.lock().put(kind, sandbox);
         Ok(true)

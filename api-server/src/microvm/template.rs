@@ -53,7 +53,7 @@ impl VmTemplate {
         let (resident, starting) = (self.load().await?, self.stock.starting());
         let ((channel, theirs), loan, hot) =
             (self.channel()?, resident.regions.lend()?, resident.prefault());
-        let (working_set, lesson) = match hot.as_deref().map(AsFd::as_fd) {
+        let (working_set, lesson) = match hot.as_ref().map(|it| it.pages.as_fd()) {
             _ if !self.stock.tuning.prepopulates => (protocol::WorkingSet::Ignore, None),
             None => (protocol::WorkingSet::Learn, Some(Lesson::First)),
             Some(hot)
@@ -65,6 +65,10 @@ impl VmTemplate {
             }
             Some(hot) => (protocol::WorkingSet::Prepopulate(hot), None),
         };
+        if let Some(hot) = hot.as_ref().filter(|_| !(lean || self.fresh || loan.tether().is_some()))
+        {
+            self.stock.expect(hot.huge_pages);
+        }
         let attach = Attach {
             memory: loan.memory(),
             state: resident.state.as_fd(),

@@ -135,7 +135,7 @@ impl Launcher<'_> {
         let Loaded { name, template, resident, saved, .. } = &**loaded;
         let (loan, hot) = (resident.regions.lend().map_err(failed)?, resident.prefault());
         let working_set = match &hot {
-            Some(hot) => WorkingSet::Prepopulate(hot.as_fd()),
+            Some(hot) => WorkingSet::Prepopulate(hot.pages.as_fd()),
             None if may_learn => WorkingSet::Learn,
             None => WorkingSet::Ignore,
         };

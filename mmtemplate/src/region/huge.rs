@@ -22,7 +22,7 @@ const MAX_RECLAIMED: usize = 16;
 #[derive(Debug, Default)]
 pub struct HugePages {
     spare: Vec<Mapping>,
-    /// If not, they hold zeros.
+    /// Whether they hold what another region left in them. If not, they hold zeros.
     are_used: bool,
 }
 
@@ -41,9 +41,20 @@ impl HugePages {
         Ok(Self { spare: spare.collect::<io::Result<_>>()?, are_used: !copied.is_empty() })
     }
 
-    /// Whether they hold what another region left in them.
-    pub fn are_used(&self) -> bool {
-        self.are_used
+    /// How many a region of `pages` copies onto, if `hot` is its working set.
+    pub fn needed(hot: &WorkingSet, pages: u32) -> usize {
+        dense(hot, pages).len() / HUGE_PAGES as usize
+    }
+
+    /// Gives all but `count` of them back to the host.
+    pub fn keep(&mut self, count: u8) {
+        let mut left = u32::from(count) * HUGE_PAGES;
+        self.spare.retain_mut(|spare| {
+            let kept = left.min(spare.pages());
+            drop(spare.split_off(spare.pages() - kept));
+            left -= kept;
+            kept > 0
+        });
     }
 
     /// Makes the huge pages of `memory` that are to be `copied` into copies.
@@ -122,5 +133,16 @@ mod tests {
         let read = PageSet::from_iter([0..23, 512..542, 1024..1044, 1536..1600, 2048..2200]);
         let hot = WorkingSet { read, written: (1100..1120).collect() };
         assert_eq!(dense(&hot, 2300).runs(), std::slice::from_ref(&(512..2048)));
+        assert_eq!(HugePages::needed(&hot, 2300), 3);
+    }
+
+    #[test]
+    fn no_more_are_kept_than_asked_for() {
+        let spare = [2, 3, 1].map(|count| untouched(count * HUGE_PAGES).unwrap()).into();
+        let mut huge = HugePages { spare, are_used: true };
+        for (count, kept) in [(9, &[2, 3, 1][..]), (3, &[2, 1]), (0, &[])] {
+            huge.keep(count);
+            assert_eq!(Vec::from_iter(huge.spare.iter().map(|it| it.pages() / HUGE_PAGES)), kept);
+        }
     }
 }

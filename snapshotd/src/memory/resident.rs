@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use quickmatch_mmtemplate::{HUGE_PAGES, PageSet, Wire, WorkingSet};
+use quickmatch_mmtemplate::{HUGE_PAGES, HugePages, PageSet, Wire, WorkingSet};
 use quickmatch_protocol::blob;
 
 use super::{Region, Regions};
@@ -22,7 +22,15 @@ pub struct Resident {
     pub disk: Option<Arc<File>>,
     /// All that had been written to it.
     pub layer: Option<Arc<File>>,
-    prefault: Mutex<Option<Arc<OwnedFd>>>,
+    prefault: Mutex<Option<Arc<Prefault>>>,
+}
+
+/// What a start should put in place.
+pub struct Prefault {
+    /// A blob of each region's working set.
+    pub pages: OwnedFd,
+    /// How many huge pages the hottest RAM would be copied onto.
+    pub huge_pages: usize,
 }
 
 impl Resident {
@@ -36,17 +44,20 @@ impl Resident {
         Ok(Self { regions, state, disk, layer, prefault: Mutex::default() })
     }
 
-    /// A blob of the pages that a start should map, once they are known.
-    pub fn prefault(&self) -> Option<Arc<OwnedFd>> {
+    /// There is none until the working set is known.
+    pub fn prefault(&self) -> Option<Arc<Prefault>> {
         self.prefault.lock().clone()
     }
 
     pub(crate) fn set_working_set(&self, manifest: &Manifest) -> io::Result<()> {
         if manifest.hot_pages() > 0 {
             let sets = manifest.regions().zip(self.regions.all());
-            let sets = sets.map(|((_, entry), region)| condense(&entry.hot, region));
-            let blob = blob::seal("quickmatch-working-set", &Vec::from_iter(sets).encode())?;
-            *self.prefault.lock() = Some(blob.into());
+            let sets =
+                Vec::from_iter(sets.map(|((_, entry), region)| condense(&entry.hot, region)));
+            let ram = sets.first().zip(self.regions.all().first());
+            let huge_pages = ram.map_or(0, |(hot, ram)| HugePages::needed(hot, ram.layout().pages));
+            let pages = blob::seal("quickmatch-working-set", &sets.encode())?;
+            *self.prefault.lock() = Some(Prefault { pages, huge_pages }.into());
         }
         Ok(())
     }

@@ -180,7 +180,7 @@ fn a_working_set_is_learnt_and_then_prepopulated_with_huge_pages_or_without() {
     let pages = blob::seal("pages", &regions.encode()).unwrap();
     for (huge_pages, rewindable) in [(0, false), (2, false), (2, true)] {
         let (vmm, (mut channel, theirs)) = (Vmm::spawn(), Channel::pair());
-        vmm.send(Request::Prepare { huge_pages });
+        vmm.send(Request::Prepare { huge_pages, lasting: huge_pages });
         assert!(matches!(vmm.report(), Report::Ready));
         let working_set = WorkingSet::Prepopulate(pages.as_fd());
         let attach = template.attach(Carrier::Rings(theirs.as_fd()));

@@ -3,6 +3,13 @@
 /// The most sandboxes that demand can add to those that are always kept.
 const MAX_EXTRA: usize = 64;
 
+/// The huge pages of a primed sandbox: those that it always has, and the most.
+const LASTING: u8 = 8;
+const MOST: u8 = 64;
+
+/// Those of one that is primed for a crowd.
+pub const FOR_CROWD: u8 = 16;
+
 pub struct Shelves<T> {
     /// How many are always kept. They have seen no guest, and one of them is primed.
     floor: usize,
@@ -20,21 +27,23 @@ pub struct Shelves<T> {
     fewest: usize,
     /// The starts that are under way.
     pub starting: usize,
+    /// The huge pages that the latest start had a use for.
+    pub need: usize,
 }
 
 /// A sandbox that should be made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Primed,
-    /// Primed with twice as much, since a burst leaves no core free to fault more in.
+    /// Primed to last, since a burst leaves no core free to fault more in.
     ForCrowd,
     Plain,
 }
 
 impl<T> Shelves<T> {
     pub fn new(floor: usize, most_primed: usize) -> Self {
-        let (primed, plain, used) = Default::default();
-        Self { floor, extra: 0, crowd: 0, most_primed, primed, plain, used, fewest: 0, starting: 0 }
+        let (extra, crowd, primed, plain, used, fewest, starting, need) = Default::default();
+        Self { floor, extra, crowd, most_primed, primed, plain, used, fewest, starting, need }
     }
 
     /// A lone start gets the fastest. One of several gets the one that is cheapest to replace.
@@ -69,6 +78,15 @@ impl<T> Shelves<T> {
             count if count >= self.wanted_primed() => is_short.then_some(Kind::Plain),
             _ if self.crowd > self.floor => Some(Kind::ForCrowd),
             _ => Some(Kind::Primed),
+        }
+    }
+
+    /// How many huge pages one of `kind` is to fault in, and how many of those must last.
+    pub fn huge_pages(&self, kind: Kind) -> (u8, u8) {
+        match kind {
+            Kind::Primed => (self.need.clamp(LASTING.into(), MOST.into()) as u8, LASTING),
+            Kind::ForCrowd => (FOR_CROWD, FOR_CROWD),
+            Kind::Plain => (0, 0),
         }
     }
 
@@ -154,6 +172,12 @@ mod tests {
         let mut shelves = Kinds::new(2, 8);
         assert!((0..100).all(|_| burst(&mut shelves, 1) == 0));
         assert_eq!((fill(&mut shelves).len(), shelves.primed.len()), (2 + MAX_EXTRA, 1));
+    }
+
+    #[test]
+    fn a_sandbox_is_primed_for_the_latest_start_within_bounds() {
+        let primed = |need| Kinds { need, ..Kinds::new(2, 8) }.huge_pages(Kind::Primed);
+        assert_eq!([0, 13, 300].map(primed), [(8, 8), (13, 8), (64, 8)]);
     }
 
     #[test]
